@@ -1,0 +1,1 @@
+//! The compressed store that holds a guest's cold pages.

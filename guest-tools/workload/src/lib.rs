@@ -1,0 +1,1 @@
+//! A seeded, self-checking memory workload for guests.

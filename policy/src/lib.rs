@@ -1,0 +1,1 @@
+//! The decisions that keep a VM inside its DRAM.

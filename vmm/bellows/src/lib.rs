@@ -1,0 +1,1 @@
+//! A memory manager that keeps each VM inside the DRAM it bought.

@@ -1,0 +1,1 @@
+//! The process that backs guest RAM with a compressed store.
