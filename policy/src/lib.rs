@@ -1,1 +1,35 @@
 //! The decisions that keep a VM inside its DRAM.
+//!
+//! This is the DMU of "Memory Allocation under Hardware Compression" (MICRO 2024) in software.
+//! Nothing here does I/O or reads a clock: callers pass in what they saw and carry out the answer.
+//!
+//! - [`ControlBlock`] holds the objectives and the balance, and climbs the ladder.
+//! - [`Recency`] orders a block's uncompressed pages from hot to cold.
+//! - [`ReadAhead`] guesses which pages a fault announces.
+//! - [`BalloonController`] turns a block's [`Pressure`] into a balloon size.
+
+#![forbid(unsafe_code)]
+
+mod balloon;
+mod control_block;
+mod ladder;
+mod read_ahead;
+mod recency;
+
+pub use balloon::{BalloonController, BalloonDecision, BalloonReport, Hindrance, Pressure};
+pub use control_block::{ControlBlock, Objectives, Rung};
+pub use ladder::{Step, Supply};
+pub use read_ahead::ReadAhead;
+pub use recency::{Node, PageId, Place, Recency};
+
+/// Bytes in a guest page.
+pub const PAGE_BYTES: u64 = 4096;
+
+/// DRAM lent to a block on a compressed-memory fault. Use never exceeds the purchase plus this.
+pub const GRACE_BYTES: u64 = 10 * MIB;
+
+/// Pages that are protected, encoded and punched together, and the most that one fault installs.
+pub const BATCH_PAGES: usize = 64;
+
+const MIB: u64 = 1 << 20;
+const BATCH_BYTES: u64 = BATCH_PAGES as u64 * PAGE_BYTES;

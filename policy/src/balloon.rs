@@ -1,0 +1,233 @@
+//! Sizes one guest's balloon.
+//!
+//! The loop is closed on the block's real shortfall, never on what the guest claims to have freed,
+//! and nothing the guest reports can move the target outside `0..=memory - guaranteed`.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{MIB, PAGE_BYTES};
+
+/// How far the target leads the balloon at least, and at most when the guest's need is unknown.
+const STEP: u64 = 16 * MIB;
+/// Statistics older than this are ignored.
+const STALE: Duration = Duration::from_secs(5);
+/// A balloon that is behind its target and has not grown for this long is stalled, not slow.
+const STALL: Duration = Duration::from_secs(3);
+const DEFLATE_EVERY: Duration = Duration::from_millis(500);
+/// The quiet time before a change of direction. It doubles whenever one proves premature.
+const MIN_HOLD: Duration = Duration::from_secs(3);
+const MAX_HOLD: Duration = Duration::from_secs(96);
+
+/// What a block needs from one VM's balloon.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pressure {
+    /// DRAM that must be freed to end the compressed-memory fault and empty the spill file.
+    pub shortfall_bytes: u64,
+    /// DRAM that the guest could still fill.
+    pub surplus_bytes: u64,
+    /// Memory that the balloon must leave the guest.
+    pub guaranteed_bytes: u64,
+}
+
+/// What the VMM says about its guest. None of it is trusted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct BalloonReport {
+    /// The balloon's size.
+    pub size_bytes: u64,
+    /// Memory that the guest could give up without swapping, if it says.
+    pub available_bytes: Option<u64>,
+    /// How long ago the guest said so.
+    pub available_age: Duration,
+}
+
+/// Why the balloon is not covering a shortfall.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Hindrance {
+    /// It has never moved and the guest sends no statistics.
+    NoDriver,
+    /// It has stopped short of its target.
+    Stalled,
+    /// The guest needs all the memory that it has left.
+    NothingToSpare,
+    /// The guest is down to the memory that it bought.
+    AtGuarantee,
+    /// It grows in small steps, because the guest's need is unknown.
+    NoStatistics,
+}
+
+impl fmt::Display for Hindrance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NoDriver => "the guest has no balloon driver, or it does not answer",
+            Self::Stalled => "the balloon has stalled short of its target",
+            Self::NothingToSpare => "the guest has no memory to spare",
+            Self::AtGuarantee => "the guest is down to the memory that it bought",
+            Self::NoStatistics => {
+                "the guest's memory statistics are missing or stale, so the balloon grows slowly"
+            }
+        })
+    }
+}
+
+/// The controller's answer for one tick.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BalloonDecision {
+    /// The size that the balloon should have: the amount taken from the guest.
+    pub target_bytes: u64,
+    /// Set while there is a shortfall and something keeps the balloon from covering it.
+    pub hindrance: Option<Hindrance>,
+}
+
+/// Inflates a balloon under a shortfall and lets go when there is room or the guest is in need.
+#[derive(Clone, Debug)]
+pub struct BalloonController {
+    memory: u64,
+    target: u64,
+    size: u64,
+    ever_moved: bool,
+    /// When the balloon last grew, or was not behind its target.
+    progressed_at: Duration,
+    /// The latest statistic, and the balloon's size just before it came.
+    statistic: Option<(u64, u64)>,
+    hold: Duration,
+    inflate_after: Duration,
+    deflate_after: Duration,
+    deflated_at: Option<Duration>,
+    last_surplus: u64,
+}
+
+impl BalloonController {
+    /// A controller for a guest that sees `memory_bytes`, with its balloon empty.
+    pub fn new(memory_bytes: u64) -> Self {
+        Self {
+            memory: memory_bytes,
+            target: 0,
+            size: 0,
+            ever_moved: false,
+            progressed_at: Duration::ZERO,
+            statistic: None,
+            hold: MIN_HOLD,
+            inflate_after: Duration::ZERO,
+            deflate_after: Duration::ZERO,
+            deflated_at: None,
+            last_surplus: 0,
+        }
+    }
+
+    /// Decides the target. Call it about ten times a second; `now` counts from any fixed instant.
+    pub fn step(
+        &mut self,
+        now: Duration,
+        pressure: Pressure,
+        report: BalloonReport,
+    ) -> BalloonDecision {
+        let size = report.size_bytes.min(self.memory);
+        // A balloon that shrinks below its target was raided by the guest's OOM handler.
+        let raided = size < self.size.min(self.target);
+        if size > self.size || size >= self.target {
+            self.progressed_at = now;
+        }
+        let available = self.available(size, report);
+        self.ever_moved |= size > 0;
+        self.size = size;
+
+        let starved = available.is_some_and(|available| available < self.margin() / 2);
+        if (raided || starved) && self.target >= size.saturating_sub(MIB) && self.target > 0 {
+            self.target = (size / 2).saturating_sub(self.margin()).min(self.target);
+            self.inflate_after = now + self.hold;
+            self.deflated_at = Some(now);
+        }
+
+        let limit = self.memory.saturating_sub(pressure.guaranteed_bytes);
+        let hindrance = if pressure.shortfall_bytes > 0 {
+            self.inflate(now, pressure.shortfall_bytes, available, limit)
+        } else {
+            self.deflate(now, pressure.surplus_bytes);
+            None
+        };
+        self.target = self.target.min(limit) / PAGE_BYTES * PAGE_BYTES;
+        BalloonDecision {
+            target_bytes: self.target,
+            hindrance,
+        }
+    }
+
+    /// Available memory that the balloon always leaves the guest.
+    fn margin(&self) -> u64 {
+        (self.memory / 24).clamp(24 * MIB, 1024 * MIB)
+    }
+
+    /// The guest's available memory, corrected for what the balloon has done since it reported.
+    fn available(&mut self, size: u64, report: BalloonReport) -> Option<u64> {
+        let fresh = report
+            .available_bytes
+            .filter(|_| report.available_age <= STALE);
+        let reported = fresh?.min(self.memory);
+        let size_then = match self.statistic {
+            Some((known, size_then)) if known == reported => size_then,
+            _ => self.size.min(size),
+        };
+        self.statistic = Some((reported, size_then));
+        Some((reported + size_then).saturating_sub(size))
+    }
+
+    fn inflate(
+        &mut self,
+        now: Duration,
+        shortfall: u64,
+        available: Option<u64>,
+        limit: u64,
+    ) -> Option<Hindrance> {
+        self.deflate_after = now + self.hold;
+        if now < self.inflate_after {
+            return Some(Hindrance::NothingToSpare);
+        }
+        let lead = match available {
+            Some(available) => shortfall
+                .max(STEP)
+                .min(available.saturating_sub(self.margin())),
+            None => STEP,
+        };
+        if self.size + PAGE_BYTES > limit {
+            self.target = limit;
+            return Some(Hindrance::AtGuarantee);
+        }
+        if lead < MIB {
+            self.target = self.target.min(self.size);
+            return Some(Hindrance::NothingToSpare);
+        }
+        if let Some(deflated_at) = self.deflated_at.take() {
+            let premature = now.saturating_sub(deflated_at) < MAX_HOLD * 2;
+            self.hold = if premature {
+                (self.hold * 2).min(MAX_HOLD)
+            } else {
+                MIN_HOLD
+            };
+        }
+        self.target = self.size + lead;
+        match (now.saturating_sub(self.progressed_at) >= STALL, available) {
+            (true, None) if !self.ever_moved => Some(Hindrance::NoDriver),
+            (true, _) => Some(Hindrance::Stalled),
+            (false, None) => Some(Hindrance::NoStatistics),
+            (false, Some(_)) => None,
+        }
+    }
+
+    fn deflate(&mut self, now: Duration, surplus: u64) {
+        self.target = self.target.min(self.size);
+        if now < self.deflate_after {
+            return;
+        }
+        self.deflate_after = now + DEFLATE_EVERY;
+        // A guest that is still filling what it was given gets no more until it has finished.
+        let filling = surplus + MIB / 2 < std::mem::replace(&mut self.last_surplus, surplus);
+        if self.target > 0 && surplus >= 2 * MIB && !filling {
+            self.target = self.target.saturating_sub(surplus / 2);
+            self.deflated_at = Some(now);
+        }
+    }
+}

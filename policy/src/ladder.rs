@@ -1,0 +1,160 @@
+//! The ladder: what a block does next to stay inside its DRAM.
+
+use crate::{BATCH_BYTES, ControlBlock, GRACE_BYTES, MIB, PAGE_BYTES, Pressure, Rung};
+
+/// Where a block's memory is, as far as the ladder cares. All sizes are bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Supply {
+    /// Metadata and staging buffers, which nothing can shrink.
+    pub fixed: u64,
+    /// Uncompressed pages on the recency list.
+    pub listed: u64,
+    /// Pages that are being compressed now.
+    pub in_flight: u64,
+    /// DRAM that the store's arena takes.
+    pub arena: u64,
+    /// The part of the arena that compaction would return.
+    pub reclaimable: u64,
+    /// Pages in spill files.
+    pub spilled: u64,
+    /// Whether incompressible pages are due a check for new contents.
+    pub recheck_due: bool,
+}
+
+/// One bounded piece of background work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Nothing, until the guest or a batch in flight changes things.
+    Rest,
+    /// Close holes in the arena.
+    Compact,
+    /// Compress a batch from the cold end.
+    Compress,
+    /// Put incompressible pages that were touched back on the recency list.
+    Recheck,
+    /// Write a batch of cold pages to the spill file.
+    Spill,
+    /// Bring a batch of spilled pages back.
+    Unspill,
+}
+
+impl ControlBlock {
+    /// Moves the block up or down the ladder and says what to do next.
+    ///
+    /// A compressed-memory fault is the move up a rung, so it is raised once per crossing.
+    pub fn next_step(&mut self, supply: &Supply) -> Step {
+        self.descend();
+        let reserve = self.reserve();
+        let balance = self.balance();
+        let short = balance + supply.in_flight.cast_signed() < self.goal(supply).cast_signed();
+        let tolerated = if short {
+            BATCH_BYTES.max(supply.arena / 64)
+        } else {
+            MIB.max(supply.arena / 32)
+        };
+        if supply.reclaimable >= tolerated {
+            return Step::Compact;
+        }
+        if supply.spilled > 0 && balance > (2 * reserve).cast_signed() {
+            return Step::Unspill;
+        }
+        if !short {
+            return Step::Rest;
+        }
+        if self.can_compress(supply) {
+            return Step::Compress;
+        }
+        if supply.reclaimable > 0 {
+            return Step::Compact;
+        }
+        if supply.recheck_due {
+            return Step::Recheck;
+        }
+        // Compression is not enough. A batch in flight may yet prove that wrong.
+        if supply.in_flight == 0 {
+            while self.rung != Rung::Spilling && self.unused() < (reserve / 2).cast_signed() {
+                self.rung = if self.rung == Rung::Within {
+                    Rung::Ballooning
+                } else {
+                    Rung::Spilling
+                };
+                self.compressed_memory_faults += 1;
+            }
+        }
+        if self.rung == Rung::Spilling && balance < reserve.cast_signed() {
+            Step::Spill
+        } else {
+            Step::Rest
+        }
+    }
+
+    fn descend(&mut self) {
+        if self.unused() > (2 * GRACE_BYTES).cast_signed() {
+            self.rung = Rung::Within;
+        } else if self.rung == Rung::Spilling && self.balance() > (2 * self.reserve()).cast_signed()
+        {
+            self.rung = Rung::Ballooning;
+        }
+    }
+
+    /// The balance that compression works towards.
+    fn goal(&self, supply: &Supply) -> u64 {
+        let to_repay_grace = if self.rung == Rung::Within {
+            0
+        } else {
+            GRACE_BYTES + MIB
+        };
+        let to_unspill = if supply.spilled == 0 {
+            0
+        } else {
+            2 * self.reserve() + MIB
+        };
+        self.reserve().max(to_repay_grace).max(to_unspill)
+    }
+
+    /// Recently used memory that is never compressed.
+    ///
+    /// Without `min_uncompressed` a little is still kept, or the guest would thrash before the
+    /// balloon was ever asked. The floor always leaves the rest of the ladder room to work.
+    fn floor(&self, supply: &Supply) -> u64 {
+        let objectives = self.objectives();
+        let wanted = (objectives.dram_bytes / 16)
+            .clamp(2 * MIB, 64 * MIB)
+            .max(objectives.min_uncompressed_bytes);
+        let working_room = supply.fixed + GRACE_BYTES + 2 * self.reserve() + 2 * MIB;
+        wanted.min(objectives.dram_bytes.saturating_sub(working_room))
+    }
+
+    fn can_compress(&self, supply: &Supply) -> bool {
+        supply.listed >= self.floor(supply) + BATCH_BYTES
+    }
+
+    /// Whether the block is close enough to a limit to find out which pages are cold.
+    pub fn should_track(&self) -> bool {
+        let objectives = self.objectives();
+        self.balance() < (objectives.dram_bytes / 8 + objectives.keep_unused_bytes).cast_signed()
+    }
+
+    /// Whether the store has grown so large that a denser, slower codec pays.
+    pub fn wants_density(&self, supply: &Supply) -> bool {
+        supply.arena > self.objectives().dram_bytes / 2
+    }
+
+    /// What the balloons of the block's VMs should take or may give back, all together.
+    pub fn pressure(&self, supply: &Supply) -> Pressure {
+        let compressible = supply.listed.saturating_sub(self.floor(supply)) / PAGE_BYTES;
+        let potential = compressible * u64::from(self.mean_saving) + supply.reclaimable;
+        let have = self.objectives().dram_bytes + potential;
+        let need = self.used() + supply.spilled + self.goal(supply);
+        let faulted = self.rung != Rung::Within || supply.spilled > 0;
+        Pressure {
+            shortfall_bytes: if faulted {
+                need.saturating_sub(have)
+            } else {
+                0
+            },
+            surplus_bytes: have.saturating_sub(need),
+            guaranteed_bytes: self.objectives().dram_bytes,
+        }
+    }
+}

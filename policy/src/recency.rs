@@ -1,0 +1,235 @@
+//! A block's recency list.
+//!
+//! Hardware sees every access; software must arm a page to learn of its next touch, and each touch
+//! of an armed page costs the guest a minor fault. So the list has three segments, and only the
+//! coldest is armed:
+//!
+//! ```text
+//! fault ──► Fresh ──► Watched ──► untouched: Leaving ──► Away, or Incompressible
+//!                      ▲   │ touched
+//!                      │   ▼
+//!  quick refault ────►  Hot
+//! ```
+//!
+//! A scan passes through Fresh and Watched without disturbing Hot.
+
+use std::ops::DerefMut;
+
+use bytemuck::{Pod, Zeroable};
+
+/// A page's number within its block. The pages of each VM are one range of these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PageId(pub u32);
+
+/// Where a page is. All but `Away` are resident.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// Not in RAM.
+    Away,
+    /// Installed lately, and not yet watched.
+    Fresh,
+    /// Armed, so that a touch will show.
+    Watched,
+    /// Seen in use.
+    Hot,
+    /// Failed the 1.15x rule. Off the recency list proper, and first in line for the spill file.
+    Incompressible,
+    /// Chosen for eviction.
+    Leaving,
+}
+
+const PLACES: [Place; 6] = [
+    Place::Away,
+    Place::Fresh,
+    Place::Watched,
+    Place::Hot,
+    Place::Incompressible,
+    Place::Leaving,
+];
+
+/// One page's recency node. All zeros is a page that has never been resident.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, packed(2))]
+pub struct Node {
+    newer: u32,
+    /// While the page is away, this is the eviction clock at its leaving instead.
+    older: u32,
+    place: u8,
+    /// How many watches in a row have found the page touched.
+    heat: u8,
+}
+
+const MAX_HEAT: u8 = 3;
+/// One page in this many that are armed comes from Hot, so that a past hot set fades.
+const HOT_SAMPLING: u32 = 16;
+
+/// A queue threaded through the nodes. Its ends mean something only while `len` is not zero.
+#[derive(Clone, Copy, Default)]
+struct Queue {
+    newest: u32,
+    oldest: u32,
+    len: u32,
+}
+
+/// The recency list of one block, over nodes that the caller provides, zeroed.
+pub struct Recency<N> {
+    nodes: N,
+    queues: [Queue; PLACES.len()],
+    evictions: u32,
+    armed: u32,
+}
+
+impl<N: DerefMut<Target = [Node]>> Recency<N> {
+    /// A list with every page away.
+    pub fn new(nodes: N) -> Self {
+        Self {
+            nodes,
+            queues: Default::default(),
+            evictions: 0,
+            armed: 0,
+        }
+    }
+
+    /// The storage, so that its owner can allocate and release ranges of away pages.
+    pub fn storage(&mut self) -> &mut N {
+        &mut self.nodes
+    }
+
+    /// Where `page` is.
+    pub fn place(&self, page: PageId) -> Place {
+        PLACES[usize::from(self.nodes[page.0 as usize].place)]
+    }
+
+    /// How many pages are in `place`. Away pages are not counted.
+    pub fn count(&self, place: Place) -> u32 {
+        self.queues[place as usize].len
+    }
+
+    /// How many pages are on the recency list proper.
+    pub fn listed(&self) -> u32 {
+        self.count(Place::Fresh) + self.count(Place::Watched) + self.count(Place::Hot)
+    }
+
+    /// The page that has been in `place` longest.
+    pub fn oldest(&self, place: Place) -> Option<PageId> {
+        let queue = &self.queues[place as usize];
+        (queue.len > 0).then_some(PageId(queue.oldest))
+    }
+
+    /// Notes that an away page was installed.
+    ///
+    /// If it was evicted, returns its refault distance: how many pages were evicted since.
+    pub fn admit(&mut self, page: PageId) -> Option<u32> {
+        debug_assert_eq!(self.place(page), Place::Away);
+        let left = self.nodes[page.0 as usize].older;
+        let distance = (left != 0).then(|| self.evictions.wrapping_sub(left));
+        // A page that comes back this soon would have stayed, had the cold pages made way for it.
+        let soon = distance.is_some_and(|distance| distance < self.listed() / 2);
+        self.nodes[page.0 as usize].heat = u8::from(soon);
+        self.put(page, if soon { Place::Hot } else { Place::Fresh });
+        distance
+    }
+
+    /// Notes that a resident page was touched.
+    pub fn touched(&mut self, page: PageId) {
+        match self.place(page) {
+            Place::Away => {}
+            // Its contents may have changed, so it earns another try but no favour.
+            Place::Incompressible => self.put(page, Place::Fresh),
+            _ => {
+                let node = &mut self.nodes[page.0 as usize];
+                node.heat = (node.heat + 1).min(MAX_HEAT);
+                self.put(page, Place::Hot);
+            }
+        }
+    }
+
+    /// Moves one more page to Watched, if that segment is short. The caller arms it.
+    pub fn next_to_watch(&mut self) -> Option<PageId> {
+        let listed = self.listed();
+        if self.count(Place::Watched) >= listed.div_ceil(3) {
+            return None;
+        }
+        self.armed = self.armed.wrapping_add(1);
+        // Runs of 32 from one segment keep neighbours together, and so system calls few.
+        let hot_turn = (self.armed / 32).is_multiple_of(HOT_SAMPLING);
+        let page = if hot_turn || self.count(Place::Fresh) <= listed / 16 {
+            self.oldest(Place::Hot).or(self.oldest(Place::Fresh))
+        } else {
+            self.oldest(Place::Fresh)
+        }?;
+        self.put(page, Place::Watched);
+        Some(page)
+    }
+
+    /// How many pages Watched is short of.
+    pub fn watch_shortfall(&self) -> u32 {
+        self.listed()
+            .div_ceil(3)
+            .saturating_sub(self.count(Place::Watched))
+    }
+
+    /// Takes the oldest page of `place` as a candidate for eviction.
+    pub fn take_oldest(&mut self, place: Place) -> Option<PageId> {
+        let page = self.oldest(place)?;
+        self.put(page, Place::Leaving);
+        Some(page)
+    }
+
+    /// Judges a candidate that was not touched. One that has been hot is watched once more.
+    pub fn confirm_cold(&mut self, page: PageId) -> bool {
+        let heat = std::mem::take(&mut self.nodes[page.0 as usize].heat);
+        if heat > 0 {
+            self.put(page, Place::Watched);
+        }
+        heat == 0
+    }
+
+    /// Notes that a page left RAM for the store or the spill file.
+    pub fn evicted(&mut self, page: PageId) {
+        self.forget(page);
+        self.evictions = self.evictions.wrapping_add(1).max(1);
+        self.nodes[page.0 as usize].older = self.evictions;
+    }
+
+    /// Notes that a page's contents are gone, along with its history.
+    pub fn forget(&mut self, page: PageId) {
+        self.unlink(page);
+        self.nodes[page.0 as usize] = Node::zeroed();
+    }
+
+    /// Makes a page the newest of `place`, which is not `Away`.
+    pub fn put(&mut self, page: PageId, place: Place) {
+        debug_assert_ne!(place, Place::Away);
+        self.unlink(page);
+        let queue = &mut self.queues[place as usize];
+        if queue.len == 0 {
+            queue.oldest = page.0;
+        } else {
+            self.nodes[queue.newest as usize].newer = page.0;
+        }
+        let node = &mut self.nodes[page.0 as usize];
+        node.older = queue.newest;
+        node.place = place as u8;
+        queue.newest = page.0;
+        queue.len += 1;
+    }
+
+    fn unlink(&mut self, page: PageId) {
+        let node = self.nodes[page.0 as usize];
+        if node.place == Place::Away as u8 {
+            return;
+        }
+        let queue = &mut self.queues[usize::from(node.place)];
+        queue.len -= 1;
+        match (page.0 == queue.oldest, page.0 == queue.newest) {
+            (true, true) => {}
+            (true, false) => queue.oldest = node.newer,
+            (false, true) => queue.newest = node.older,
+            (false, false) => {
+                self.nodes[node.older as usize].newer = node.newer;
+                self.nodes[node.newer as usize].older = node.older;
+            }
+        }
+    }
+}
