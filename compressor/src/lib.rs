@@ -1,1 +1,46 @@
-//! The compressed store that holds a guest's cold pages.
+//! The compressed store that holds a guest's cold pages. It knows no VM.
+//!
+//! An [`Encoder`] turns a page into an [`Encoded`], on any thread. A [`Store`] keeps it in two
+//! memfds: a table of 8 bytes a page and an arena of size classes. The files are the whole
+//! state, and are valid after every instruction, so a new process can [`Store::open`] what a
+//! killed one left. `docs/store.md` describes the format.
+//!
+//! One `Store` at a time may use a pair of files, and nothing else may write to them meanwhile.
+
+mod arena;
+mod checksum;
+mod class;
+mod codec;
+mod entry;
+mod error;
+mod files;
+mod holes;
+mod mapping;
+mod object;
+mod store;
+mod table;
+
+pub use codec::{Codec, Encoded, Encoder};
+pub use error::{Error, Result};
+pub use files::StoreFiles;
+pub use store::{Location, Store, Usage};
+pub use table::table_bytes;
+
+/// Bytes in a page.
+pub const PAGE_SIZE: usize = 4096;
+
+/// The contents of a page.
+pub type Page = [u8; PAGE_SIZE];
+
+/// A page's number in its store, from zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PageIndex(pub u32);
+
+/// A page-sized place in a spill file, which the caller owns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SpillSlot(pub u32);
+
+impl SpillSlot {
+    /// How many slots a table entry can name: 1 TiB of spill.
+    pub const LIMIT: u32 = 1 << 28;
+}

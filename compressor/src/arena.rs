@@ -1,0 +1,148 @@
+//! The arena: a sparse file shared out among size classes.
+
+mod recovery;
+
+use crate::class::{Class, SEGMENT_BYTES};
+use crate::entry::Extent;
+use crate::mapping::Mapping;
+use crate::object::{GRANULE, MAX_SLOT_BYTES, Object, slot_bytes};
+use crate::{PAGE_SIZE, Result};
+
+const CLASSES: usize = MAX_SLOT_BYTES / GRANULE;
+
+/// The arena's length. A compact arena always has a segment to spare: no page needs `PAGE_SIZE`
+/// bytes, and each class has at most one segment partly filled.
+pub(crate) fn file_bytes(pages: u32) -> u64 {
+    let segments = (pages as usize * PAGE_SIZE).div_ceil(SEGMENT_BYTES) + CLASSES + 1;
+    (segments * SEGMENT_BYTES) as u64
+}
+
+fn class_of(payload_bytes: usize) -> usize {
+    slot_bytes(payload_bytes) / GRANULE - 1
+}
+
+pub(crate) struct Arena {
+    map: Mapping,
+    classes: Vec<Class>,
+    /// For each segment in use, its position among the segments of its class.
+    positions: Vec<usize>,
+    free_segments: Vec<usize>,
+    /// The sums of the classes' figures, kept current by `update`.
+    backed_bytes: usize,
+    needed_bytes: usize,
+}
+
+impl Arena {
+    pub fn backed_bytes(&self) -> u64 {
+        self.backed_bytes as u64
+    }
+
+    pub fn reclaimable_bytes(&self) -> u64 {
+        (self.backed_bytes - self.needed_bytes) as u64
+    }
+
+    /// Writes an object to a free slot. Returns `None` if that needs a segment and none is free.
+    pub fn insert(&mut self, object: &Object) -> Option<Extent> {
+        let len = object.payload.len();
+        let class = class_of(len);
+        if self.classes[class].is_full() {
+            let segment = self.free_segments.pop()?;
+            self.positions[segment] = self.classes[class].add_segment(segment);
+        }
+        let slot = self.update(class, Class::take);
+        let offset = self.classes[class].offset(slot);
+        object.write_to(&mut self.map.bytes_mut()[offset..][..slot_bytes(len)]);
+        Some(Extent { offset, len })
+    }
+
+    /// The object at `extent`, if there is one. A wrong extent touches no memory.
+    pub fn get(&self, extent: Extent) -> Option<Object<'_>> {
+        self.live_slot(extent)?;
+        let object = Object::in_slot(&self.map.bytes()[extent.offset..][..extent.slot_bytes()]);
+        Some(Object {
+            payload: &object.payload[..extent.len],
+            ..object
+        })
+    }
+
+    /// Frees the object at `extent`, if there is one. Its pages stay until compaction.
+    pub fn free(&mut self, extent: Extent) {
+        if let Some(slot) = self.live_slot(extent) {
+            self.update(class_of(extent.len), |class| class.release(slot));
+        }
+    }
+
+    /// Moves up to `max_moves` objects from the ends of their classes into holes, and punches
+    /// the pages left empty. Large objects go first, since they free the most for a move.
+    ///
+    /// `repoint` gets each object once it is in both places, with its old and new offsets. The
+    /// old slot is freed if it succeeds, and the new one if it fails.
+    pub fn compact(
+        &mut self,
+        mut max_moves: usize,
+        mut repoint: impl FnMut(&Object, usize, usize) -> Result<()>,
+    ) -> Result<u64> {
+        let before = self.backed_bytes();
+        for class in (0..CLASSES).rev() {
+            if self.classes[class].backed_bytes() == self.classes[class].needed_bytes() {
+                continue;
+            }
+            let mut below = usize::MAX;
+            while max_moves > 0
+                && let Some(slot) = self.classes[class].straggler(below)
+            {
+                self.move_down(class, slot, &mut repoint)?;
+                below = slot;
+                max_moves -= 1;
+            }
+            self.trim(class)?;
+        }
+        Ok(before - self.backed_bytes())
+    }
+
+    /// A straggler always has a hole below it, so this allocates no page.
+    fn move_down(
+        &mut self,
+        class: usize,
+        slot: usize,
+        repoint: impl FnOnce(&Object, usize, usize) -> Result<()>,
+    ) -> Result<()> {
+        let bytes = (class + 1) * GRANULE;
+        let class = &mut self.classes[class];
+        let hole = class.take();
+        let (from, to) = (class.offset(slot), class.offset(hole));
+        self.map.bytes_mut().copy_within(from..from + bytes, to);
+        let moved = repoint(&Object::in_slot(&self.map.bytes()[to..][..bytes]), from, to);
+        class.release(if moved.is_ok() { slot } else { hole });
+        moved
+    }
+
+    fn trim(&mut self, class: usize) -> Result<()> {
+        while let Some((pages, len)) = self.classes[class].empty_tail() {
+            self.map.punch(pages)?;
+            let emptied = self.update(class, |class| class.truncate(len));
+            self.free_segments.extend(emptied);
+        }
+        Ok(())
+    }
+
+    fn slot(&self, extent: Extent) -> Option<usize> {
+        let position = *self.positions.get(extent.offset / SEGMENT_BYTES)?;
+        self.classes[class_of(extent.len)].slot_at(position, extent.offset)
+    }
+
+    fn live_slot(&self, extent: Extent) -> Option<usize> {
+        self.slot(extent)
+            .filter(|&slot| self.classes[class_of(extent.len)].is_live(slot))
+    }
+
+    fn update<T>(&mut self, class: usize, change: impl FnOnce(&mut Class) -> T) -> T {
+        let class = &mut self.classes[class];
+        self.backed_bytes -= class.backed_bytes();
+        self.needed_bytes -= class.needed_bytes();
+        let result = change(class);
+        self.backed_bytes += class.backed_bytes();
+        self.needed_bytes += class.needed_bytes();
+        result
+    }
+}

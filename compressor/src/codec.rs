@@ -1,0 +1,157 @@
+//! Pages to payloads and back.
+
+use zstd_safe::{CCtx, CParameter, DCtx, DParameter, FrameFormat};
+
+use crate::checksum::Checksum;
+use crate::object::{MAX_PAYLOAD_BYTES, slot_bytes};
+use crate::{Error, PAGE_SIZE, Page, Result};
+
+const ZSTD_LEVEL: i32 = 3;
+
+/// A compression algorithm. Each page records its own, so a store may mix them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Codec {
+    /// The faster one.
+    Lz4,
+    /// The denser one, at level 3.
+    Zstd,
+}
+
+/// What encoding made of a page.
+#[derive(Clone, Copy)]
+pub(crate) enum Form {
+    Incompressible,
+    Filled([u8; 4]),
+    Compressed {
+        codec: Codec,
+        len: usize,
+        checksum: Checksum,
+    },
+}
+
+/// A page ready for [`Store::put`](crate::Store::put), in a reusable inline buffer.
+///
+/// The default value counts as incompressible, so it cannot be stored by mistake.
+#[derive(Clone)]
+pub struct Encoded {
+    pub(crate) form: Form,
+    pub(crate) buffer: [u8; PAGE_SIZE],
+}
+
+impl Default for Encoded {
+    fn default() -> Self {
+        Self {
+            form: Form::Incompressible,
+            buffer: [0; PAGE_SIZE],
+        }
+    }
+}
+
+impl Encoded {
+    /// Whether the page shrinks by less than 1.15x, counting its header and size class.
+    pub fn is_incompressible(&self) -> bool {
+        matches!(self.form, Form::Incompressible)
+    }
+
+    /// The size of the page's arena slot: 0 if it is same-filled, a whole page if incompressible.
+    pub fn arena_bytes(&self) -> usize {
+        match self.form {
+            Form::Incompressible => PAGE_SIZE,
+            Form::Filled(_) => 0,
+            Form::Compressed { len, .. } => slot_bytes(len),
+        }
+    }
+}
+
+/// Compresses pages. It needs no store, so it can work on another thread.
+pub struct Encoder {
+    zstd: CCtx<'static>,
+}
+
+impl Encoder {
+    /// Makes an encoder, with all the memory it will need.
+    pub fn new() -> Result<Self> {
+        let mut zstd = CCtx::try_create().ok_or(Error::Zstd("out of memory"))?;
+        for parameter in [
+            CParameter::CompressionLevel(ZSTD_LEVEL),
+            CParameter::Format(FrameFormat::Magicless),
+            CParameter::ContentSizeFlag(false),
+        ] {
+            zstd.set_parameter(parameter).map_err(zstd_error)?;
+        }
+        // zstd allocates its workspace on first use.
+        zstd.compress2(&mut [0; PAGE_SIZE][..], &[0; PAGE_SIZE])
+            .map_err(zstd_error)?;
+        Ok(Self { zstd })
+    }
+
+    /// Encodes `page` into `out`, without allocating.
+    pub fn encode(&mut self, codec: Codec, page: &Page, out: &mut Encoded) {
+        if page[4..] == page[..PAGE_SIZE - 4] {
+            out.form = Form::Filled([page[0], page[1], page[2], page[3]]);
+            return;
+        }
+        // Both codecs fail when the output outgrows the buffer.
+        let len = match codec {
+            Codec::Lz4 => lz4_compress(page, &mut out.buffer),
+            Codec::Zstd => self.zstd.compress2(&mut out.buffer[..], page).ok(),
+        };
+        out.form = match len {
+            Some(len @ 1..=MAX_PAYLOAD_BYTES) => Form::Compressed {
+                codec,
+                len,
+                checksum: Checksum::of(page),
+            },
+            _ => Form::Incompressible,
+        };
+    }
+}
+
+/// Decompresses payloads, which may be damaged.
+pub(crate) struct Decoder {
+    zstd: DCtx<'static>,
+}
+
+impl Decoder {
+    pub fn new() -> Result<Self> {
+        let mut zstd = DCtx::try_create().ok_or(Error::Zstd("out of memory"))?;
+        zstd.set_parameter(DParameter::Format(FrameFormat::Magicless))
+            .map_err(zstd_error)?;
+        Ok(Self { zstd })
+    }
+
+    /// Returns whether `payload` decoded to exactly one page.
+    pub fn decode(&mut self, codec: Codec, payload: &[u8], out: &mut Page) -> bool {
+        let len = match codec {
+            Codec::Lz4 => lz4_decompress(payload, out),
+            Codec::Zstd => self.zstd.decompress(&mut out[..], payload).ok(),
+        };
+        len == Some(PAGE_SIZE)
+    }
+}
+
+fn zstd_error(code: zstd_safe::ErrorCode) -> Error {
+    Error::Zstd(zstd_safe::get_error_name(code))
+}
+
+// The `lz4` crate's safe wrappers allocate an error for every page that does not fit.
+fn lz4_compress(page: &Page, out: &mut [u8; PAGE_SIZE]) -> Option<usize> {
+    let size = i32::try_from(PAGE_SIZE).ok()?;
+    // SAFETY: both arrays are `size` bytes long, and lz4 stays within the sizes it is given.
+    let len = unsafe {
+        lz4_sys::LZ4_compress_default(page.as_ptr().cast(), out.as_mut_ptr().cast(), size, size)
+    };
+    usize::try_from(len).ok()
+}
+
+fn lz4_decompress(payload: &[u8], out: &mut Page) -> Option<usize> {
+    let (size, room) = (
+        i32::try_from(payload.len()).ok()?,
+        i32::try_from(out.len()).ok()?,
+    );
+    // SAFETY: the sizes are the buffers' own, and this decoder stays within them on any input.
+    let len = unsafe {
+        lz4_sys::LZ4_decompress_safe(payload.as_ptr().cast(), out.as_mut_ptr().cast(), size, room)
+    };
+    usize::try_from(len).ok()
+}

@@ -1,0 +1,87 @@
+//! A shared mapping of a memfd, and the system calls on it.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+
+use memmap2::{Advice, MmapMut, UncheckedAdvice};
+use nix::errno::Errno;
+use nix::unistd::{Whence, lseek};
+
+use crate::Result;
+use crate::error::failed_to;
+
+/// A whole file, mapped in small pages and left out of core dumps.
+///
+/// Pages are allocated only by writing here. `write` and `fallocate` ignore the mapping's advice,
+/// and take huge pages where `shmem_enabled` says so.
+pub(crate) struct Mapping(MmapMut);
+
+impl Mapping {
+    pub fn new(file: &File) -> Result<Self> {
+        // SAFETY: a store is the only writer of its files, and they are sealed against shrinking.
+        let map = unsafe { MmapMut::map_mut(file) }.map_err(failed_to("map the store"))?;
+        match map.advise(Advice::NoHugePage) {
+            // A kernel built without huge pages does not know this advice.
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {}
+            other => other.map_err(failed_to("keep huge pages out of the store"))?,
+        }
+        map.advise(Advice::DontDump)
+            .map_err(failed_to("keep the store out of core dumps"))?;
+        Ok(Self(map))
+    }
+
+    /// Reading a hole allocates it, so callers index only what they know to be backed.
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+
+    /// The aligned word at `offset`, for a store that cannot be torn.
+    pub fn word_mut(&mut self, offset: usize) -> &AtomicU64 {
+        let word = self.0[offset..offset + 8].as_mut_ptr().cast::<u64>();
+        assert!(word.is_aligned());
+        // SAFETY: the word is in bounds and aligned, and `self` stays exclusively borrowed for as
+        // long as the reference lives.
+        unsafe { AtomicU64::from_ptr(word) }
+    }
+
+    /// Allocates every page.
+    pub fn populate(&mut self) -> Result<()> {
+        self.0
+            .advise(Advice::PopulateWrite)
+            .map_err(failed_to("allocate the store's table"))
+    }
+
+    /// Returns a page-aligned range to the kernel.
+    pub fn punch(&mut self, range: Range<usize>) -> Result<()> {
+        if range.is_empty() {
+            return Ok(());
+        }
+        assert!(range.end <= self.0.len());
+        // SAFETY: the range is in the mapping, and `&mut self` rules out a borrow of the bytes
+        // that turn to zeros.
+        unsafe {
+            self.0
+                .unchecked_advise_range(UncheckedAdvice::Remove, range.start, range.len())
+        }
+        .map_err(failed_to("return the store's pages to the kernel"))
+    }
+}
+
+/// The first run of allocated bytes in `file` at or after `from`.
+pub(crate) fn next_backed(file: &File, from: usize) -> Result<Option<Range<usize>>> {
+    let seek = |offset: usize, whence| {
+        let offset = offset.try_into().map_err(|_| Errno::EOVERFLOW)?;
+        usize::try_from(lseek(file, offset, whence)?).map_err(|_| Errno::EOVERFLOW)
+    };
+    match seek(from, Whence::SeekData).and_then(|start| Ok(start..seek(start, Whence::SeekHole)?)) {
+        Err(Errno::ENXIO) => Ok(None),
+        run => run
+            .map(Some)
+            .map_err(failed_to("find the store's allocated pages")),
+    }
+}

@@ -1,0 +1,257 @@
+//! The store: the table and the arena, changed in an order that survives a kill.
+
+use crate::arena::Arena;
+use crate::checksum::{self, Checksum};
+use crate::codec::{Decoder, Form};
+use crate::entry::{Entry, Extent};
+use crate::object::Object;
+use crate::table::{Table, table_bytes};
+use crate::{Encoded, Error, Page, PageIndex, Result, SpillSlot, StoreFiles};
+
+/// Where a page's contents are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Location {
+    /// Not with the store.
+    Absent,
+    /// In its table entry: the page repeats four bytes, as a page of zeros does.
+    Filled,
+    /// In the arena. A damaged entry also shows as this, so that [`Store::read`] reports it.
+    Compressed,
+    /// In the caller's spill file.
+    Spilled(SpillSlot),
+}
+
+impl Location {
+    fn of(entry: &Result<Entry>) -> Self {
+        match entry {
+            Ok(Entry::Absent) => Self::Absent,
+            Ok(Entry::Filled(_)) => Self::Filled,
+            Ok(Entry::Compressed { .. }) | Err(_) => Self::Compressed,
+            Ok(Entry::Spilled { slot, .. }) => Self::Spilled(*slot),
+        }
+    }
+}
+
+/// What a store holds and what that costs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// What the kernel holds for the table. Constant.
+    pub table_bytes: u64,
+    /// What the kernel holds for the arena, fragmentation included.
+    pub arena_bytes: u64,
+    /// What a full compaction would return to the kernel.
+    pub reclaimable_bytes: u64,
+    /// The codecs' output for the compressed pages, without headers or padding.
+    pub payload_bytes: u64,
+    /// Pages held in their table entries.
+    pub filled_pages: u64,
+    /// Pages held in the arena.
+    pub compressed_pages: u64,
+    /// Pages recorded as spilled.
+    pub spilled_pages: u64,
+}
+
+impl Usage {
+    /// Applies `step` to each counter that `entry` contributes to.
+    fn count(&mut self, entry: Entry, step: impl Fn(u64, u64) -> u64) {
+        match entry {
+            Entry::Absent => {}
+            Entry::Filled(_) => self.filled_pages = step(self.filled_pages, 1),
+            Entry::Compressed { extent, .. } => {
+                self.compressed_pages = step(self.compressed_pages, 1);
+                self.payload_bytes = step(self.payload_bytes, extent.len as u64);
+            }
+            Entry::Spilled { .. } => self.spilled_pages = step(self.spilled_pages, 1),
+        }
+    }
+}
+
+/// A map from page numbers to page contents.
+///
+/// # Panics
+///
+/// Like a slice, every method panics on a page that is not below [`Store::pages`].
+pub struct Store {
+    files: StoreFiles,
+    table: Table,
+    arena: Arena,
+    decoder: Decoder,
+    /// The counts of pages and payload. The table and the arena know their own sizes.
+    counts: Usage,
+}
+
+impl Store {
+    /// Opens files that are fresh, or that a store left at any instruction.
+    ///
+    /// Checks the header and every entry, then frees the arena pages that a kill orphaned. Files
+    /// that are refused are left untouched. Contents are checked when they are read.
+    pub fn open(files: StoreFiles) -> Result<Self> {
+        let table = Table::open(&files.table)?;
+        let mut counts = Usage::default();
+        for page in 0..table.pages() {
+            counts.count(table.get(PageIndex(page))?, u64::saturating_add);
+        }
+        let decoder = Decoder::new()?;
+        let arena = Arena::open(&files.arena, &table)?;
+        Ok(Self {
+            files,
+            table,
+            arena,
+            decoder,
+            counts,
+        })
+    }
+
+    /// How many pages the table covers.
+    pub fn pages(&self) -> u32 {
+        self.table.pages()
+    }
+
+    /// The files behind the store.
+    pub fn files(&self) -> &StoreFiles {
+        &self.files
+    }
+
+    /// The current figures, in constant time.
+    pub fn usage(&self) -> Usage {
+        Usage {
+            table_bytes: table_bytes(self.pages()),
+            arena_bytes: self.arena.backed_bytes(),
+            reclaimable_bytes: self.arena.reclaimable_bytes(),
+            ..self.counts
+        }
+    }
+
+    /// Where `page` is.
+    pub fn location(&self, page: PageIndex) -> Location {
+        Location::of(&self.table.get(page))
+    }
+
+    /// Stores `page`, replacing any entry. The arena grows by one page at most.
+    ///
+    /// On an error, such as an incompressible page, the old entry stays.
+    pub fn put(&mut self, page: PageIndex, encoded: &Encoded) -> Result<()> {
+        let entry = match encoded.form {
+            Form::Incompressible => return Err(Error::Incompressible(page)),
+            Form::Filled(pattern) => Entry::Filled(pattern),
+            Form::Compressed {
+                codec,
+                len,
+                checksum,
+            } => {
+                let extent = self.insert(&Object {
+                    owner: page,
+                    checksum: checksum.bound_to(page),
+                    payload: &encoded.buffer[..len],
+                })?;
+                Entry::Compressed { codec, extent }
+            }
+        };
+        self.replace(page, entry);
+        Ok(())
+    }
+
+    /// Decodes and verifies a filled or compressed page, which stays in the store.
+    ///
+    /// After an error `out` holds nothing of use.
+    pub fn read(&mut self, page: PageIndex, out: &mut Page) -> Result<()> {
+        let damaged = |reason| Error::Damaged { page, reason };
+        match self.table.get(page)? {
+            Entry::Absent | Entry::Spilled { .. } => Err(Error::NotHeld(page)),
+            Entry::Filled(pattern) => {
+                out.as_chunks_mut().0.fill(pattern);
+                Ok(())
+            }
+            Entry::Compressed { codec, extent } => {
+                let Some(object) = self.arena.get(extent).filter(|object| object.owner == page)
+                else {
+                    return Err(damaged("its entry does not point to its contents"));
+                };
+                if !self.decoder.decode(codec, object.payload, out) {
+                    return Err(damaged("its contents do not decode"));
+                }
+                checksum::verify(page, out, object.checksum)
+            }
+        }
+    }
+
+    /// Forgets `page` and returns where it was, in constant time and with no system call.
+    pub fn remove(&mut self, page: PageIndex) -> Location {
+        self.replace(page, Entry::Absent)
+    }
+
+    /// Records that `contents` are in `slot` of the spill file, replacing any entry. Call it
+    /// once they have been written there.
+    ///
+    /// # Panics
+    ///
+    /// If `slot` is not below [`SpillSlot::LIMIT`].
+    pub fn put_spilled(&mut self, page: PageIndex, slot: SpillSlot, contents: &Page) {
+        let checksum = Checksum::of(contents).bound_to(page);
+        self.replace(page, Entry::Spilled { slot, checksum });
+    }
+
+    /// Checks what was read back from the spill file for `page`.
+    pub fn verify_spilled(&self, page: PageIndex, contents: &Page) -> Result<()> {
+        match self.table.get(page)? {
+            Entry::Spilled { checksum, .. } => checksum::verify(page, contents, checksum),
+            _ => Err(Error::NotSpilled(page)),
+        }
+    }
+
+    /// Moves at most `max_moves` objects into holes, and returns how many bytes went back to the
+    /// kernel. The arena never grows meanwhile.
+    ///
+    /// Emptying a page can take 256 moves. With fewer, a call may return 0 while
+    /// [`Usage::reclaimable_bytes`] is not; the next call carries on from there.
+    pub fn compact(&mut self, max_moves: usize) -> Result<u64> {
+        let table = &mut self.table;
+        self.arena.compact(max_moves, |object, from, to| {
+            if object.owner.0 < table.pages()
+                && let Entry::Compressed { codec, extent } = table.get(object.owner)?
+                && extent.offset == from
+            {
+                let extent = Extent {
+                    offset: to,
+                    ..extent
+                };
+                table.publish(object.owner, Entry::Compressed { codec, extent });
+                return Ok(());
+            }
+            Err(Error::DamagedArena {
+                offset: from,
+                reason: "no page owns the object there",
+            })
+        })
+    }
+
+    fn insert(&mut self, object: &Object) -> Result<Extent> {
+        if let Some(extent) = self.arena.insert(object) {
+            return Ok(extent);
+        }
+        // Holes in other classes have taken up all the address space.
+        self.compact(usize::MAX)?;
+        self.arena
+            .insert(object)
+            .ok_or_else(|| Error::DamagedArena {
+                offset: self.arena.backed_bytes() as usize,
+                reason: "it is full of objects that no page owns",
+            })
+    }
+
+    /// Publishes `entry`, and only then frees what it replaces. A damaged entry frees nothing,
+    /// since it may point to another page's slot.
+    fn replace(&mut self, page: PageIndex, entry: Entry) -> Location {
+        let old = self.table.get(page);
+        let location = Location::of(&old);
+        self.table.publish(page, entry);
+        self.counts.count(entry, u64::saturating_add);
+        if let Ok(old) = old {
+            self.counts.count(old, u64::saturating_sub);
+            if let Entry::Compressed { extent, .. } = old {
+                self.arena.free(extent);
+            }
+        }
+        location
+    }
+}
