@@ -1,0 +1,68 @@
+//! Runs a list of workload steps on Linux. `docs/guests.md` is the reference.
+
+mod file;
+mod memory;
+mod meter;
+mod plan;
+mod runner;
+
+use std::process::ExitCode;
+
+use bellows_workload::{Corruption, PREFIX};
+
+const USAGE: &str = "\
+usage: bellows-workload [--seed N] [--threads N] STEP...
+
+  fill:size=SIZE[,data=DATA]     verify     rewrite:data=DATA     free
+  run[:access=ACCESS,hot=SIZE,outside=N,writes=PERCENT,passes=N|seconds=N]
+  write-file:path=PATH,size=SIZE[,data=DATA]
+  verify-file:path=PATH,size=SIZE[,data=DATA,passes=N|seconds=N]
+  wait     sleep:seconds=N
+
+  SIZE    a multiple of 4K, such as 64K, 600M or 2G
+  DATA    compressible, random, mixed or changing
+  ACCESS  sequential, uniform, skewed or scan";
+
+/// Why the workload stopped early.
+enum Failure {
+    Corrupt(Corruption),
+    Error(String),
+}
+
+impl From<Corruption> for Failure {
+    fn from(corruption: Corruption) -> Self {
+        Self::Corrupt(corruption)
+    }
+}
+
+impl From<String> for Failure {
+    fn from(message: String) -> Self {
+        Self::Error(message)
+    }
+}
+
+fn run() -> Result<(), Failure> {
+    let args = std::env::args_os()
+        .skip(1)
+        .map(|arg| {
+            arg.into_string()
+                .map_err(|arg| format!("{arg:?} is not UTF-8"))
+        })
+        .collect::<Result<Vec<_>, _>>()?;
+    if args.iter().any(|arg| arg == "--help" || arg == "-h") {
+        println!("{USAGE}");
+        return Ok(());
+    }
+    runner::run(&plan::Plan::parse(&args)?)
+}
+
+fn main() -> ExitCode {
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(Failure::Corrupt(_)) => ExitCode::from(1),
+        Err(Failure::Error(message)) => {
+            eprintln!("{PREFIX}error: {message}");
+            ExitCode::from(2)
+        }
+    }
+}
