@@ -58,7 +58,7 @@ impl Class {
         let within = offset % SEGMENT_BYTES;
         let index = within / self.slot_bytes;
         let ours = self.segments.get(position) == Some(&(offset / SEGMENT_BYTES));
-        (ours && within % self.slot_bytes == 0 && index < self.slots_per_segment)
+        (ours && within.is_multiple_of(self.slot_bytes) && index < self.slots_per_segment)
             .then_some(position * self.slots_per_segment + index)
     }
 
@@ -125,7 +125,7 @@ impl Class {
     pub fn truncate(&mut self, len: usize) -> Option<usize> {
         (len..self.len).for_each(|slot| self.holes.remove(slot));
         self.len = len;
-        if len % self.slots_per_segment == 0 {
+        if len.is_multiple_of(self.slots_per_segment) {
             self.segments.pop()
         } else {
             None

@@ -1,0 +1,54 @@
+//! A store written in format version 1 still opens. The fixture is never regenerated.
+
+use std::os::unix::fs::FileExt;
+
+use bellows_compressor::{Location, SpillSlot};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use crate::samples::{filled, noise, records};
+use crate::*;
+
+/// Builds a file from its lines in the fixture.
+fn load(fixture: &str, name: &str) -> std::fs::File {
+    let file = std::fs::File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC).unwrap());
+    for line in fixture.lines().filter_map(|line| line.strip_prefix(name)) {
+        let (place, value) = line.trim().split_once(' ').unwrap();
+        if place == "length" {
+            file.set_len(value.parse().unwrap()).unwrap();
+            continue;
+        }
+        let byte = |at| u8::from_str_radix(&value[at..at + 2], 16).unwrap();
+        let bytes: Vec<u8> = (0..value.len()).step_by(2).map(byte).collect();
+        file.write_all_at(&bytes, place.parse().unwrap()).unwrap();
+    }
+    file
+}
+
+#[test]
+fn version_1_opens() {
+    let fixture = include_str!("fixtures/version-1.txt");
+    let files = StoreFiles {
+        table: load(fixture, "table"),
+        arena: load(fixture, "arena"),
+    };
+    let mut store = Store::open(files).unwrap();
+    assert_eq!(store.pages(), 8);
+    let held = [
+        filled(0),
+        filled(0x0102_0304),
+        noise(2, 100),
+        noise(3, 100),
+        records(4),
+    ];
+    for (page, contents) in (0..).zip(held) {
+        assert_eq!(read(&mut store, page).unwrap(), contents);
+    }
+    assert_eq!(
+        store.location(PageIndex(5)),
+        Location::Spilled(SpillSlot(0x0abc_def1))
+    );
+    store
+        .verify_spilled(PageIndex(5), &noise(5, PAGE_SIZE))
+        .unwrap();
+    assert_eq!(store.location(PageIndex(6)), Location::Absent);
+}

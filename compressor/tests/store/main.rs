@@ -1,0 +1,61 @@
+//! The store, through its public interface and its files.
+
+mod allocation;
+mod damage;
+mod format;
+mod kill;
+mod model;
+mod samples;
+mod space;
+
+use std::os::unix::fs::MetadataExt;
+
+use bellows_compressor::{
+    Codec, Encoded, Encoder, PAGE_SIZE, Page, PageIndex, Result, Store, StoreFiles,
+};
+
+fn new_store(pages: u32) -> Store {
+    Store::open(StoreFiles::create("test", pages).unwrap()).unwrap()
+}
+
+fn duplicate(files: &StoreFiles) -> StoreFiles {
+    StoreFiles {
+        table: files.table.try_clone().unwrap(),
+        arena: files.arena.try_clone().unwrap(),
+    }
+}
+
+/// Drops everything but the files, and opens them again.
+fn reopen(store: Store) -> Result<Store> {
+    let files = duplicate(store.files());
+    drop(store);
+    Store::open(files)
+}
+
+fn encode(codec: Codec, contents: &Page) -> Encoded {
+    let mut encoded = Encoded::default();
+    Encoder::new()
+        .unwrap()
+        .encode(codec, contents, &mut encoded);
+    encoded
+}
+
+fn read(store: &mut Store, page: u32) -> Result<Page> {
+    let mut contents = [0xa5; PAGE_SIZE];
+    store
+        .read(PageIndex(page), &mut contents)
+        .map(|()| contents)
+}
+
+#[track_caller]
+fn assert_kernel_agrees(store: &Store) {
+    let (usage, files) = (store.usage(), store.files());
+    assert_eq!(
+        usage.table_bytes,
+        files.table.metadata().unwrap().blocks() * 512
+    );
+    assert_eq!(
+        usage.arena_bytes,
+        files.arena.metadata().unwrap().blocks() * 512
+    );
+}
