@@ -169,10 +169,10 @@ impl Header {
             for index in 1..ROWS {
                 let bits = rng.next();
                 let name = bits & 0x0f0f_0f0f_0f0f_0f0f | 0x6060_6060_6060_6060;
-                let amount = (bits >> 4) & 0x0f0f;
+                let amount = (bits >> 4) & 0x0f;
                 let id = self.page << 6 | index as u64;
                 let [a, b, c, d, e, f] = TEXTS[(bits >> 63) as usize];
-                visit(index, [name, id << 16 | amount, a, b, c, d, e, f])?;
+                visit(index, [name, id << 8 | amount, a, b, c, d, e, f])?;
             }
         }
         Ok(())
