@@ -157,7 +157,11 @@ fn bootstrap(scratch: &Scratch) -> Result<()> {
         .args(["--format=tar", &suite, "-"])
         .args(sources)
         .stdout(fs::File::create(scratch.path().join("root.tar"))?);
-    run(&mut command, "mmdebstrap").map(drop)
+    let result = run(&mut command, "mmdebstrap").map(drop);
+    if nix::unistd::geteuid().is_root() {
+        return result;
+    }
+    result.context("without root this needs Debian's uidmap package and a range in /etc/subuid")
 }
 
 fn make_disk(scratch: &Scratch, disk: &Path) -> Result<()> {

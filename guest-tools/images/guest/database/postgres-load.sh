@@ -1,5 +1,6 @@
 #!/bin/sh
-# Fills a table of about the given number of MiB with rows of 1 KiB.
+# Fills a table of about the given number of MiB with rows of 2 KiB, just too small for
+# PostgreSQL to compress them itself.
 set -eu
 # The psql on the path is a Perl wrapper, which is slow to start.
 PATH=$(echo /usr/lib/postgresql/*/bin):$PATH
@@ -10,7 +11,8 @@ CREATE EXTENSION IF NOT EXISTS pg_prewarm;
 DROP TABLE IF EXISTS orders;
 CREATE UNLOGGED TABLE orders (id integer, note text);
 INSERT INTO orders
-SELECT id, repeat(md5(id::text) || ' shipped to eu-west by post;', 16)
-FROM generate_series(1, :'mib'::integer * 1024) AS id;
+SELECT id, repeat(to_hex(hashint4extended(id, 0)) ||
+    ' status=shipped;region=eu-west;carrier=post;priority=normal;payment=card;currency=EUR;wrapping=none;ok;', 16)
+FROM generate_series(1, :'mib'::integer * 512) AS id;
 SQL
 exec postgres-scan
