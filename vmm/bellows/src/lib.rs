@@ -1,1 +1,17 @@
-//! A memory manager that keeps each VM inside the DRAM it bought.
+//! The host side of Bellows: it starts VMMs and pagers, and keeps watch over both.
+//!
+//! A `Block` is a purchase of DRAM and the pager that enforces it. A `Vm` is one guest in a block,
+//! run by a `Driver`. Each has a thread of its own and a cached status, and neither knows of
+//! terminals or signals, which belong to [`cli`].
+
+mod api;
+mod block;
+pub mod cli;
+mod console;
+mod driver;
+mod host;
+mod process;
+mod size;
+mod spec;
+mod status;
+mod vm;

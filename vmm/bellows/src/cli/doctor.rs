@@ -1,0 +1,186 @@
+//! `bellows doctor`. Where it can, it tries the real thing instead of reading a setting.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Result, ensure};
+use bellows_pager::{AddressSpace, GuestMemory};
+
+use super::DEFAULT_SPILL_DIR;
+use super::progress::print;
+use crate::driver::{self, VmmChoice};
+use crate::host;
+use crate::process::{self, TraceError};
+use crate::size::{MIB, Size};
+
+const MIN_KERNEL: (u32, u32) = (6, 1);
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The spill directory to check
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_SPILL_DIR)]
+    spill_dir: PathBuf,
+}
+
+/// The text of a `Warn` or a `Fail` says how to fix it.
+#[derive(Debug, PartialEq)]
+enum Finding {
+    Ok(String),
+    /// VMs run, but less well than they could.
+    Warn(String),
+    /// No VM can run.
+    Fail(String),
+    /// Something else failed first.
+    Unknown(String),
+}
+
+pub(super) fn run(args: &Args) -> Result<()> {
+    let release = nix::sys::utsname::uname()?
+        .release()
+        .to_string_lossy()
+        .into_owned();
+    let (ptrace, userfaultfd) = traced_launch();
+    let findings = [
+        ("kernel", kernel(&release)),
+        ("ptrace", ptrace),
+        ("userfaultfd", userfaultfd),
+        ("KVM", kvm()),
+        (
+            "swap",
+            swap(&fs::read_to_string("/proc/meminfo").unwrap_or_default()),
+        ),
+        ("spill", spill(&args.spill_dir)),
+        ("QEMU", qemu()),
+    ];
+    let mut failed = Vec::new();
+    for (subject, finding) in findings {
+        let (label, text) = match finding {
+            Finding::Ok(text) => ("ok", text),
+            Finding::Warn(text) => ("warn", text),
+            Finding::Unknown(text) => ("?", text),
+            Finding::Fail(text) => {
+                failed.push(subject);
+                ("FAIL", text)
+            }
+        };
+        print(&format!("{label:<5} {subject:<12} {text}\n"));
+    }
+    ensure!(
+        failed.is_empty(),
+        "this host cannot run VMs until you fix: {}",
+        failed.join(", ")
+    );
+    Ok(())
+}
+
+fn kernel(release: &str) -> Finding {
+    let mut numbers = release
+        .split(|c: char| !c.is_ascii_digit())
+        .map_while(|n| n.parse().ok());
+    let (major, minor) = MIN_KERNEL;
+    match numbers.next().zip(numbers.next()) {
+        Some(version) if version >= MIN_KERNEL => Finding::Ok(format!("Linux {release}")),
+        _ => Finding::Fail(format!(
+            "Linux {release}; upgrade to {major}.{minor} or later"
+        )),
+    }
+}
+
+/// Starts a program as a VMM is started, and returns the findings on ptrace and on userfaultfd.
+fn traced_launch() -> (Finding, Finding) {
+    let traced = || Finding::Ok("a VMM can be started traced".into());
+    let handshake = process::probe(|pid, userfaultfd| {
+        AddressSpace::new(pid, userfaultfd)?;
+        Ok(())
+    });
+    let Err(error) = handshake else {
+        return (
+            traced(),
+            Finding::Ok("missing and write-protect faults on shared memory".into()),
+        );
+    };
+    let failure = Finding::Fail(format!("{error:#}"));
+    match error.downcast_ref() {
+        Some(TraceError::UserfaultfdDenied(_)) | None => (traced(), failure),
+        Some(_) => (
+            failure,
+            Finding::Unknown("cannot be tried until ptrace works".into()),
+        ),
+    }
+}
+
+fn kvm() -> Finding {
+    match host::hardware_kvm() {
+        Ok(()) => Finding::Ok("hardware virtualization through /dev/kvm".into()),
+        Err(error) => Finding::Warn(format!(
+            "{error:#}, so guests are emulated; turn on VT-x or AMD-V (in a VM, nested \
+             virtualization), load kvm_intel or kvm_amd, and join the kvm group"
+        )),
+    }
+}
+
+fn swap(meminfo: &str) -> Finding {
+    match host::bytes_field(meminfo, "SwapTotal:").unwrap_or(0) {
+        0 => Finding::Ok("none, so access tracking sees reads as well as writes".into()),
+        bytes => Finding::Warn(format!(
+            "{} is on, so guest pages can reach it and access tracking cannot see reads; run \
+             swapoff -a, or run Bellows in a cgroup with memory.swap.max=0",
+            Size(bytes)
+        )),
+    }
+}
+
+fn spill(dir: &Path) -> Finding {
+    match GuestMemory::create("doctor", 64 * MIB, dir) {
+        Ok(_) => Finding::Ok(format!("{dir:?} takes unlinked O_DIRECT files")),
+        Err(error) => Finding::Fail(format!("{error} (set it with --spill-dir)")),
+    }
+}
+
+fn qemu() -> Finding {
+    let program = match driver::select(VmmChoice::Qemu) {
+        Ok(driver) => driver.program(),
+        Err(error) => return Finding::Fail(format!("{error:#}")),
+    };
+    let output = Command::new(&program)
+        .arg("--version")
+        .stdin(Stdio::null())
+        .output();
+    let text = output
+        .ok()
+        .filter(|output| output.status.success())
+        .map(|output| output.stdout);
+    match String::from_utf8_lossy(&text.unwrap_or_default())
+        .lines()
+        .next()
+    {
+        Some(version) => Finding::Ok(format!("{program:?}, {version}")),
+        None => Finding::Fail(format!(
+            "{program:?} does not answer --version; reinstall QEMU"
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kernel_versions_compare_as_numbers() {
+        for release in ["6.1.0-18-amd64", "6.12.3", "7.0-rc1", "10.0"] {
+            assert!(matches!(kernel(release), Finding::Ok(_)), "{release}");
+        }
+        for release in ["5.15.0", "6.0.19", "odd"] {
+            assert!(matches!(kernel(release), Finding::Fail(_)), "{release}");
+        }
+    }
+
+    #[test]
+    fn swap_is_a_warning_with_a_fix() {
+        assert!(matches!(swap("SwapTotal:  0 kB\n"), Finding::Ok(_)));
+        assert!(
+            matches!(swap("SwapTotal:  1024 kB\n"), Finding::Warn(text) if text.contains("swapoff"))
+        );
+    }
+}

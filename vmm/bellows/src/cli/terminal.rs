@@ -1,0 +1,57 @@
+//! Connects standard input to a guest's console.
+
+use std::io::{self, IsTerminal};
+use std::os::unix::net::UnixStream;
+use std::thread;
+
+use anyhow::{Context, Result};
+use nix::sys::termios::{
+    self, _POSIX_VDISABLE, LocalFlags, SetArg, SpecialCharacterIndices, Termios,
+};
+use nix::unistd::{getpgrp, tcgetpgrp};
+
+/// Keeps a terminal raw until it is dropped.
+pub(super) struct RawTerminal(Termios);
+
+impl RawTerminal {
+    fn enter() -> nix::Result<Self> {
+        let saved = termios::tcgetattr(io::stdin())?;
+        let mut raw = saved.clone();
+        termios::cfmakeraw(&mut raw);
+        // Our own messages end in a bare newline.
+        raw.output_flags = saved.output_flags;
+        // Ctrl-C ends the run; every other key is the guest's.
+        raw.local_flags.insert(LocalFlags::ISIG);
+        for key in [
+            SpecialCharacterIndices::VSUSP,
+            SpecialCharacterIndices::VQUIT,
+        ] {
+            raw.control_chars[key as usize] = _POSIX_VDISABLE;
+        }
+        termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &raw)?;
+        Ok(Self(saved))
+    }
+}
+
+impl Drop for RawTerminal {
+    fn drop(&mut self) {
+        // This fails only for a terminal that has hung up.
+        let _ = termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &self.0);
+    }
+}
+
+/// Sends standard input to `console` from now on. Its end does not end the guest.
+pub(super) fn forward_input(mut console: UnixStream) -> Result<Option<RawTerminal>> {
+    let mut raw = None;
+    if io::stdin().is_terminal() {
+        // A background job that touches its terminal is stopped, supervisor and all.
+        if tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != getpgrp()) {
+            return Ok(None);
+        }
+        raw = Some(RawTerminal::enter().context("cannot put the terminal in raw mode")?);
+    }
+    thread::Builder::new()
+        .name("stdin".into())
+        .spawn(move || io::copy(&mut io::stdin(), &mut console))?;
+    Ok(raw)
+}

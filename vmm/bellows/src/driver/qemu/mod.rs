@@ -1,0 +1,206 @@
+//! The driver for an unmodified QEMU.
+
+mod monitor;
+mod qmp;
+
+use std::ffi::OsString;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf, absolute};
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow};
+
+use super::{Driver, Vmm};
+use crate::host;
+use crate::process::Process;
+use crate::size::MIB;
+use crate::spec::VmSpec;
+
+/// TCG's cache of translated code is outside the guest's DRAM, and defaults to 1 GiB.
+const TRANSLATION_CACHE_MIB: u32 = 64;
+
+pub(super) struct Qemu {
+    program: PathBuf,
+    /// Why KVM cannot be used, if it cannot.
+    emulated_because: Option<String>,
+}
+
+/// Descriptors that QEMU inherits.
+struct Descriptors {
+    ram: RawFd,
+    console: RawFd,
+    monitor: RawFd,
+}
+
+impl Qemu {
+    pub(super) fn find() -> Result<Self> {
+        let program = host::find_program("qemu-system-x86_64", "BELLOWS_QEMU")
+            .map_err(|error| anyhow!("{error:#}; install QEMU (Debian: qemu-system-x86)"))?;
+        let emulated_because = host::hardware_kvm().err().map(|error| format!("{error:#}"));
+        Ok(Self {
+            program,
+            emulated_because,
+        })
+    }
+
+    fn command(&self, spec: &VmSpec, descriptors: &Descriptors) -> Result<Command> {
+        let Descriptors {
+            ram,
+            console,
+            monitor,
+        } = descriptors;
+        let size = format!("{}M", spec.memory_bytes / MIB);
+        let (accelerator, cpu) = match self.emulated_because {
+            None => ("kvm".to_owned(), "host"),
+            // Five-level paging makes every emulated TLB miss dearer.
+            Some(_) => (
+                format!("tcg,tb-size={TRANSLATION_CACHE_MIB}"),
+                "max,la57=off",
+            ),
+        };
+        let mut command = Command::new(&self.program);
+        command
+            // With -no-shutdown the guest's memory is still there to be measured at power-off.
+            .args([
+                "-S",
+                "-no-shutdown",
+                "-nodefaults",
+                "-no-user-config",
+                "-display",
+                "none",
+            ])
+            .args(["-name", &format!("guest={}", spec.name.as_str())])
+            .args([
+                "-accel",
+                &accelerator,
+                "-cpu",
+                cpu,
+                "-smp",
+                &spec.cpus.to_string(),
+            ])
+            .args(["-m", &size, "-machine"])
+            .arg("q35,memory-backend=ram,sata=off,smbus=off,vmport=off,dump-guest-core=off")
+            .arg("-object")
+            .arg(format!(
+                "memory-backend-file,id=ram,size={size},mem-path=/proc/self/fd/{ram},share=on"
+            ))
+            .args(["-chardev", &format!("socket,id=console,fd={console}")])
+            .args(["-serial", "chardev:console"])
+            .args(["-chardev", &format!("socket,id=monitor,fd={monitor}")])
+            .args(["-mon", "chardev=monitor,mode=control"])
+            .args(["-device", "pvpanic", "-device", "virtio-rng-pci", "-device"])
+            .arg(
+                "virtio-balloon-pci,id=balloon,deflate-on-oom=on,free-page-reporting=on,\
+                 guest-stats-polling-interval=1",
+            )
+            .args(["-append", &spec.cmdline, "-kernel"])
+            .arg(absolute(
+                spec.kernel.as_ref().context("the VM has no kernel")?,
+            )?);
+        if let Some(initrd) = &spec.initrd {
+            command.arg("-initrd").arg(absolute(initrd)?);
+        }
+        for (index, disk) in spec.disks.iter().enumerate() {
+            let read_only = if disk.read_only { "on" } else { "off" };
+            let mut drive = OsString::from(format!(
+                "id=disk{index},if=none,format=raw,cache=writeback,aio=threads,werror=report,\
+                 readonly={read_only},file="
+            ));
+            drive.push(option_value(&disk.path)?);
+            command.arg("-drive").arg(drive);
+            command.args(["-device", &format!("virtio-blk-pci,drive=disk{index}")]);
+        }
+        if let Some(tap) = &spec.tap {
+            let (interface, mac) = (tap.interface(), mac_address(spec));
+            command
+                .arg("-netdev")
+                .arg(format!(
+                    "tap,id=net,ifname={interface},script=no,downscript=no,vhost=off"
+                ))
+                .args([
+                    "-device",
+                    &format!("virtio-net-pci,netdev=net,mac={mac},romfile="),
+                ]);
+        }
+        Ok(command)
+    }
+}
+
+impl Driver for Qemu {
+    fn name(&self) -> &'static str {
+        "qemu"
+    }
+
+    fn program(&self) -> PathBuf {
+        self.program.clone()
+    }
+
+    fn notice(&self) -> Option<String> {
+        let reason = self.emulated_because.as_ref()?;
+        Some(format!(
+            "no hardware KVM ({reason}); using QEMU's emulation (TCG), which is slower"
+        ))
+    }
+
+    fn launch(&self, spec: &VmSpec, ram: BorrowedFd<'_>, console: OwnedFd) -> Result<Vmm> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let descriptors = Descriptors {
+            ram: ram.as_raw_fd(),
+            console: console.as_raw_fd(),
+            monitor: theirs.as_raw_fd(),
+        };
+        let command = self.command(spec, &descriptors)?;
+        let (process, userfaultfd) =
+            Process::spawn_traced(command, &[ram, console.as_fd(), theirs.as_fd()])?;
+        let monitor = Box::new(monitor::QemuMonitor::new(ours, spec.memory_bytes)?);
+        Ok(Vmm {
+            process,
+            userfaultfd,
+            monitor,
+        })
+    }
+}
+
+/// Writes a path as the value of a QEMU option: absolute, so that `nbd:x` is no protocol, and
+/// with its commas doubled.
+fn option_value(path: &Path) -> Result<OsString> {
+    let path = absolute(path)?;
+    let parts: Vec<_> = path
+        .as_os_str()
+        .as_bytes()
+        .split(|&byte| byte == b',')
+        .collect();
+    Ok(OsString::from_vec(parts.join(&b",,"[..])))
+}
+
+/// A locally administered address. QEMU's default is the same for every VM on a bridge.
+fn mac_address(spec: &VmSpec) -> String {
+    let mut hasher = DefaultHasher::new();
+    (
+        spec.name.as_str(),
+        spec.tap.as_ref().map(|tap| tap.interface()),
+    )
+        .hash(&mut hasher);
+    let [a, b, c, d, e, ..] = hasher.finish().to_le_bytes();
+    format!("02:{a:02x}:{b:02x}:{c:02x}:{d:02x}:{e:02x}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_cannot_become_an_option_or_a_protocol() {
+        let value = option_value(Path::new("/a b,cache=none,,c")).unwrap();
+        assert_eq!(value, "/a b,,cache=none,,,,c");
+        assert!(
+            option_value(Path::new("nbd:disk"))
+                .unwrap()
+                .as_bytes()
+                .starts_with(b"/")
+        );
+    }
+}

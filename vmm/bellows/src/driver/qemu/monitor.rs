@@ -1,0 +1,272 @@
+//! Steers QEMU towards the wanted state over QMP.
+
+use std::os::unix::net::UnixStream;
+use std::time::Instant;
+
+use anyhow::{Result, bail, ensure};
+use serde_json::{Value, json};
+
+use super::qmp::{Message, Qmp};
+use crate::driver::{GuestEnd, Monitor, Observation, Wanted};
+
+/// At most one of each is in flight.
+#[derive(Debug, PartialEq)]
+enum Request {
+    Handshake,
+    RunState,
+    QueryRunState,
+    SetBalloon,
+    QueryBalloon,
+    QueryStatistics,
+    Quit,
+}
+
+pub(super) struct QemuMonitor {
+    qmp: Qmp<Request>,
+    memory_bytes: u64,
+    seen: Observation,
+    /// What QEMU has been asked for, whether or not it has answered.
+    requested: Wanted,
+    /// QEMU goes on reporting the balloon from before a reboot until the new driver moves it.
+    balloon_before_reboot: Option<u64>,
+    /// QEMU's stamp on the latest statistics, in whole seconds of wall-clock time.
+    statistics_stamp: u64,
+    /// Available memory, and when that figure first arrived.
+    available: Option<(u64, Instant)>,
+}
+
+impl QemuMonitor {
+    pub(super) fn new(socket: UnixStream, memory_bytes: u64) -> Result<Self> {
+        let mut qmp = Qmp::new(socket)?;
+        qmp.request(Request::Handshake, "qmp_capabilities", json!({}));
+        Ok(Self {
+            qmp,
+            memory_bytes,
+            seen: Observation::default(),
+            requested: Wanted::default(),
+            balloon_before_reboot: None,
+            statistics_stamp: 0,
+            available: None,
+        })
+    }
+
+    fn on_event(&mut self, name: &str, data: &Value) -> Result<()> {
+        match name {
+            "RESUME" => self.seen.running = true,
+            "STOP" => self.seen.running = false,
+            "RESET" => {
+                self.seen.reboots += 1;
+                let balloon = std::mem::take(&mut self.seen.balloon.size_bytes);
+                self.balloon_before_reboot.get_or_insert(balloon);
+                self.available = None;
+            }
+            "GUEST_PANICKED" => self.seen.end = Some(GuestEnd::Panicked),
+            "SHUTDOWN" if self.seen.end.is_none() => match data["reason"].as_str() {
+                Some("guest-shutdown") => self.seen.end = Some(GuestEnd::PoweredOff),
+                reason => bail!("QEMU shut down ({})", reason.unwrap_or("no reason given")),
+            },
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn on_reply(&mut self, request: &Request, value: &Value) -> Result<()> {
+        match request {
+            // QEMU serves commands only once it has built the machine.
+            Request::Handshake => self.seen.ready = true,
+            Request::QueryBalloon => {
+                let left = value["actual"].as_u64().unwrap_or(self.memory_bytes);
+                let balloon = self.memory_bytes.saturating_sub(left);
+                if self.balloon_before_reboot != Some(balloon) {
+                    self.balloon_before_reboot = None;
+                    self.seen.balloon.size_bytes = balloon;
+                }
+            }
+            Request::QueryStatistics => {
+                let stamp = value["last-update"].as_u64().unwrap_or(0);
+                if std::mem::replace(&mut self.statistics_stamp, stamp) != stamp {
+                    self.available = value["stats"]["stat-available-memory"]
+                        .as_u64()
+                        .filter(|&bytes| bytes != u64::MAX)
+                        .map(|bytes| (bytes, Instant::now()));
+                }
+            }
+            // QEMU stops the vCPUs by itself when KVM fails, and says why only here.
+            Request::QueryRunState => {
+                ensure!(
+                    value["status"] != "internal-error",
+                    "QEMU stopped on a KVM error"
+                );
+            }
+            Request::RunState | Request::SetBalloon | Request::Quit => {}
+        }
+        Ok(())
+    }
+
+    fn ask_for(&mut self, wanted: Wanted) {
+        let command = if wanted.running { "cont" } else { "stop" };
+        if wanted.running != self.requested.running
+            && self.qmp.request(Request::RunState, command, json!({}))
+        {
+            self.requested.running = wanted.running;
+        }
+        if wanted.running && !self.seen.running {
+            self.qmp
+                .request(Request::QueryRunState, "query-status", json!({}));
+        }
+        // QEMU takes the size to leave the guest, and refuses zero.
+        let left = self
+            .memory_bytes
+            .saturating_sub(wanted.balloon_bytes)
+            .max(1);
+        if wanted.balloon_bytes != self.requested.balloon_bytes
+            && self
+                .qmp
+                .request(Request::SetBalloon, "balloon", json!({"value": left}))
+        {
+            self.requested.balloon_bytes = wanted.balloon_bytes;
+        }
+        self.qmp
+            .request(Request::QueryBalloon, "query-balloon", json!({}));
+        let property = json!({"path": "/machine/peripheral/balloon", "property": "guest-stats"});
+        self.qmp
+            .request(Request::QueryStatistics, "qom-get", property);
+    }
+}
+
+impl Monitor for QemuMonitor {
+    fn poll(&mut self, wanted: Wanted) -> Result<Observation> {
+        while self.seen.end.is_none()
+            && let Some(message) = self.qmp.receive()?
+        {
+            match message {
+                Message::Event { name, data } => self.on_event(&name, &data)?,
+                Message::Reply(request, Ok(value)) => self.on_reply(&request, &value)?,
+                Message::Reply(request, Err(why)) => bail!("QEMU refused {request:?}: {why}"),
+            }
+        }
+        if self.seen.ready && self.seen.end.is_none() {
+            self.ask_for(wanted);
+        }
+        self.seen.unanswered_for = self.qmp.longest_wait();
+        self.seen.balloon.available_bytes = self.available.map(|(bytes, _)| bytes);
+        self.seen.balloon.available_age = self
+            .available
+            .map(|(_, at)| at.elapsed())
+            .unwrap_or_default();
+        Ok(self.seen.clone())
+    }
+
+    fn quit(&mut self) {
+        self.qmp.request(Request::Quit, "quit", json!({}));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+
+    use super::*;
+    use crate::size::MIB;
+
+    const MEMORY: u64 = 1024 * MIB;
+
+    /// Plays QEMU's end of the socket.
+    struct Fixture {
+        monitor: QemuMonitor,
+        qemu: UnixStream,
+        wanted: Wanted,
+        balloon_bytes: u64,
+        statistics: Value,
+    }
+
+    impl Fixture {
+        fn new() -> Self {
+            let (ours, qemu) = UnixStream::pair().unwrap();
+            qemu.set_nonblocking(true).unwrap();
+            let monitor = QemuMonitor::new(ours, MEMORY).unwrap();
+            let (wanted, statistics) = (Wanted::default(), json!({"last-update": 0}));
+            let mut fixture = Self {
+                monitor,
+                qemu,
+                wanted,
+                balloon_bytes: 0,
+                statistics,
+            };
+            assert!(fixture.exchange().1.ready);
+            fixture
+        }
+
+        /// Answers every request, then polls.
+        fn exchange(&mut self) -> (Vec<Value>, Observation) {
+            let lines = BufReader::new(&self.qemu).lines().map_while(Result::ok);
+            let requests: Vec<Value> = lines.map(|line| line.parse().unwrap()).collect();
+            for request in &requests {
+                let result = match request["execute"].as_str().unwrap() {
+                    "query-balloon" => json!({"actual": MEMORY - self.balloon_bytes}),
+                    "qom-get" => self.statistics.clone(),
+                    _ => json!({}),
+                };
+                writeln!(
+                    self.qemu,
+                    "{}",
+                    json!({"id": request["id"], "return": result})
+                )
+                .unwrap();
+            }
+            (requests, self.monitor.poll(self.wanted).unwrap())
+        }
+
+        fn event(&mut self, name: &str, reason: &str) {
+            writeln!(
+                self.qemu,
+                "{}",
+                json!({"event": name, "data": {"reason": reason}})
+            )
+            .unwrap();
+        }
+    }
+
+    #[test]
+    fn the_balloon_is_asked_for_as_the_size_left_to_the_guest() {
+        let mut fixture = Fixture::new();
+        fixture.wanted.balloon_bytes = 24 * MIB;
+        fixture.exchange();
+        let (requests, _) = fixture.exchange();
+        assert_eq!(requests[0]["execute"], "balloon");
+        assert_eq!(requests[0]["arguments"]["value"], 1000 * MIB);
+    }
+
+    #[test]
+    fn an_absent_statistic_is_not_a_huge_one() {
+        let mut fixture = Fixture::new();
+        for (stamp, sent, seen) in [(1, 5, Some(5)), (2, u64::MAX, None)] {
+            fixture.statistics =
+                json!({"last-update": stamp, "stats": {"stat-available-memory": sent}});
+            assert_eq!(fixture.exchange().1.balloon.available_bytes, seen);
+        }
+    }
+
+    #[test]
+    fn a_reboot_empties_the_balloon_although_qemu_does_not_say_so() {
+        let mut fixture = Fixture::new();
+        fixture.balloon_bytes = 100 * MIB;
+        assert_eq!(fixture.exchange().1.balloon.size_bytes, 100 * MIB);
+        fixture.event("RESET", "guest-reset");
+        let (_, seen) = fixture.exchange();
+        assert_eq!((seen.reboots, seen.balloon.size_bytes), (1, 0));
+        fixture.balloon_bytes = MIB;
+        assert_eq!(fixture.exchange().1.balloon.size_bytes, MIB);
+    }
+
+    #[test]
+    fn only_the_guest_can_power_off() {
+        let mut fixture = Fixture::new();
+        fixture.event("SHUTDOWN", "guest-shutdown");
+        assert_eq!(fixture.exchange().1.end, Some(GuestEnd::PoweredOff));
+
+        let mut fixture = Fixture::new();
+        fixture.event("SHUTDOWN", "host-signal");
+        assert!(fixture.monitor.poll(Wanted::default()).is_err());
+    }
+}

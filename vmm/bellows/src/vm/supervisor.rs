@@ -1,0 +1,219 @@
+//! The loop that ties a VMM to its pager: start, balloon, pause, and the verdict at the end.
+//!
+//! A tick reads the block's cached status and polls a monitor that never blocks, so neither a
+//! stalled VMM nor a stalled pager can hold up the status or a stop.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Error, Result, anyhow, bail, ensure};
+use bellows_pager::VmUsage;
+use bellows_policy::BalloonController;
+
+use super::StatusReader;
+use crate::block::{Block, Member};
+use crate::console::Console;
+use crate::driver::{GuestEnd, Monitor, Observation, Wanted};
+use crate::host;
+use crate::process::Process;
+use crate::status::{State, VmStatus};
+
+const TICK: Duration = Duration::from_millis(100);
+const STARTING_TICK: Duration = Duration::from_millis(10);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a VMM gets to exit by itself.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
+/// A request that has waited this long is mentioned in the status.
+const SLOW_REPLY: Duration = Duration::from_secs(5);
+/// A reboot this close to a panic message on the console was caused by that panic.
+const PANIC_WINDOW: Duration = Duration::from_secs(5);
+
+pub(super) struct Supervisor {
+    process: Process,
+    monitor: Box<dyn Monitor>,
+    block: Arc<Block>,
+    /// Handed to the block once the VMM has mapped its RAM.
+    member: Option<Member>,
+    console: Arc<Console>,
+    balloon: BalloonController,
+    wanted: Wanted,
+    started: Instant,
+    rebooted_at: Option<Instant>,
+    status: VmStatus,
+    published: StatusReader,
+}
+
+impl Supervisor {
+    pub(super) fn new(
+        process: Process,
+        monitor: Box<dyn Monitor>,
+        block: Arc<Block>,
+        member: Member,
+        console: Arc<Console>,
+        published: StatusReader,
+    ) -> Self {
+        let status = published.read();
+        Self {
+            process,
+            monitor,
+            block,
+            member: Some(member),
+            console,
+            balloon: BalloonController::new(status.memory_bytes),
+            wanted: Wanted::default(),
+            started: Instant::now(),
+            rebooted_at: None,
+            status,
+            published,
+        }
+    }
+
+    /// Runs until the guest ends, something fails or `stop` hangs up. The final state is published
+    /// only after the VMM is gone.
+    pub(super) fn run(mut self, stop: &Receiver<()>) {
+        let outcome = self.supervise(stop);
+        if outcome.is_ok() {
+            self.block.refresh();
+            if let Ok(Some(usage)) = self.block.usage(&self.status.name) {
+                self.status.record_block(self.block.summary());
+                self.status.record_usage(&usage);
+            }
+            self.monitor.quit();
+            self.process.has_exited(EXIT_TIMEOUT);
+        }
+        // The VMM goes first, so that it never runs without its pager.
+        self.process.kill();
+        self.block.detach(&self.status.name);
+        let (state, reason) = match outcome {
+            Ok(reason) => (State::Stopped, reason.to_owned()),
+            Err(error) => (State::Failed, format!("{error:#}")),
+        };
+        (self.status.state, self.status.reason) = (state, Some(reason));
+        self.publish();
+    }
+
+    fn supervise(&mut self, stop: &Receiver<()>) -> Result<&'static str> {
+        loop {
+            let end = self.tick().map_err(|error| {
+                explain(
+                    &mut self.process,
+                    self.status.vmm.unwrap_or_default(),
+                    error,
+                )
+            })?;
+            if end == Some(GuestEnd::PoweredOff) {
+                return Ok("the guest powered off");
+            }
+            self.check_panic(end)?;
+            self.publish();
+            let tick = if self.status.state == State::Starting {
+                STARTING_TICK
+            } else {
+                TICK
+            };
+            if stop.recv_timeout(tick) != Err(RecvTimeoutError::Timeout) {
+                return Ok("stopped on request");
+            }
+        }
+    }
+
+    fn publish(&mut self) {
+        self.status.uptime_seconds = self.started.elapsed().as_secs_f64();
+        self.published.0.lock().clone_from(&self.status);
+    }
+
+    fn tick(&mut self) -> Result<Option<GuestEnd>> {
+        let seen = self.monitor.poll(self.wanted)?;
+        if seen.end.is_some() {
+            return Ok(seen.end);
+        }
+        ensure!(
+            !self.process.has_exited(Duration::ZERO),
+            "the VMM has exited"
+        );
+        if seen.ready
+            && let Some(member) = self.member.take()
+        {
+            self.process.check_same_program()?;
+            self.block.attach(member);
+        }
+        ensure!(
+            self.status.state != State::Starting || self.started.elapsed() < START_TIMEOUT,
+            "the {} did not start within {} s",
+            if seen.ready { "guest" } else { "VMM" },
+            START_TIMEOUT.as_secs()
+        );
+        if seen.reboots != self.status.reboots {
+            self.status.reboots = seen.reboots;
+            self.rebooted_at = Some(Instant::now());
+            self.balloon = BalloonController::new(self.status.memory_bytes);
+        }
+        self.status.record_block(self.block.summary());
+        let Some(usage) = self.block.usage(&self.status.name)? else {
+            return Ok(None);
+        };
+        self.status.record_usage(&usage);
+        if let Some(failure) = &usage.failure {
+            bail!("{failure}");
+        }
+        self.steer(&seen, &usage);
+        // Sends the new wishes now instead of a tick later.
+        Ok(self.monitor.poll(self.wanted)?.end)
+    }
+
+    fn steer(&mut self, seen: &Observation, usage: &VmUsage) {
+        let blocked = &usage.blocked;
+        self.wanted.running = blocked.is_none();
+        let decision = self
+            .balloon
+            .step(self.started.elapsed(), usage.pressure, seen.balloon);
+        self.wanted.balloon_bytes = decision.target_bytes;
+
+        let status = &mut self.status;
+        // A blocked guest stands still in its page fault whether or not the VMM has confirmed.
+        status.state = match (blocked, status.state) {
+            (Some(_), _) => State::Paused,
+            (None, State::Starting) if !seen.running => State::Starting,
+            (None, _) => State::Running,
+        };
+        status.reason = blocked.clone().or_else(|| {
+            (seen.unanswered_for >= SLOW_REPLY).then(|| {
+                format!(
+                    "the VMM has not answered for {} s",
+                    seen.unanswered_for.as_secs()
+                )
+            })
+        });
+        status.balloon_bytes = seen.balloon.size_bytes;
+        status.peak_balloon_bytes = status.peak_balloon_bytes.max(status.balloon_bytes);
+        status.balloon_target_bytes = decision.target_bytes;
+        status.balloon_reason = decision.hindrance.map(|hindrance| hindrance.to_string());
+        status.guest_available_bytes = seen.balloon.available_bytes;
+        if let Some(bytes) = host::overhead_bytes(self.process.pid()) {
+            status.vmm_overhead_bytes = bytes;
+        }
+    }
+
+    fn check_panic(&self, end: Option<GuestEnd>) -> Result<()> {
+        let just_rebooted = self
+            .rebooted_at
+            .is_some_and(|at| at.elapsed() < PANIC_WINDOW);
+        match self.console.panic_within(PANIC_WINDOW) {
+            Some(message) if just_rebooted || end == Some(GuestEnd::Panicked) => {
+                bail!("the guest's kernel panicked: {message}")
+            }
+            _ if end == Some(GuestEnd::Panicked) => bail!("the guest's kernel panicked"),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A dying VMM makes its monitor and its pager fail too. Its own last words say more.
+pub(super) fn explain(process: &mut Process, vmm: &str, error: Error) -> Error {
+    if process.has_exited(EXIT_TIMEOUT) {
+        anyhow!("the VMM ({vmm}) {}", process.obituary())
+    } else {
+        error
+    }
+}
