@@ -32,6 +32,27 @@ pub struct Pressure {
     pub guaranteed_bytes: u64,
 }
 
+impl Pressure {
+    /// Divides a block's pressure among VMs that hold `footprints` bytes of DRAM and spill.
+    ///
+    /// Each is guaranteed an equal share, and only those above their share bear the shortfall.
+    pub fn split(self, footprints: &[u64]) -> impl Iterator<Item = Self> {
+        let count = footprints.len().max(1) as u64;
+        let share = self.guaranteed_bytes / count;
+        // With nobody above an equal share of the DRAM, those above the mean bear it.
+        let line = share
+            .min(footprints.iter().sum::<u64>() / count)
+            .saturating_sub(1);
+        let excess = move |footprint: &u64| u128::from(footprint.saturating_sub(line));
+        let total = footprints.iter().map(excess).sum::<u128>().max(1);
+        footprints.iter().map(move |footprint| Self {
+            shortfall_bytes: (u128::from(self.shortfall_bytes) * excess(footprint) / total) as u64,
+            surplus_bytes: self.surplus_bytes / count,
+            guaranteed_bytes: share,
+        })
+    }
+}
+
 /// What the VMM says about its guest. None of it is trusted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct BalloonReport {

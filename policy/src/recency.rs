@@ -215,6 +215,22 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
         queue.len += 1;
     }
 
+    /// Undoes [`Self::take_oldest`]: makes a page the oldest of `place`, which is not `Away`.
+    pub fn put_oldest(&mut self, page: PageId, place: Place) {
+        self.unlink(page);
+        let queue = &mut self.queues[place as usize];
+        if queue.len == 0 {
+            queue.newest = page.0;
+        } else {
+            self.nodes[queue.oldest as usize].older = page.0;
+        }
+        let node = &mut self.nodes[page.0 as usize];
+        node.newer = queue.oldest;
+        node.place = place as u8;
+        queue.oldest = page.0;
+        queue.len += 1;
+    }
+
     fn unlink(&mut self, page: PageId) {
         let node = self.nodes[page.0 as usize];
         if node.place == Place::Away as u8 {

@@ -1,1 +1,32 @@
 //! The process that backs guest RAM with a compressed store.
+//!
+//! One pager serves one control block. A supervisor creates each VM's [`GuestMemory`], has the VMM
+//! map its RAM file shared, and hands both to a [`Pager`]. All that matters lives in those files,
+//! so when a pager dies its guests only wait until another is attached to them.
+//!
+//! Assumptions:
+//! - Every write to guest RAM goes through the VMM's page tables: no DMA, no second process.
+//! - The VMM keeps its own copy of the userfaultfd open, and has transparent huge pages disabled.
+//! - The VMM discards guest memory with a hole punch and `madvise`, which raises a remove event.
+
+mod address_space;
+mod channel;
+mod client;
+mod engine;
+mod error;
+mod guest_memory;
+mod protocol;
+mod server;
+mod sys;
+
+pub use address_space::AddressSpace;
+pub use client::Pager;
+pub use error::Error;
+pub use guest_memory::{GuestMemory, minimum_dram};
+pub use protocol::{BlockStatus, FaultLatency, Format, Tracking, VmOptions, VmUsage};
+pub use server::main;
+
+/// The pager's `argv[0]` and process name.
+pub const PROCESS_NAME: &str = "bellows-pager";
+
+type Result<T> = std::result::Result<T, Error>;

@@ -1,0 +1,188 @@
+//! A VMM's address space: the handles on it, and where guest RAM lies in it.
+
+use std::fs::{self, File};
+use std::ops::Range;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::MetadataExt;
+
+use bellows_policy::PAGE_BYTES;
+use nix::errno::Errno;
+use serde::{Deserialize, Serialize};
+
+use crate::error::During;
+use crate::sys::uffd::{HostRange, Uffd};
+use crate::{Error, Result};
+
+/// What a pager needs to reach into one VMM process.
+#[derive(Debug)]
+pub struct AddressSpace {
+    pid: u32,
+    pub(crate) uffd: Uffd,
+    pub(crate) pidfd: OwnedFd,
+    pub(crate) pagemap: File,
+}
+
+impl AddressSpace {
+    /// Takes a new userfaultfd that was created by process `pid`, and enables what a pager needs.
+    pub fn new(pid: u32, uffd: OwnedFd) -> Result<Self> {
+        let uffd = Uffd::from(uffd);
+        uffd.handshake().during(
+            "enable userfaultfd write protection of shared memory (Linux 6.1 or later has it)",
+        )?;
+        // SAFETY: pidfd_open takes no pointers.
+        let pidfd = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })
+            .during("open the VMM's pidfd")?;
+        // SAFETY: the call succeeded, so this is a new descriptor that nothing else owns.
+        let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd as RawFd) };
+        let pagemap =
+            File::open(format!("/proc/{pid}/pagemap")).during("open the VMM's pagemap")?;
+        Ok(Self {
+            pid,
+            uffd,
+            pidfd,
+            pagemap,
+        })
+    }
+
+    /// Where the process maps `ram`, in page order. Each page must be mapped exactly once.
+    pub(crate) fn regions(&self, ram: &File) -> Result<Vec<Region>> {
+        let meta = ram.metadata().during("identify guest RAM")?;
+        let device = format!(
+            "{:02x}:{:02x}",
+            libc::major(meta.dev()),
+            libc::minor(meta.dev())
+        );
+        let maps =
+            fs::read(format!("/proc/{}/maps", self.pid)).during("read the VMM's mappings")?;
+        parse_regions(
+            &String::from_utf8_lossy(&maps),
+            &device,
+            meta.ino(),
+            (meta.len() / PAGE_BYTES) as u32,
+        )
+    }
+}
+
+fn parse_regions(maps: &str, device: &str, inode: u64, pages: u32) -> Result<Vec<Region>> {
+    let hex = |text| {
+        u64::from_str_radix(text, 16).map_err(|_| Error::Mapping("has an unreadable memory map"))
+    };
+    let mut regions = Vec::new();
+    for line in maps.lines() {
+        let fields: Vec<_> = line.splitn(6, ' ').collect();
+        let [span, permissions, offset, its_device, its_inode, ..] = fields[..] else {
+            continue;
+        };
+        if its_device != device || its_inode.parse() != Ok(inode) {
+            continue;
+        }
+        if !permissions.ends_with('s') {
+            return Err(Error::Mapping("maps guest RAM privately"));
+        }
+        let (start, end) = span.split_once('-').unwrap_or_default();
+        let (address, first) = (hex(start)?, (hex(offset)? / PAGE_BYTES) as u32);
+        regions.push(Region {
+            address,
+            pages: first..first + ((hex(end)? - address) / PAGE_BYTES) as u32,
+        });
+    }
+    regions.sort_by_key(|region| region.pages.start);
+    let mut next = 0;
+    for region in &regions {
+        if region.pages.start < next {
+            return Err(Error::Mapping("maps part of guest RAM twice"));
+        }
+        if region.pages.start == next {
+            next = region.pages.end;
+        }
+    }
+    if next != pages {
+        return Err(Error::Mapping("has not mapped all of guest RAM"));
+    }
+    Ok(regions)
+}
+
+/// One mapping of guest RAM in the VMM.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Region {
+    pub address: u64,
+    /// The pages of the RAM file that it maps.
+    pub pages: Range<u32>,
+}
+
+impl Region {
+    /// Where the VMM sees `pages`, which lie in this region.
+    pub fn host_range(&self, pages: Range<u32>) -> HostRange {
+        debug_assert!(self.pages.start <= pages.start && pages.end <= self.pages.end);
+        HostRange {
+            start: self.address + u64::from(pages.start - self.pages.start) * PAGE_BYTES,
+            len: pages.len() as u64 * PAGE_BYTES,
+        }
+    }
+
+    /// The pages of this region that the addresses touch.
+    pub fn pages_at(&self, addresses: Range<u64>) -> Range<u32> {
+        let clamp = |pages: u64| self.pages.start + pages.min(self.pages.len() as u64) as u32;
+        let start = addresses.start.saturating_sub(self.address) / PAGE_BYTES;
+        clamp(start)
+            ..clamp(
+                addresses
+                    .end
+                    .saturating_sub(self.address)
+                    .div_ceil(PAGE_BYTES),
+            )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LOW: &str =
+        "7f0000000000-7f0000003000 rw-s 00000000 00:01 42    /memfd:bellows-ram:a b (deleted)\n";
+    const HIGH: &str =
+        "7e0000000000-7e0000001000 rw-s 00003000 00:01 42    /memfd:bellows-ram:a b (deleted)\n";
+    const OTHER: &str = "550000000000-550000001000 r-xp 00000000 fe:00 42    /usr/bin/vmm\n";
+
+    fn parse(lines: &[&str]) -> Result<Vec<Region>> {
+        parse_regions(&lines.concat(), "00:01", 42, 4)
+    }
+
+    #[test]
+    fn split_ram_is_found_in_page_order() {
+        let regions = parse(&[OTHER, HIGH, LOW]).unwrap();
+        assert_eq!(
+            regions,
+            [
+                Region {
+                    address: 0x7f00_0000_0000,
+                    pages: 0..3
+                },
+                Region {
+                    address: 0x7e00_0000_0000,
+                    pages: 3..4
+                }
+            ]
+        );
+        assert_eq!(regions[1].pages_at(0..u64::MAX), 3..4);
+        assert!(
+            regions[1]
+                .pages_at(0x7f00_0000_0000..0x7f00_0000_1000)
+                .is_empty()
+        );
+    }
+
+    #[test]
+    fn mappings_that_could_bypass_the_pager_are_refused() {
+        let message = |lines: &[&str]| parse(lines).unwrap_err().to_string();
+        assert_eq!(message(&[LOW]), "the VMM has not mapped all of guest RAM");
+        assert_eq!(
+            message(&[LOW, HIGH, HIGH]),
+            "the VMM maps part of guest RAM twice"
+        );
+        assert_eq!(
+            message(&[LOW, &HIGH.replace("rw-s", "rw-p")]),
+            "the VMM maps guest RAM privately"
+        );
+    }
+}

@@ -1,0 +1,112 @@
+//! Keeps our picture of RAM true when the VMM changes the file: the balloon, free page reporting.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use bellows_compressor::Location;
+use bellows_policy::Place;
+
+use super::Engine;
+use crate::Result;
+use crate::error::During;
+
+const AUDIT_EVERY: Duration = Duration::from_secs(1);
+/// A file may be this many pages smaller than we think while a remove event is on its way.
+const TOLERATED_SHORTFALL: u32 = 2048;
+
+impl Engine {
+    /// Applies a remove event.
+    ///
+    /// Stored copies go. A resident page is written off only if it really is a hole, and is never
+    /// punched here: the VMM went on when the event was read, so the guest may be using it again.
+    pub(super) fn discard(&mut self, index: usize, addresses: Range<u64>) -> Result<()> {
+        for region in 0..self.guests[index].regions.len() {
+            let pages = self.guests[index].regions[region].pages_at(addresses.clone());
+            // The first page that may be in the file. Looked up when it is needed.
+            let mut present = None;
+            for page in pages {
+                let guest = &mut self.guests[index];
+                if self.recency.place(guest.id(page)) == Place::Away {
+                    guest.drop_stored(page);
+                    self.recency.forget(guest.id(page));
+                    continue;
+                }
+                if present.is_none_or(|present| present < page) {
+                    present = Some(
+                        guest
+                            .ram
+                            .next_resident(page)
+                            .during("inspect guest RAM")?
+                            .unwrap_or(u32::MAX),
+                    );
+                }
+                if present != Some(page) {
+                    self.write_off(index, page);
+                }
+            }
+        }
+        self.settle(index);
+        Ok(())
+    }
+
+    /// Forgets a page that we took to be resident.
+    fn write_off(&mut self, index: usize, page: u32) {
+        let guest = &mut self.guests[index];
+        let id = guest.id(page);
+        if self.recency.place(id) == Place::Leaving {
+            self.pipeline.cancel(id);
+        }
+        self.recency.forget(id);
+        guest.resident -= 1;
+    }
+
+    /// Compares our count with the kernel's now and then, and believes the kernel.
+    pub(super) fn audit(&mut self) -> Result<()> {
+        let now = Instant::now();
+        if now < self.audit_at {
+            return Ok(());
+        }
+        self.audit_at = now + AUDIT_EVERY;
+        for index in 0..self.guests.len() {
+            let guest = &mut self.guests[index];
+            // A file that cannot shrink wastes disk and nothing else.
+            let _ = guest.spill.trim();
+            let held = guest.ram.resident_pages().during("measure guest RAM")?;
+            if held > guest.resident || held + TOLERATED_SHORTFALL < guest.resident {
+                self.resync(index)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a guest's recency nodes match its RAM file, page for page.
+    pub(super) fn resync(&mut self, index: usize) -> Result<()> {
+        let end = self.guests[index].pages();
+        let mut next = 0;
+        while next < end {
+            let run = self.guests[index]
+                .ram
+                .next_resident_run(next)
+                .during("inspect guest RAM")?
+                .unwrap_or(end..end);
+            for page in next..run.start {
+                if self.recency.place(self.guests[index].id(page)) != Place::Away {
+                    self.write_off(index, page);
+                }
+            }
+            next = run.end;
+            let guest = &mut self.guests[index];
+            for page in run {
+                if self.recency.place(guest.id(page)) == Place::Away {
+                    if guest.location(page) != Location::Absent {
+                        guest.drop_stored(page);
+                    }
+                    self.recency.admit(guest.id(page));
+                    guest.resident += 1;
+                }
+            }
+        }
+        self.settle(index);
+        Ok(())
+    }
+}

@@ -1,0 +1,177 @@
+//! The way out: protect, encode, store, punch.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bellows_compressor::{Codec, PageIndex};
+use bellows_policy::{PAGE_BYTES, Place, Supply};
+
+use super::aging::Seeking;
+use super::worker::{Batch, Source};
+use super::{Engine, Progress, Runs};
+use crate::error::During;
+use crate::{Format, Result, Tracking};
+
+/// The pause between looks at incompressible pages, while looking finds nothing that compresses.
+const RECHECK_EVERY: Duration = Duration::from_millis(50);
+
+impl Engine {
+    /// Sends a batch of cold pages on its way to the store.
+    pub(super) fn compress(&mut self, supply: &Supply) -> Result<Progress> {
+        self.evict(Seeking::Cold, supply)
+    }
+
+    /// Tries incompressible pages again, if the guest has touched them.
+    pub(super) fn recheck(&mut self, supply: &Supply) -> Result<Progress> {
+        self.recheck_at = Instant::now() + RECHECK_EVERY;
+        self.evict(Seeking::Changed, supply).map(|_| Progress::Made)
+    }
+
+    fn evict(&mut self, seeking: Seeking, supply: &Supply) -> Result<Progress> {
+        // With the worker full, this thread encodes only if the guest is waiting anyway.
+        if self.pipeline.is_full()
+            && !(self.faults_waiting()
+                && self.block.room() < bellows_policy::BATCH_PAGES as u64 * PAGE_BYTES)
+        {
+            return Ok(Progress::Idle);
+        }
+        self.choose(seeking);
+        let back_to = if seeking == Seeking::Cold {
+            Place::Watched
+        } else {
+            Place::Incompressible
+        };
+        let progress = self.protect_chosen(back_to);
+        if self.picks.chosen.is_empty() {
+            return Ok(progress);
+        }
+        let mut batch = self.pipeline.empty_batch();
+        batch.is_recheck = seeking == Seeking::Changed;
+        batch.ids.extend_from_slice(&self.picks.chosen);
+        let mut runs = Runs::default();
+        while let Some(run) = runs.next(&self.guests, &batch.ids) {
+            let guest = &self.guests[run.guest];
+            let codec = match guest.options.format {
+                Format::Auto if self.block.wants_density(supply) => Codec::Zstd,
+                Format::Auto | Format::Lz4 => Codec::Lz4,
+                Format::Zstd => Codec::Zstd,
+            };
+            batch.sources.push(Source {
+                ram: Arc::clone(&guest.ram),
+                pages: run.pages,
+                codec,
+            });
+        }
+        if let Some(batch) = self.pipeline.submit(batch, &mut self.buffer) {
+            self.commit(batch, 0)?;
+        }
+        Ok(Progress::Made)
+    }
+
+    /// Write-protects the chosen pages. Those that cannot be protected are no longer chosen.
+    pub(super) fn protect_chosen(&mut self, back_to: Place) -> Progress {
+        let (mut kept, mut progress) = (0, Progress::Made);
+        let mut runs = Runs::default();
+        while let Some(run) = runs.next(&self.guests, &self.picks.chosen) {
+            let guest = &mut self.guests[run.guest];
+            // The pages of a guest that is over stay off every list until it is detached.
+            if !guest.is_live() {
+                continue;
+            }
+            match guest.uffd.protect(guest.host_range(run.pages.clone())) {
+                Ok(()) => {
+                    self.picks.chosen.copy_within(run.slots(), kept);
+                    kept += run.pages.len();
+                }
+                Err(refusal) => {
+                    progress = guest.refused(refusal);
+                    run.pages
+                        .for_each(|page| self.recency.put_oldest(guest.id(page), back_to));
+                }
+            }
+        }
+        self.picks.chosen.truncate(kept);
+        progress
+    }
+
+    /// Commits the batches that the worker has finished.
+    pub(super) fn collect_batches(&mut self) -> Result<()> {
+        while let Some((batch, cancelled)) = self.pipeline.finished() {
+            self.commit(batch, cancelled)?;
+        }
+        Ok(())
+    }
+
+    /// Waits for every batch in flight, and commits it.
+    pub(super) fn drain_batches(&mut self) -> Result<()> {
+        while let Some((batch, cancelled)) = self.pipeline.wait() {
+            self.commit(batch, cancelled)?;
+        }
+        Ok(())
+    }
+
+    /// Stores and punches a batch's pages, but for those whose bit in `cancelled` is set.
+    fn commit(&mut self, mut batch: Batch, cancelled: u64) -> Result<()> {
+        batch.take_outcome().during("read guest RAM")?;
+        let used = self.block.used();
+        let mut runs = Runs::default();
+        while let Some(run) = runs.next(&self.guests, &batch.ids) {
+            let fate = |slot: usize| {
+                (cancelled >> slot & 1 == 0).then(|| !batch.encoded[slot].is_incompressible())
+            };
+            let mut slot = run.at;
+            while slot < run.slots().end {
+                let len = (slot..run.slots().end)
+                    .take_while(|&other| fate(other) == fate(slot))
+                    .count();
+                let first = run.pages.start + (slot - run.at) as u32;
+                let pages = first..first + len as u32;
+                match fate(slot) {
+                    Some(true) => {
+                        let guest = &mut self.guests[run.guest];
+                        let mut encoded = pages.clone().zip(&batch.encoded[slot..]);
+                        match encoded.try_for_each(|(page, encoded)| {
+                            guest.store.put(PageIndex(page), encoded)
+                        }) {
+                            Ok(()) => self.punch(run.guest, pages)?,
+                            Err(error) => guest.fail(error),
+                        }
+                    }
+                    Some(false) => self.reject(run.guest, pages),
+                    None => {}
+                }
+                slot += len;
+            }
+        }
+        let saved = used.saturating_sub(self.block.used());
+        if !batch.is_recheck {
+            self.block.record_saving(batch.ids.len() as u64, saved);
+        } else if saved > batch.ids.len() as u64 * PAGE_BYTES / 8 {
+            self.recheck_at = Instant::now();
+        }
+        self.pipeline.recycle(batch);
+        Ok(())
+    }
+
+    /// Frees protected pages whose copies are in the store or the spill file.
+    pub(super) fn punch(&mut self, index: usize, pages: Range<u32>) -> Result<()> {
+        self.settle(index);
+        let guest = &mut self.guests[index];
+        guest.ram.punch(pages.clone()).during("free guest pages")?;
+        guest.resident -= pages.len() as u32;
+        pages.for_each(|page| self.recency.evicted(guest.id(page)));
+        self.settle(index);
+        Ok(())
+    }
+
+    /// Leaves pages that fail the 1.15x rule as they are, and takes them off the recency list.
+    fn reject(&mut self, index: usize, pages: Range<u32>) {
+        let guest = &self.guests[index];
+        if guest.tracking == Tracking::ReadsAndWrites {
+            // If this fails, the next write faults and is let through then.
+            let _ = guest.uffd.unprotect(guest.host_range(pages.clone()));
+        }
+        pages.for_each(|page| self.recency.put(guest.id(page), Place::Incompressible));
+    }
+}

@@ -1,0 +1,262 @@
+//! The way in: fault, look up, decode, install.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use bellows_compressor::{Location, PageIndex, SpillSlot};
+use bellows_policy::{PAGE_BYTES, Place};
+use bytemuck::Zeroable;
+
+use super::{Engine, Progress};
+use crate::Result;
+use crate::error::During;
+use crate::sys::uffd::{Event, Message, Refusal};
+
+/// A thread of the VMM that waits for a page.
+pub(super) struct Fault {
+    page: u32,
+    /// It ran into write protection, not a hole.
+    protected: bool,
+    /// The pages to install with it, once they have been chosen.
+    window: Option<Range<u32>>,
+    since: Instant,
+}
+
+/// Which away pages of a window to install.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Wanted {
+    All,
+    Spilled,
+}
+
+/// Why a fault or a window was not served. The payload is what the pager should make of it.
+pub(super) struct Held(pub Progress);
+
+type Served = std::result::Result<(), Held>;
+
+impl Engine {
+    /// Reads what the kernel has for the guest whose ids start at `base`.
+    ///
+    /// Discards take effect at once and faults are only queued, so a fault never gets bytes that
+    /// an event in the same read has made stale.
+    pub fn read_events(&mut self, base: u32) -> Result<()> {
+        let Some(index) = self.guests.iter().position(|guest| guest.base == base) else {
+            return Ok(());
+        };
+        let mut buffer = [Message::zeroed(); 32];
+        let messages = self.guests[index]
+            .uffd
+            .read(&mut buffer)
+            .during("read a userfaultfd")?;
+        let since = Instant::now();
+        for event in messages.iter().filter_map(Message::event) {
+            let guest = &mut self.guests[index];
+            match event {
+                Event::Missing(address) | Event::Protected(address) => {
+                    let protected = matches!(event, Event::Protected(_));
+                    let page = guest
+                        .regions
+                        .iter()
+                        .find_map(|region| region.pages_at(address..address + 1).next());
+                    guest.faults.extend(page.map(|page| Fault {
+                        page,
+                        protected,
+                        window: None,
+                        since,
+                    }));
+                }
+                Event::Removed(addresses) => {
+                    self.discard(index, addresses)?;
+                    self.busy_wait = super::BUSY_WAITS.start;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether any guest is waiting for us.
+    pub(super) fn faults_waiting(&self) -> bool {
+        self.guests
+            .iter()
+            .any(|guest| guest.is_live() && !guest.faults.is_empty())
+    }
+
+    /// Answers every fault that can be answered now.
+    pub(super) fn serve_faults(&mut self) -> Progress {
+        self.turn = self.turn.wrapping_add(1);
+        let mut progress = Progress::Idle;
+        for offset in 0..self.guests.len() {
+            let index = self.turn.wrapping_add(offset) % self.guests.len();
+            let mut short_of_room = false;
+            for _ in 0..self.guests[index].faults.len() {
+                if !self.guests[index].is_live() {
+                    break;
+                }
+                let Some(mut fault) = self.guests[index].faults.pop_front() else {
+                    break;
+                };
+                match self.serve(index, &mut fault, &mut short_of_room) {
+                    Ok(()) => self.guests[index]
+                        .fault_latency
+                        .record(fault.since.elapsed()),
+                    Err(Held(outcome)) => {
+                        progress = progress.max(outcome);
+                        self.guests[index].faults.push_back(fault);
+                    }
+                }
+            }
+        }
+        progress
+    }
+
+    /// Once one fault is `short_of_room`, later ones that need room wait behind it.
+    fn serve(&mut self, index: usize, fault: &mut Fault, short_of_room: &mut bool) -> Served {
+        let guest = &mut self.guests[index];
+        if self.recency.place(guest.id(fault.page)) != Place::Away {
+            return self.serve_resident(index, fault);
+        }
+        let location = guest.location(fault.page);
+        let window = fault.window.get_or_insert_with(|| {
+            let roomy = location == Location::Absent && !self.block.should_track();
+            let window = guest.read_ahead.window(fault.page, roomy);
+            let region = &guest.region(fault.page).pages;
+            window.start.max(region.start)..window.end.min(region.end)
+        });
+        if guest.spill_trouble.is_some() {
+            // A neighbour that cannot be read must not hold this page up.
+            *window = fault.page..fault.page + 1;
+        }
+        if *short_of_room || self.block.room() < window.len() as u64 * PAGE_BYTES {
+            *short_of_room = true;
+            return Err(Held(Progress::Idle));
+        }
+        let installed = self.install(index, window.clone(), Wanted::All);
+        let guest = &mut self.guests[index];
+        if self.recency.place(guest.id(fault.page)) == Place::Away {
+            return installed;
+        }
+        match location {
+            Location::Absent => {}
+            Location::Spilled(_) => self.spill_refaulted = true,
+            Location::Filled | Location::Compressed => {
+                guest.compressed_page_accesses += 1;
+                self.block.record_compressed_access();
+            }
+        }
+        Ok(())
+    }
+
+    /// A fault on a page that we take to be in RAM: a write to a protected page, a fault that
+    /// read-ahead has answered, or a touch of a hole that the VMM has punched and not yet reported.
+    fn serve_resident(&mut self, index: usize, fault: &Fault) -> Served {
+        let guest = &mut self.guests[index];
+        let id = guest.id(fault.page);
+        let leaving = self.recency.place(id) == Place::Leaving;
+        // The page is about to change, so a copy on its way to the store is void.
+        if leaving {
+            self.pipeline.cancel(id);
+        }
+        if leaving || fault.protected {
+            self.recency.touched(id);
+        }
+        let range = guest.host_range(fault.page..fault.page + 1);
+        let answered = match fault.protected {
+            true => guest.uffd.unprotect(range),
+            false => match guest.uffd.zero(range) {
+                Err(Refusal::Present) => guest.uffd.wake(range),
+                filled => filled.map(drop),
+            },
+        };
+        answered.map_err(|refusal| Held(guest.refused(refusal)))
+    }
+
+    /// Installs the wanted pages of a window, which is a batch at most and lies in one region.
+    pub(super) fn install(&mut self, index: usize, window: Range<u32>, wanted: Wanted) -> Served {
+        let mut next = window.start;
+        loop {
+            let guest = &self.guests[index];
+            let is_wanted = |&page: &u32| match wanted {
+                Wanted::All => self.recency.place(guest.id(page)) == Place::Away,
+                Wanted::Spilled => matches!(guest.location(page), Location::Spilled(_)),
+            };
+            let Some(start) = (next..window.end).find(is_wanted) else {
+                return Ok(());
+            };
+            let len = (start..window.end).take_while(is_wanted).count() as u32;
+            next = start + self.install_run(index, start..start + len)?;
+        }
+    }
+
+    /// Installs the first page of a run or more, and says how many.
+    fn install_run(&mut self, index: usize, run: Range<u32>) -> std::result::Result<u32, Held> {
+        let range = self.guests[index].host_range(run.clone());
+        let untouched = run
+            .clone()
+            .all(|page| self.guests[index].location(page) == Location::Absent);
+        let installed = if untouched {
+            self.guests[index].uffd.zero(range)
+        } else {
+            self.decode(index, run.clone())?;
+            self.guests[index]
+                .uffd
+                .copy(range.start, &self.buffer[..run.len()])
+        };
+        let guest = &mut self.guests[index];
+        let count = match installed {
+            Ok(count) => count,
+            // What is in RAM is current, however it came there.
+            Err(Refusal::Present) => guest
+                .uffd
+                .wake(range)
+                .map(|()| 1)
+                .map_err(|refusal| Held(guest.refused(refusal)))?,
+            Err(refusal) => return Err(Held(guest.refused(refusal))),
+        };
+        for page in run.take(count as usize) {
+            guest.promoted_pages += u64::from(guest.drop_stored(page) != Location::Absent);
+            self.recency.admit(guest.id(page));
+        }
+        guest.resident += count;
+        self.settle(index);
+        Ok(count)
+    }
+
+    /// Fills the staging buffer with a run's contents, each page checked.
+    fn decode(&mut self, index: usize, run: Range<u32>) -> Served {
+        let guest = &mut self.guests[index];
+        let mut page = run.start;
+        while page < run.end {
+            let out = &mut self.buffer[(page - run.start) as usize..];
+            let mut count = 1;
+            let checked = match guest.location(page) {
+                Location::Absent => {
+                    out[0].fill(0);
+                    Ok(())
+                }
+                Location::Filled | Location::Compressed => {
+                    guest.store.read(PageIndex(page), &mut out[0])
+                }
+                Location::Spilled(first) => {
+                    let in_line = |&(page, slot): &(u32, u32)| {
+                        guest.location(page) == Location::Spilled(SpillSlot(slot))
+                    };
+                    count = (page..run.end).zip(first.0..).take_while(in_line).count();
+                    if !guest.read_spilled(first, &mut out[..count]) {
+                        return Err(Held(Progress::Idle));
+                    }
+                    (page..)
+                        .zip(&out[..count])
+                        .try_for_each(|(page, contents)| {
+                            guest.store.verify_spilled(PageIndex(page), contents)
+                        })
+                }
+            };
+            if let Err(error) = checked {
+                guest.fail(error);
+                return Err(Held(Progress::Idle));
+            }
+            page += count as u32;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,309 @@
+//! One block's pages and what happens to them.
+//!
+//! A page comes in through `faults`: fault, look up, decode, install. It goes out through `aging`
+//! and `eviction`: age, protect, encode, punch. One thread owns all of this state; the worker only
+//! reads and encodes.
+//!
+//! Two rules make a kill at any instruction harmless:
+//! - A page enters the store before it leaves RAM, and leaves the store after it enters RAM.
+//! - So a page that is in both is current in RAM, and a new pager drops the stored copy.
+
+mod aging;
+mod discards;
+mod eviction;
+mod faults;
+mod guest;
+mod spilling;
+mod status;
+mod worker;
+
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use bellows_policy::{ControlBlock, Objectives, PAGE_BYTES, PageId, Place, Recency, Step, Supply};
+
+use self::aging::Picks;
+pub(crate) use self::guest::Guest;
+use self::worker::Pipeline;
+use crate::error::During;
+use crate::sys::buffer::PageBuffer;
+use crate::sys::nodes::{self, Nodes};
+use crate::{Error, Result};
+
+const STAGING_BYTES: u64 = (Pipeline::BYTES + PageBuffer::BYTES) as u64;
+/// The longest sleep, and so the pace of retries after a spill error.
+const TICK: Duration = Duration::from_millis(250);
+/// The first and the longest wait for a VMM whose remove event makes every ioctl fail.
+const BUSY_WAITS: Range<Duration> = Duration::from_micros(20)..Duration::from_millis(5);
+const COMPACTION_MOVES: usize = 512;
+
+/// What came of a piece of work, most urgent last.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Progress {
+    /// Nothing can be done until an event comes.
+    Idle,
+    /// The kernel said to try again, and no event will say when.
+    Busy,
+    /// Something changed, so there may be more to do.
+    Made,
+}
+
+pub(crate) struct Engine {
+    block: ControlBlock,
+    peak_used: u64,
+    recency: Recency<Nodes>,
+    /// In order of their page ids.
+    guests: Vec<Guest>,
+    pipeline: Pipeline,
+    buffer: PageBuffer,
+    /// Scratch lists, kept so that paging never allocates.
+    picks: Picks,
+    busy_wait: Duration,
+    /// Counts passes, so that guests take turns at being served first.
+    turn: usize,
+    spill_batches: u32,
+    /// Pages have been faulted in from a spill file since the store was last spilled from.
+    spill_refaulted: bool,
+    /// The ladder asked for a spill, and nothing could be spilled.
+    cornered: bool,
+    recheck_at: Instant,
+    audit_at: Instant,
+}
+
+impl Engine {
+    pub fn new(objectives: Objectives) -> Result<Self> {
+        let mut block = ControlBlock::new(objectives);
+        block.charge(STAGING_BYTES);
+        Ok(Self {
+            block,
+            peak_used: 0,
+            recency: Recency::new(Nodes::new().during("allocate recency nodes")?),
+            guests: Vec::new(),
+            pipeline: Pipeline::start()?,
+            buffer: PageBuffer::new().during("allocate a staging buffer")?,
+            picks: Picks::default(),
+            busy_wait: BUSY_WAITS.start,
+            turn: 0,
+            spill_batches: 0,
+            spill_refaulted: false,
+            cornered: false,
+            recheck_at: Instant::now(),
+            audit_at: Instant::now(),
+        })
+    }
+
+    /// Becomes readable when the worker has finished a batch.
+    pub fn worker_event(&self) -> BorrowedFd<'_> {
+        self.pipeline.event()
+    }
+
+    pub fn set_objectives(&mut self, objectives: Objectives) {
+        self.block.set_objectives(objectives);
+    }
+
+    /// Takes a guest in whatever state its files are, and serves it from now on.
+    pub fn attach(&mut self, mut guest: Guest) -> Result<&Guest> {
+        if self.guests.iter().any(|other| other.name == guest.name) {
+            return Err(Error::Refused(format!(
+                "a VM named {:?} is already attached",
+                guest.name
+            )));
+        }
+        let index = self.find_ids(&mut guest)?;
+        guest.register()?;
+        self.recency
+            .storage()
+            .allocate(guest.ids())
+            .during("allocate recency nodes")?;
+        self.guests.insert(index, guest);
+        self.resync(index)?;
+        // A pager before this one may have read faults that it never answered.
+        self.guests[index].wake_all();
+        Ok(&self.guests[index])
+    }
+
+    /// Gives the guest the lowest free range of page ids, and says where it goes among the guests.
+    fn find_ids(&self, guest: &mut Guest) -> Result<usize> {
+        let (mut index, mut base) = (0, 0);
+        let span = u64::from(guest.pages().next_multiple_of(nodes::ALIGNMENT));
+        while let Some(next) = self
+            .guests
+            .get(index)
+            .filter(|next| u64::from(next.base) < base + span)
+        {
+            (index, base) = (
+                index + 1,
+                u64::from(next.ids().end.next_multiple_of(nodes::ALIGNMENT)),
+            );
+        }
+        if base + span > u64::from(u32::MAX) {
+            return Err(Error::Refused(
+                "the VMs of one block must have under 16 TiB of memory together".to_owned(),
+            ));
+        }
+        guest.base = base as u32;
+        Ok(index)
+    }
+
+    pub fn detach(&mut self, name: &str) -> Result<Guest> {
+        let index = self.guests.iter().position(|guest| guest.name == name);
+        let index =
+            index.ok_or_else(|| Error::Refused(format!("no VM named {name:?} is attached")))?;
+        self.drain_batches()?;
+        let guest = self.guests.remove(index);
+        guest.ids().for_each(|id| self.recency.forget(PageId(id)));
+        self.recency
+            .storage()
+            .release(guest.ids())
+            .during("release recency nodes")?;
+        self.block.credit(guest.charged);
+        Ok(guest)
+    }
+
+    /// Serves waiting faults and does one step of background work. Returns how long to sleep.
+    pub fn work(&mut self) -> Result<Duration> {
+        if self.guests.is_empty() {
+            return Ok(TICK);
+        }
+        self.collect_batches()?;
+        let progress = self.serve_faults().max(self.climb()?).max(self.age());
+        self.audit()?;
+        if progress == Progress::Busy {
+            let longer = (self.busy_wait * 2).min(BUSY_WAITS.end);
+            return Ok(std::mem::replace(&mut self.busy_wait, longer));
+        }
+        self.busy_wait = BUSY_WAITS.start;
+        Ok(if progress == Progress::Made {
+            Duration::ZERO
+        } else {
+            TICK
+        })
+    }
+
+    /// Carries out the ladder's next step.
+    fn climb(&mut self) -> Result<Progress> {
+        let (supply, rung) = (self.supply(), self.block.rung());
+        let step = self.block.next_step(&supply);
+        let progress = match step {
+            Step::Rest => Progress::Idle,
+            Step::Compact => self.compact(),
+            Step::Compress => self.compress(&supply)?,
+            Step::Recheck => self.recheck(&supply)?,
+            Step::Spill => self.spill()?,
+            Step::Unspill => self.unspill(),
+        };
+        if step != Step::Recheck {
+            self.cornered = step == Step::Spill && progress == Progress::Idle;
+        }
+        Ok(if self.block.rung() == rung {
+            progress
+        } else {
+            Progress::Made
+        })
+    }
+
+    fn supply(&self) -> Supply {
+        let mut supply = Supply {
+            fixed: STAGING_BYTES,
+            listed: u64::from(self.recency.listed()) * PAGE_BYTES,
+            in_flight: self.pipeline.pages_in_flight() * PAGE_BYTES,
+            recheck_due: self.recency.count(Place::Incompressible) > 0
+                && Instant::now() >= self.recheck_at,
+            ..Supply::default()
+        };
+        for guest in &self.guests {
+            supply.fixed += guest.metadata_bytes;
+            if guest.is_live() {
+                let usage = guest.store.usage();
+                supply.arena += usage.arena_bytes;
+                supply.reclaimable += usage.reclaimable_bytes;
+                supply.spilled += usage.spilled_pages * PAGE_BYTES;
+            }
+        }
+        supply
+    }
+
+    fn compact(&mut self) -> Progress {
+        let Some(index) = self.live_guest_with_most(|guest| guest.store.usage().reclaimable_bytes)
+        else {
+            return Progress::Idle;
+        };
+        let guest = &mut self.guests[index];
+        if let Err(error) = guest.store.compact(COMPACTION_MOVES) {
+            guest.fail(error);
+        }
+        self.settle(index);
+        Progress::Made
+    }
+
+    fn live_guest_with_most(&self, amount: impl Fn(&Guest) -> u64) -> Option<usize> {
+        let amounts = self
+            .guests
+            .iter()
+            .enumerate()
+            .filter(|(_, guest)| guest.is_live())
+            .map(|(index, guest)| (amount(guest), index));
+        amounts
+            .max()
+            .filter(|&(amount, _)| amount > 0)
+            .map(|(_, index)| index)
+    }
+
+    /// Books the change in a guest's use against the block. Call it at every peak.
+    fn settle(&mut self, index: usize) {
+        let guest = &mut self.guests[index];
+        let used = guest.used_bytes();
+        match used.checked_sub(guest.charged) {
+            Some(more) => self.block.charge(more),
+            None => self.block.credit(guest.charged - used),
+        }
+        guest.charged = used;
+        guest.peak_used = guest.peak_used.max(used);
+        self.peak_used = self.peak_used.max(self.block.used());
+    }
+}
+
+/// Neighbouring pages in one mapping of one guest, which one system call can cover.
+struct Run {
+    guest: usize,
+    pages: Range<u32>,
+    /// Where its first page is in the list that it was found in.
+    at: usize,
+}
+
+/// The run that starts at `ids[at]`, in a sorted list.
+fn run_at(guests: &[Guest], ids: &[PageId], at: usize) -> Option<Run> {
+    let first = ids.get(at)?.0;
+    let guest = guests.partition_point(|guest| guest.base <= first) - 1;
+    let start = first - guests[guest].base;
+    let room = (guests[guest].region(start).pages.end - start) as usize;
+    let len = ids[at..]
+        .iter()
+        .zip(first..)
+        .take(room)
+        .take_while(|(id, expected)| id.0 == *expected)
+        .count();
+    Some(Run {
+        guest,
+        pages: start..start + len as u32,
+        at,
+    })
+}
+
+impl Run {
+    /// Where its pages are in the list that it was found in.
+    fn slots(&self) -> Range<usize> {
+        self.at..self.at + self.pages.len()
+    }
+}
+
+/// Walks a sorted list of pages run by run, without borrowing the engine in between.
+#[derive(Default)]
+struct Runs(usize);
+
+impl Runs {
+    fn next(&mut self, guests: &[Guest], ids: &[PageId]) -> Option<Run> {
+        run_at(guests, ids, self.0).inspect(|run| self.0 = run.slots().end)
+    }
+}

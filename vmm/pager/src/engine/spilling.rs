@@ -1,0 +1,198 @@
+//! The last rung: cold pages go to the spill file, and come back when there is room.
+
+use std::io;
+use std::time::Instant;
+
+use bellows_compressor::{Location, Page, PageIndex, SpillSlot};
+use bellows_policy::{BATCH_PAGES, Place};
+
+use super::aging::Seeking;
+use super::faults::{Held, Wanted};
+use super::guest::SpillTrouble;
+use super::{Engine, Guest, Progress, Runs, TICK};
+use crate::Result;
+use crate::error::During;
+
+/// Table entries searched in one step.
+const SEARCH_PAGES: u32 = 32768;
+/// While spilled pages keep coming back, one batch in this many is taken from the store.
+const STORE_TURN: u32 = 4;
+
+impl Engine {
+    /// Spills one batch. Incompressible pages go first, as they free the most for each write.
+    pub(super) fn spill(&mut self) -> Result<Progress> {
+        if !self.guests.iter().any(Guest::may_spill) {
+            return Ok(Progress::Idle);
+        }
+        self.spill_batches = self.spill_batches.wrapping_add(1);
+        // Without turns, a cold store would keep its DRAM while hot incompressible pages thrash.
+        let store_turn = self.spill_batches.is_multiple_of(STORE_TURN)
+            && std::mem::take(&mut self.spill_refaulted);
+        if store_turn && self.spill_stored() == Progress::Made {
+            return Ok(Progress::Made);
+        }
+        Ok(match self.spill_resident()? {
+            Progress::Idle => self.spill_stored(),
+            progress => progress,
+        })
+    }
+
+    fn spill_resident(&mut self) -> Result<Progress> {
+        let before = self.recency.count(Place::Incompressible);
+        self.choose(Seeking::ColdIncompressible);
+        if self.protect_chosen(Place::Incompressible) == Progress::Busy
+            && self.picks.chosen.is_empty()
+        {
+            return Ok(Progress::Busy);
+        }
+        let mut runs = Runs::default();
+        while let Some(run) = runs.next(&self.guests, &self.picks.chosen) {
+            self.guests[run.guest]
+                .ram
+                .read(run.pages.start, &mut self.buffer[run.slots()])
+                .during("read guest RAM")?;
+        }
+        // Each guest's pages go out in one write, however scattered they were in RAM.
+        let (mut runs, mut written_to, mut tried) = (Runs::default(), 0, None);
+        while let Some(run) = runs.next(&self.guests, &self.picks.chosen) {
+            let guest = &mut self.guests[run.guest];
+            if tried.replace(run.guest) != Some(run.guest) {
+                let (base, end) = (guest.base, guest.ids().end);
+                let pages = self.picks.chosen[run.at..]
+                    .iter()
+                    .take_while(|id| id.0 < end)
+                    .map(|id| id.0 - base);
+                let contents = &self.buffer[run.at..run.at + pages.clone().count()];
+                written_to = run.at + guest.write_spilled(pages, contents);
+            }
+            let split = run
+                .pages
+                .end
+                .min(run.pages.start + written_to.saturating_sub(run.at) as u32);
+            (split..run.pages.end)
+                .for_each(|page| self.recency.put(guest.id(page), Place::Incompressible));
+            if split > run.pages.start {
+                self.punch(run.guest, run.pages.start..split)?;
+            }
+        }
+        Ok(if self.recency.count(Place::Incompressible) < before {
+            Progress::Made
+        } else {
+            Progress::Idle
+        })
+    }
+
+    /// Spills compressed pages, in address order. Compaction then returns their DRAM.
+    fn spill_stored(&mut self) -> Progress {
+        let stored = |guest: &Guest| {
+            if guest.may_spill() {
+                guest.store.usage().compressed_pages
+            } else {
+                0
+            }
+        };
+        let Some(index) = self.live_guest_with_most(stored) else {
+            return Progress::Idle;
+        };
+        let guest = &mut self.guests[index];
+        let (mut pages, mut count) = ([0; BATCH_PAGES], 0);
+        while count < BATCH_PAGES
+            && let Some(page) = guest.search(|location| location == Location::Compressed)
+            && (count == 0 || page > pages[count - 1])
+        {
+            if let Err(error) = guest.store.read(PageIndex(page), &mut self.buffer[count]) {
+                guest.fail(error);
+                return Progress::Made;
+            }
+            pages[count] = page;
+            count += 1;
+        }
+        let written = guest.write_spilled(pages.into_iter(), &self.buffer[..count]);
+        self.settle(index);
+        if count > 0 && written == 0 {
+            Progress::Idle
+        } else {
+            Progress::Made
+        }
+    }
+
+    /// Brings one window of spilled pages back into RAM.
+    pub(super) fn unspill(&mut self) -> Progress {
+        let spilled = |guest: &Guest| {
+            if guest.may_spill() {
+                guest.store.usage().spilled_pages
+            } else {
+                0
+            }
+        };
+        let Some(index) = self.live_guest_with_most(spilled) else {
+            return Progress::Idle;
+        };
+        let guest = &mut self.guests[index];
+        let Some(page) = guest.search(|location| matches!(location, Location::Spilled(_))) else {
+            return Progress::Made;
+        };
+        let window = page..(page + BATCH_PAGES as u32).min(guest.region(page).pages.end);
+        match self.install(index, window, Wanted::Spilled) {
+            Ok(()) => Progress::Made,
+            Err(Held(progress)) => progress,
+        }
+    }
+}
+
+impl Guest {
+    /// Whether its spill file is worth trying.
+    fn may_spill(&self) -> bool {
+        self.is_live()
+            && self
+                .spill_trouble
+                .as_ref()
+                .is_none_or(|trouble| Instant::now() >= trouble.retry_at)
+    }
+
+    /// The next page from the cursor on that is `wanted`, if there is one nearby.
+    fn search(&mut self, wanted: impl Fn(Location) -> bool) -> Option<u32> {
+        let start = self.cursor % self.pages();
+        let end = self.pages().min(start + SEARCH_PAGES);
+        let found = (start..end).find(|&page| wanted(self.location(page)));
+        self.cursor = found.map_or(end, |page| page + 1);
+        found
+    }
+
+    /// Writes `contents` out as `pages`, and says how many of them, from the first, got there.
+    fn write_spilled(&mut self, mut pages: impl Iterator<Item = u32>, contents: &[Page]) -> usize {
+        let mut done = 0;
+        while done < contents.len() && self.may_spill() {
+            let written = self.spill.write(&contents[done..]);
+            for (slot, page) in self
+                .note("write", written)
+                .unwrap_or_default()
+                .zip(&mut pages)
+            {
+                self.store
+                    .put_spilled(PageIndex(page), SpillSlot(slot), &contents[done]);
+                done += 1;
+            }
+        }
+        self.peak_spilled_pages = self
+            .peak_spilled_pages
+            .max(self.store.usage().spilled_pages);
+        done
+    }
+
+    /// Reads consecutive slots. False if that failed.
+    pub(super) fn read_spilled(&mut self, first: SpillSlot, out: &mut [Page]) -> bool {
+        let read = self.spill.read(first, out);
+        // A file that can be read may still be full, so only a failure is news.
+        read.is_ok() || self.note("read", read).is_some()
+    }
+
+    /// Remembers whether the spill file works.
+    fn note<T>(&mut self, verb: &str, outcome: io::Result<T>) -> Option<T> {
+        self.spill_trouble = outcome.as_ref().err().map(|cause| SpillTrouble {
+            reason: format!("cannot {verb} the spill file: {cause}"),
+            retry_at: Instant::now() + TICK,
+        });
+        outcome.ok()
+    }
+}

@@ -1,0 +1,69 @@
+//! What the engine tells its supervisor.
+
+use bellows_policy::{PAGE_BYTES, Pressure};
+
+use super::{Engine, Guest, STAGING_BYTES};
+use crate::{BlockStatus, VmUsage};
+
+impl Engine {
+    pub fn status(&self) -> BlockStatus {
+        let pressure = self.block.pressure(&self.supply());
+        let footprints: Vec<_> = self
+            .guests
+            .iter()
+            .map(|guest| guest.charged + guest.store.usage().spilled_pages * PAGE_BYTES)
+            .collect();
+        let shares = pressure.split(&footprints);
+        BlockStatus {
+            used_bytes: self.block.used(),
+            peak_used_bytes: self.peak_used,
+            rung: self.block.rung(),
+            grace_bytes: self.block.grace_lent(),
+            overdraft_bytes: self.block.overdraft(),
+            compressed_page_accesses: self.block.compressed_page_accesses(),
+            compressed_memory_faults: self.block.compressed_memory_faults(),
+            vms: self
+                .guests
+                .iter()
+                .zip(shares)
+                .map(|(guest, share)| self.usage(guest, share))
+                .collect(),
+        }
+    }
+
+    fn usage(&self, guest: &Guest, pressure: Pressure) -> VmUsage {
+        let store = guest.store.usage();
+        let staging_bytes = STAGING_BYTES / self.guests.len() as u64;
+        VmUsage {
+            name: guest.name.clone(),
+            used_bytes: guest.charged + staging_bytes,
+            peak_used_bytes: guest.peak_used + staging_bytes,
+            resident_bytes: u64::from(guest.resident) * PAGE_BYTES,
+            compressed_bytes: store.arena_bytes,
+            compressed_original_bytes: (store.compressed_pages + store.filled_pages) * PAGE_BYTES,
+            metadata_bytes: guest.metadata_bytes,
+            staging_bytes,
+            spilled_bytes: store.spilled_pages * PAGE_BYTES,
+            peak_spilled_bytes: guest.peak_spilled_pages * PAGE_BYTES,
+            compressed_page_accesses: guest.compressed_page_accesses,
+            promoted_pages: guest.promoted_pages,
+            fault_latency: guest.fault_latency,
+            tracking: guest.tracking,
+            pressure,
+            blocked: self.blocked(guest),
+            failure: guest.failure.clone(),
+        }
+    }
+
+    fn blocked(&self, guest: &Guest) -> Option<String> {
+        if guest.faults.is_empty() {
+            return None;
+        }
+        match &guest.spill_trouble {
+            Some(trouble) => Some(trouble.reason.clone()),
+            None => self
+                .cornered
+                .then(|| "its block has no DRAM left, and nothing that can be spilled".to_owned()),
+        }
+    }
+}

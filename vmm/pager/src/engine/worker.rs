@@ -1,0 +1,187 @@
+//! Encodes batches on a thread of their own, so that faults are served meanwhile.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+
+use bellows_compressor::{Codec, Encoded, Encoder};
+use bellows_policy::{BATCH_PAGES, PageId};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use crate::Result;
+use crate::error::During;
+use crate::sys::buffer::PageBuffer;
+use crate::sys::ram::Ram;
+
+/// Batches that the worker holds at most: one in hand and one ready.
+const DEPTH: usize = 2;
+const _: () = assert!(BATCH_PAGES <= u64::BITS as usize);
+
+/// A run of protected pages to encode.
+pub(super) struct Source {
+    pub ram: Arc<Ram>,
+    pub pages: Range<u32>,
+    pub codec: Codec,
+}
+
+/// Pages on their way to the store, with the staging memory for them.
+pub(super) struct Batch {
+    /// Sorted. `sources` covers the same pages in the same order.
+    pub ids: Vec<PageId>,
+    pub sources: Vec<Source>,
+    pub encoded: Vec<Encoded>,
+    pub is_recheck: bool,
+    outcome: io::Result<()>,
+}
+
+impl Batch {
+    fn new() -> Self {
+        Self {
+            ids: Vec::with_capacity(BATCH_PAGES),
+            sources: Vec::with_capacity(BATCH_PAGES),
+            encoded: vec![Encoded::default(); BATCH_PAGES],
+            is_recheck: false,
+            outcome: Ok(()),
+        }
+    }
+
+    fn encode(&mut self, encoder: &mut Encoder, buffer: &mut PageBuffer) {
+        let mut encoded = self.encoded.iter_mut();
+        self.outcome = self.sources.drain(..).try_for_each(|source| {
+            let pages = &mut buffer[..source.pages.len()];
+            source.ram.read(source.pages.start, pages)?;
+            pages
+                .iter()
+                .zip(&mut encoded)
+                .for_each(|(page, out)| encoder.encode(source.codec, page, out));
+            Ok(())
+        });
+    }
+
+    /// Whether `encoded` is complete.
+    pub fn take_outcome(&mut self) -> io::Result<()> {
+        std::mem::replace(&mut self.outcome, Ok(()))
+    }
+}
+
+/// Our record of a batch that the worker has.
+struct Ticket {
+    ids: [PageId; BATCH_PAGES],
+    len: usize,
+    /// One bit for each page that has changed or gone since it was protected.
+    cancelled: u64,
+}
+
+/// The worker thread, and the batches that go round between it and the engine.
+pub(super) struct Pipeline {
+    to_worker: SyncSender<Batch>,
+    from_worker: Receiver<Batch>,
+    event: Arc<EventFd>,
+    tickets: VecDeque<Ticket>,
+    spare: Vec<Batch>,
+    /// For a batch that the worker has no room for.
+    encoder: Encoder,
+}
+
+impl Pipeline {
+    /// The staging memory that a pipeline holds.
+    pub const BYTES: usize = ((DEPTH + 1) * BATCH_PAGES * size_of::<Encoded>())
+        .next_multiple_of(4096)
+        + PageBuffer::BYTES;
+
+    pub fn start() -> Result<Self> {
+        let (to_worker, batches) = sync_channel::<Batch>(DEPTH);
+        let (results, from_worker) = sync_channel(DEPTH);
+        let event =
+            Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC).during("create an eventfd")?);
+        let (finished, mut encoder) = (Arc::clone(&event), Encoder::new()?);
+        let mut buffer = PageBuffer::new().during("allocate a staging buffer")?;
+        let work = move || {
+            for mut batch in batches {
+                batch.encode(&mut encoder, &mut buffer);
+                if results.send(batch).is_ok() {
+                    finished.write(1).expect("an eventfd takes 2^64 writes");
+                }
+            }
+        };
+        std::thread::Builder::new()
+            .name("encoder".to_owned())
+            .spawn(work)
+            .during("start the worker")?;
+        let spare = std::iter::repeat_with(Batch::new).take(DEPTH + 1).collect();
+        Ok(Self {
+            to_worker,
+            from_worker,
+            event,
+            tickets: VecDeque::with_capacity(DEPTH),
+            spare,
+            encoder: Encoder::new()?,
+        })
+    }
+
+    pub fn event(&self) -> BorrowedFd<'_> {
+        self.event.as_fd()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.tickets.len() == DEPTH
+    }
+
+    pub fn pages_in_flight(&self) -> u64 {
+        self.tickets.iter().map(|ticket| ticket.len as u64).sum()
+    }
+
+    pub fn empty_batch(&mut self) -> Batch {
+        self.spare
+            .pop()
+            .expect("there is one batch more than the worker can hold")
+    }
+
+    pub fn recycle(&mut self, mut batch: Batch) {
+        batch.ids.clear();
+        self.spare.push(batch);
+    }
+
+    /// Hands a batch to the worker or, if that is full, encodes it here and returns it.
+    pub fn submit(&mut self, mut batch: Batch, buffer: &mut PageBuffer) -> Option<Batch> {
+        if self.is_full() {
+            batch.encode(&mut self.encoder, buffer);
+            return Some(batch);
+        }
+        let mut ticket = Ticket {
+            ids: [PageId(0); BATCH_PAGES],
+            len: batch.ids.len(),
+            cancelled: 0,
+        };
+        ticket.ids[..ticket.len].copy_from_slice(&batch.ids);
+        self.tickets.push_back(ticket);
+        self.to_worker
+            .send(batch)
+            .expect("the worker outlives the pipeline");
+        None
+    }
+
+    /// Voids every copy of a page that is in flight.
+    pub fn cancel(&mut self, id: PageId) {
+        for ticket in &mut self.tickets {
+            if let Ok(slot) = ticket.ids[..ticket.len].binary_search(&id) {
+                ticket.cancelled |= 1 << slot;
+            }
+        }
+    }
+
+    /// A batch that is done, and which of its pages were cancelled.
+    pub fn finished(&mut self) -> Option<(Batch, u64)> {
+        let batch = self.from_worker.try_recv().ok()?;
+        Some((batch, self.tickets.pop_front()?.cancelled))
+    }
+
+    /// Like [`Self::finished`], but waits if a batch is in flight.
+    pub fn wait(&mut self) -> Option<(Batch, u64)> {
+        let ticket = self.tickets.pop_front()?;
+        Some((self.from_worker.recv().ok()?, ticket.cancelled))
+    }
+}

@@ -1,0 +1,55 @@
+//! What can go wrong between a supervisor, its pager and the kernel.
+
+use std::io;
+use std::path::PathBuf;
+
+/// A failure to set up or talk to a pager. Each message includes its cause.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A system call failed.
+    #[error("cannot {action}: {cause}")]
+    System {
+        /// What was being done.
+        action: &'static str,
+        /// The kernel's answer.
+        cause: io::Error,
+    },
+    /// The guest's size is not one that a pager can back.
+    #[error("guest memory of {0} bytes is not a multiple of 4 KiB between 4 KiB and 2 TiB")]
+    MemorySize(u64),
+    /// The spill directory cannot hold a spill file.
+    #[error("cannot spill to {}: {reason}", dir.display())]
+    SpillDir {
+        /// The directory.
+        dir: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// The VMM does not map guest RAM in a way that can be paged.
+    #[error("the VMM {0}")]
+    Mapping(&'static str),
+    /// The store cannot be created, opened or trusted.
+    #[error("{0}")]
+    Store(#[from] bellows_compressor::Error),
+    /// The pager turned a request down.
+    #[error("{0}")]
+    Refused(String),
+    /// The pager has died or does not answer. Replace it.
+    #[error("lost the pager: {0}")]
+    Lost(io::Error),
+}
+
+/// Names the action that a failed system call was part of.
+pub(crate) trait During<T> {
+    fn during(self, action: &'static str) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
+    fn during(self, action: &'static str) -> Result<T, Error> {
+        self.map_err(|cause| Error::System {
+            action,
+            cause: cause.into(),
+        })
+    }
+}

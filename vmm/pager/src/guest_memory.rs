@@ -1,0 +1,107 @@
+//! The files that hold one VM's memory, and outlive any pager.
+
+use std::fs::{File, OpenOptions};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use bellows_compressor::{StoreFiles, table_bytes};
+use bellows_policy::PAGE_BYTES;
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::statfs::{TMPFS_MAGIC, statfs};
+
+use crate::error::During;
+use crate::sys::nodes;
+use crate::{Error, Result};
+
+const MAX_MEMORY_BYTES: u64 = 2 << 40;
+/// What the ladder needs to work in, beside the metadata.
+const WORKING_DRAM_BYTES: u64 = 32 << 20;
+
+/// The least DRAM that a guest of `memory_bytes` can run in: 32 MiB and its metadata, in whole MiB.
+pub fn minimum_dram(memory_bytes: u64) -> u64 {
+    let pages = (memory_bytes.min(MAX_MEMORY_BYTES) / PAGE_BYTES) as u32;
+    (WORKING_DRAM_BYTES + metadata_bytes(pages)).next_multiple_of(1 << 20)
+}
+
+pub(crate) fn metadata_bytes(pages: u32) -> u64 {
+    table_bytes(pages) + nodes::bytes_for(pages)
+}
+
+/// A VM's RAM, store and spill file. None has a name in any directory.
+pub struct GuestMemory {
+    pub(crate) ram: File,
+    pub(crate) store: StoreFiles,
+    pub(crate) spill: File,
+}
+
+impl GuestMemory {
+    /// Empty memory of `bytes`, with its spill file on the file system of `spill_dir`.
+    pub fn create(name: &str, bytes: u64, spill_dir: &Path) -> Result<Self> {
+        if bytes == 0 || bytes > MAX_MEMORY_BYTES || !bytes.is_multiple_of(PAGE_BYTES) {
+            return Err(Error::MemorySize(bytes));
+        }
+        let spill = create_spill_file(spill_dir)?;
+        let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+        let ram = File::from(
+            memfd_create(format!("bellows-ram:{name}").as_str(), flags)
+                .during("create guest RAM")?,
+        );
+        ram.set_len(bytes).during("size guest RAM")?;
+        fcntl(
+            &ram,
+            FcntlArg::F_ADD_SEALS(
+                SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL,
+            ),
+        )
+        .during("seal the size of guest RAM")?;
+        let store = StoreFiles::create(name, (bytes / PAGE_BYTES) as u32)?;
+        Ok(Self { ram, store, spill })
+    }
+
+    /// The file that the VMM maps, shared, as guest RAM.
+    pub fn ram(&self) -> &File {
+        &self.ram
+    }
+
+    /// DRAM that the kernel says RAM and the store hold.
+    ///
+    /// The files are read one after another, so RAM is read on both sides of the arena and the
+    /// smaller figure counts: a page on its way between the two is never counted twice.
+    pub fn kernel_bytes(&self) -> Result<u64> {
+        let held = |file: &File| {
+            file.metadata()
+                .map(|meta| meta.blocks() * 512)
+                .during("measure guest memory")
+        };
+        let (before, arena, after) = (held(&self.ram)?, held(&self.store.arena)?, held(&self.ram)?);
+        Ok(before.min(after) + arena + held(&self.store.table)?)
+    }
+}
+
+fn create_spill_file(dir: &Path) -> Result<File> {
+    let refuse = |reason: String| Error::SpillDir {
+        dir: dir.to_owned(),
+        reason,
+    };
+    let file_system = statfs(dir).map_err(|errno| refuse(errno.desc().to_owned()))?;
+    if file_system.filesystem_type() == TMPFS_MAGIC {
+        return Err(refuse(
+            "it is a tmpfs, which is DRAM; choose a directory on a disk".to_owned(),
+        ));
+    }
+    let mut options = OpenOptions::new();
+    options
+        .read(true)
+        .write(true)
+        .mode(0o600)
+        .custom_flags(libc::O_TMPFILE | libc::O_EXCL | libc::O_DIRECT);
+    options
+        .open(dir)
+        .map_err(|cause| match cause.raw_os_error() {
+            Some(libc::EINVAL | libc::EOPNOTSUPP) => {
+                refuse("its file system lacks O_DIRECT or O_TMPFILE".to_owned())
+            }
+            _ => refuse(cause.to_string()),
+        })
+}

@@ -1,0 +1,151 @@
+//! The messages between a supervisor and its pager.
+
+use std::time::Duration;
+
+use bellows_policy::{Objectives, Pressure, Rung};
+use serde::{Deserialize, Serialize};
+
+use crate::address_space::Region;
+
+/// How a VM's cold pages are encoded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Format {
+    /// lz4 while the store is small, zstd once density matters more than speed.
+    #[default]
+    Auto,
+    /// Always lz4.
+    Lz4,
+    /// Always zstd.
+    Zstd,
+}
+
+/// Which guest accesses count towards a page's recency.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Tracking {
+    /// All of them.
+    #[default]
+    ReadsAndWrites,
+    /// Writes and refaults only: the host has swap, or the pager lacks `CAP_SYS_NICE`.
+    Writes,
+}
+
+/// Settings of one attached VM.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct VmOptions {
+    /// How its cold pages are encoded.
+    pub format: Format,
+    /// The VMM and the pager are in a cgroup that cannot swap, so read tracking is safe on a host
+    /// that has swap.
+    pub swap_shielded: bool,
+}
+
+/// A histogram of the time from reading a fault to answering it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct FaultLatency {
+    /// Faults per bucket. Bucket `i` holds those under `2^i` µs; the last has no upper bound.
+    pub buckets: [u64; 24],
+    /// The sum over all faults.
+    pub total_ns: u64,
+}
+
+impl FaultLatency {
+    pub(crate) fn record(&mut self, latency: Duration) {
+        let nanos = latency.as_nanos() as u64;
+        let bucket = (u64::BITS - (nanos / 1000).leading_zeros()) as usize;
+        self.buckets[bucket.min(self.buckets.len() - 1)] += 1;
+        self.total_ns += nanos;
+    }
+}
+
+/// One VM, as its pager sees it. Counters start from zero with each pager.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct VmUsage {
+    /// The name that it was attached under.
+    pub name: String,
+    /// Resident, compressed, metadata and staging bytes together.
+    pub used_bytes: u64,
+    /// The most that `used_bytes` has been at any instant.
+    pub peak_used_bytes: u64,
+    /// Uncompressed guest pages.
+    pub resident_bytes: u64,
+    /// DRAM that the arena takes, fragmentation included.
+    pub compressed_bytes: u64,
+    /// The uncompressed size of the pages in the store.
+    pub compressed_original_bytes: u64,
+    /// The translation table and the recency nodes.
+    pub metadata_bytes: u64,
+    /// This VM's share of the block's staging buffers.
+    pub staging_bytes: u64,
+    /// Pages in the spill file.
+    pub spilled_bytes: u64,
+    /// The most that `spilled_bytes` has been.
+    pub peak_spilled_bytes: u64,
+    /// Faults on compressed pages.
+    pub compressed_page_accesses: u64,
+    /// Pages made uncompressed again, read-ahead included.
+    pub promoted_pages: u64,
+    /// How long its faults took.
+    pub fault_latency: FaultLatency,
+    /// Which accesses its recency sees.
+    pub tracking: Tracking,
+    /// What the block needs from its balloon.
+    pub pressure: Pressure,
+    /// Why its faults are held with no end in sight. Pause it until this clears.
+    pub blocked: Option<String>,
+    /// Why it can never run again: a page was damaged. Stop it.
+    pub failure: Option<String>,
+}
+
+/// One control block, as its pager sees it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct BlockStatus {
+    /// DRAM that its VMs use together.
+    pub used_bytes: u64,
+    /// The most that `used_bytes` has been at any instant.
+    pub peak_used_bytes: u64,
+    /// Its place on the ladder.
+    pub rung: Rung,
+    /// The grace, while it is lent.
+    pub grace_bytes: u64,
+    /// DRAM above a lowered purchase that has not been given back yet.
+    pub overdraft_bytes: u64,
+    /// Faults on compressed pages.
+    pub compressed_page_accesses: u64,
+    /// Compressed-memory faults raised.
+    pub compressed_memory_faults: u64,
+    /// Its VMs.
+    pub vms: Vec<VmUsage>,
+}
+
+/// How many descriptors come with [`Request::Attach`]: RAM, table, arena, spill file,
+/// userfaultfd, pidfd and pagemap, in that order.
+pub(crate) const ATTACH_FDS: usize = 7;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Request {
+    SetObjectives(Objectives),
+    Attach {
+        name: String,
+        regions: Vec<Region>,
+        options: VmOptions,
+    },
+    Detach {
+        name: String,
+    },
+    Status,
+}
+
+/// Every request that succeeds is answered with the status after it.
+pub(crate) type Reply = Result<BlockStatus, String>;

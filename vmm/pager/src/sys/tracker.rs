@@ -1,0 +1,55 @@
+//! Sees reads as well as writes: unmaps pages from the VMM, then looks at which are mapped again.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+
+use bellows_policy::PAGE_BYTES;
+use nix::errno::Errno;
+
+use super::uffd::HostRange;
+
+const PAGEMAP_PRESENT: u64 = 1 << 63;
+
+pub(crate) struct Tracker {
+    pub pidfd: OwnedFd,
+    pub pagemap: File,
+}
+
+/// Whether unmapping a page could send it to swap. Swap can be turned on at any time.
+pub(crate) fn host_has_swap() -> bool {
+    nix::sys::sysinfo::sysinfo().map_or(true, |info| info.swap_total() > 0)
+}
+
+impl Tracker {
+    /// Drops the VMM's page-table entries for `ranges`. With no swap, the pages stay in the file.
+    pub fn unmap(&self, ranges: &[HostRange]) -> nix::Result<()> {
+        // SAFETY: `HostRange` has the layout of `iovec`, the kernel only reads the array, and the
+        // addresses in it are the VMM's, whose memory keeps its contents.
+        let done = unsafe {
+            libc::syscall(
+                libc::SYS_process_madvise,
+                self.pidfd.as_raw_fd(),
+                ranges.as_ptr(),
+                ranges.len(),
+                libc::MADV_PAGEOUT,
+                0,
+            )
+        };
+        Errno::result(done).map(drop)
+    }
+
+    /// One bit for each page of `range`, 64 at most, set if the VMM has it mapped.
+    pub fn mapped(&self, range: HostRange) -> io::Result<u64> {
+        let mut entries = [0_u64; 64];
+        let entries = &mut entries[..(range.len / PAGE_BYTES) as usize];
+        self.pagemap.read_exact_at(
+            bytemuck::cast_slice_mut(entries),
+            range.start / PAGE_BYTES * 8,
+        )?;
+        Ok(entries.iter().rev().fold(0, |bits, entry| {
+            bits << 1 | u64::from(entry & PAGEMAP_PRESENT != 0)
+        }))
+    }
+}
