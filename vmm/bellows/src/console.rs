@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -31,6 +32,7 @@ impl Lines {
 /// The host's end of a serial console.
 pub(crate) struct Console {
     last_panic: Arc<Mutex<Option<(String, Instant)>>>,
+    has_spoken: Arc<AtomicBool>,
     pump: JoinHandle<()>,
 }
 
@@ -42,6 +44,8 @@ impl Console {
     ) -> io::Result<Self> {
         let last_panic = Arc::new(Mutex::new(None));
         let shared = Arc::clone(&last_panic);
+        let has_spoken = Arc::<AtomicBool>::default();
+        let spoken = Arc::clone(&has_spoken);
         let pump = thread::Builder::new()
             .name("console".into())
             .spawn(move || {
@@ -52,6 +56,7 @@ impl Console {
                         Ok(0) | Err(_) => return,
                         Ok(length) => &buffer[..length],
                     };
+                    spoken.store(true, Ordering::Relaxed);
                     lines.feed(bytes, |line| {
                         if let Some((_, message)) = line.split_once(PANIC_MARKER) {
                             let message = message.trim_end_matches(" ]---").to_owned();
@@ -62,7 +67,11 @@ impl Console {
                     let _ = output.write_all(bytes).and_then(|()| output.flush());
                 }
             })?;
-        Ok(Self { last_panic, pump })
+        Ok(Self {
+            last_panic,
+            has_spoken,
+            pump,
+        })
     }
 
     /// The message of a kernel panic printed no longer than `age` ago. Any program in the guest
@@ -70,6 +79,11 @@ impl Console {
     pub(crate) fn panic_within(&self, age: Duration) -> Option<String> {
         let (message, at) = self.last_panic.lock().clone()?;
         (at.elapsed() <= age).then_some(message)
+    }
+
+    /// Whether the guest has printed anything at all.
+    pub(crate) fn has_spoken(&self) -> bool {
+        self.has_spoken.load(Ordering::Relaxed)
     }
 
     /// Whether the VMM has gone and all that it wrote has been passed on.

@@ -351,6 +351,7 @@ fn doctor_fails_without_a_vmm() {
             "userfaultfd",
             "KVM",
             "swap",
+            "tracking",
             "spill",
             "QEMU"
         ]

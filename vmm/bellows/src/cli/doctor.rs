@@ -14,6 +14,7 @@ use crate::host;
 use crate::process::{self, TraceError};
 use crate::size::{MIB, Size};
 
+const CAP_SYS_NICE: u64 = 1 << 23;
 const MIN_KERNEL: (u32, u32) = (6, 1);
 
 #[derive(clap::Args)]
@@ -49,6 +50,10 @@ pub(super) fn run(args: &Args) -> Result<()> {
         (
             "swap",
             swap(&fs::read_to_string("/proc/meminfo").unwrap_or_default()),
+        ),
+        (
+            "tracking",
+            tracking(&fs::read_to_string("/proc/self/status").unwrap_or_default()),
         ),
         ("spill", spill(&args.spill_dir)),
         ("QEMU", qemu()),
@@ -122,12 +127,24 @@ fn kvm() -> Finding {
 
 fn swap(meminfo: &str) -> Finding {
     match host::bytes_field(meminfo, "SwapTotal:").unwrap_or(0) {
-        0 => Finding::Ok("none, so access tracking sees reads as well as writes".into()),
+        0 => Finding::Ok("none".into()),
         bytes => Finding::Warn(format!(
             "{} is on, so guest pages can reach it and access tracking cannot see reads; run \
-             swapoff -a, or run Bellows in a cgroup with memory.swap.max=0",
+             swapoff -a",
             Size(bytes)
         )),
+    }
+}
+
+fn tracking(status: &str) -> Finding {
+    let mask = status
+        .lines()
+        .find_map(|line| line.strip_prefix("CapEff:"))
+        .unwrap_or_default();
+    if u64::from_str_radix(mask.trim(), 16).is_ok_and(|mask| mask & CAP_SYS_NICE != 0) {
+        Finding::Ok("CAP_SYS_NICE lets the pager see reads, on a host without swap".into())
+    } else {
+        Finding::Warn("the pager sees only writes; run as root, or with CAP_SYS_NICE".into())
     }
 }
 

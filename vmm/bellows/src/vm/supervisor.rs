@@ -28,6 +28,8 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 const SLOW_REPLY: Duration = Duration::from_secs(5);
 /// A reboot this close to a panic message on the console was caused by that panic.
 const PANIC_WINDOW: Duration = Duration::from_secs(5);
+/// A guest that reboots this often within `START_TIMEOUT`, in silence, cannot boot.
+const BOOT_LOOP_REBOOTS: u64 = 5;
 
 pub(super) struct Supervisor {
     process: Process,
@@ -146,6 +148,13 @@ impl Supervisor {
         );
         if seen.reboots != self.status.reboots {
             self.status.reboots = seen.reboots;
+            ensure!(
+                seen.reboots < BOOT_LOOP_REBOOTS
+                    || self.console.has_spoken()
+                    || self.started.elapsed() > START_TIMEOUT,
+                "the guest reset {BOOT_LOOP_REBOOTS} times without printing anything; check that \
+                 its kernel and initrd fit in its memory, and that it has console=ttyS0"
+            );
             self.rebooted_at = Some(Instant::now());
             self.balloon = BalloonController::new(self.status.memory_bytes);
         }

@@ -1,13 +1,16 @@
 //! Steers QEMU towards the wanted state over QMP.
 
 use std::os::unix::net::UnixStream;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::qmp::{Message, Qmp};
 use crate::driver::{GuestEnd, Monitor, Observation, Wanted};
+
+/// SeaBIOS answers a reset with a second one. Resets this close together are one reboot.
+const SAME_REBOOT: Duration = Duration::from_secs(1);
 
 /// At most one of each is in flight.
 #[derive(Debug, PartialEq)]
@@ -27,6 +30,7 @@ pub(super) struct QemuMonitor {
     seen: Observation,
     /// What QEMU has been asked for, whether or not it has answered.
     requested: Wanted,
+    rebooted_at: Option<Instant>,
     /// QEMU goes on reporting the balloon from before a reboot until the new driver moves it.
     balloon_before_reboot: Option<u64>,
     /// QEMU's stamp on the latest statistics, in whole seconds of wall-clock time.
@@ -44,6 +48,7 @@ impl QemuMonitor {
             memory_bytes,
             seen: Observation::default(),
             requested: Wanted::default(),
+            rebooted_at: None,
             balloon_before_reboot: None,
             statistics_stamp: 0,
             available: None,
@@ -55,7 +60,13 @@ impl QemuMonitor {
             "RESUME" => self.seen.running = true,
             "STOP" => self.seen.running = false,
             "RESET" => {
-                self.seen.reboots += 1;
+                if self
+                    .rebooted_at
+                    .is_none_or(|at| at.elapsed() >= SAME_REBOOT)
+                {
+                    self.rebooted_at = Some(Instant::now());
+                    self.seen.reboots += 1;
+                }
                 let balloon = std::mem::take(&mut self.seen.balloon.size_bytes);
                 self.balloon_before_reboot.get_or_insert(balloon);
                 self.available = None;
@@ -252,6 +263,7 @@ mod tests {
         let mut fixture = Fixture::new();
         fixture.balloon_bytes = 100 * MIB;
         assert_eq!(fixture.exchange().1.balloon.size_bytes, 100 * MIB);
+        fixture.event("RESET", "guest-reset");
         fixture.event("RESET", "guest-reset");
         let (_, seen) = fixture.exchange();
         assert_eq!((seen.reboots, seen.balloon.size_bytes), (1, 0));
