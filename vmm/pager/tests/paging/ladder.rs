@@ -1,0 +1,209 @@
+//! Each rung of the ladder, with the books checked against the kernel's.
+
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+
+use bellows_pager::{Pager, Tracking};
+use bellows_policy::{GRACE_BYTES, Objectives, Rung};
+use nix::unistd::{Whence, lseek};
+
+use crate::rig::*;
+
+const M: u32 = PAGES_PER_MIB;
+
+fn start(memory_mib: u64, dram_mib: u64) -> (Vm, Pager) {
+    let (vm, mut pager) = (Vm::new("vm", memory_mib), spawn_pager(dram_mib));
+    vm.attach(&mut pager);
+    (vm, pager)
+}
+
+pub fn what_fits_is_left_alone() {
+    let (vm, mut pager) = start(256, 64);
+    vm.fill(0..58 * M, Data::Text(1));
+    vm.verify(0..58 * M, Data::Text(1));
+    let usage = &settle(&mut pager).vms[0];
+    assert_eq!(
+        (usage.compressed_bytes, usage.compressed_original_bytes),
+        (0, 0)
+    );
+    let faults: u64 = usage.fault_latency.buckets.iter().sum();
+    assert!(
+        faults < u64::from(58 * M) / 32,
+        "first touches were not batched: {faults} faults"
+    );
+}
+
+pub fn compresses_no_more_than_needed() {
+    let (vm, mut pager) = start(256, 64);
+    vm.fill(0..200 * M, Data::Text(1));
+    vm.verify(0..200 * M, Data::Text(1));
+    let status = settle(&mut pager);
+    assert!(
+        status.peak_used_bytes <= 64 * MIB && status.used_bytes >= 64 * MIB * 95 / 100,
+        "{status:#?}"
+    );
+    assert_eq!(
+        (
+            status.compressed_memory_faults,
+            status.vms[0].peak_spilled_bytes
+        ),
+        (0, 0)
+    );
+    assert!(
+        status.compressed_page_accesses * 16 < status.vms[0].promoted_pages,
+        "no read-ahead: {status:#?}"
+    );
+}
+
+pub fn noise_spills_and_comes_back() {
+    let (vm, mut pager) = start(256, 48);
+    vm.fill(0..96 * M, Data::Noise(1));
+    vm.verify(0..96 * M, Data::Noise(1));
+    let status = settle(&mut pager);
+    assert_eq!(
+        (status.rung, status.compressed_memory_faults),
+        (Rung::Spilling, 2)
+    );
+    assert!(
+        status.peak_used_bytes <= 48 * MIB + GRACE_BYTES && status.used_bytes <= 48 * MIB,
+        "{status:#?}"
+    );
+    assert!(status.vms[0].pressure.shortfall_bytes >= 48 * MIB);
+
+    vm.discard(24 * M..96 * M);
+    wait_for(&mut pager, "all is back", |status| {
+        status.vms[0].spilled_bytes == 0 && status.grace_bytes == 0
+    });
+    assert_eq!(vm.resident(0..24 * M), 24 * M as usize);
+    vm.verify(0..24 * M, Data::Noise(1));
+}
+
+pub fn rewritten_noise_is_compressed_after_all() {
+    let (vm, mut pager) = start(256, 64);
+    vm.fill(0..64 * M, Data::Noise(1));
+    assert_eq!(settle(&mut pager).rung, Rung::Ballooning);
+    vm.fill(0..64 * M, Data::Text(2));
+    let status = wait_for(&mut pager, "the grace is repaid", |status| {
+        status.rung == Rung::Within
+    });
+    assert_eq!(status.vms[0].peak_spilled_bytes, 0);
+    vm.verify(0..64 * M, Data::Text(2));
+}
+
+/// Streams 160 MiB through 64 MiB three times, touching 8 MiB after every MiB of it.
+fn hot_set_outlasts_a_scan(vm: &Vm, touch: impl Fn(u32)) {
+    vm.fill(0..168 * M, Data::Text(1));
+    for pass in 0..3 {
+        let mut missing = 0;
+        for mib in 8..168 {
+            vm.verify(mib * M..(mib + 1) * M, Data::Text(1));
+            missing += 8 * M as usize - vm.resident(0..8 * M);
+            (0..8 * M).for_each(&touch);
+        }
+        assert!(
+            pass == 0 || missing * 100 < 160 * 8 * M as usize,
+            "{missing} hot pages were evicted in pass {pass}"
+        );
+    }
+}
+
+pub fn a_read_only_hot_set_outlasts_a_scan() {
+    let (vm, mut pager) = start(256, 64);
+    hot_set_outlasts_a_scan(&vm, |page| assert_ne!(vm.words(page)[0].load(Relaxed), 0));
+    assert_eq!(settle(&mut pager).vms[0].tracking, Tracking::ReadsAndWrites);
+}
+
+pub fn a_written_hot_set_outlasts_a_scan_under_write_tracking() {
+    let (vm, mut pager) = (Vm::new("vm", 256), spawn_unprivileged_pager(64));
+    vm.attach(&mut pager);
+    hot_set_outlasts_a_scan(&vm, |page| vm.words(page)[1].store(7, Relaxed));
+    assert_eq!(settle(&mut pager).vms[0].tracking, Tracking::Writes);
+}
+
+pub fn a_full_spill_file_blocks_until_there_is_room() {
+    let (vm, mut pager) = start(256, 40);
+    limit_spill(&pager, 8 * MIB);
+    let finished = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            vm.fill(0..80 * M, Data::Noise(1));
+            finished.store(true, Relaxed);
+        });
+        let status = wait_for(&mut pager, "it is blocked", |status| {
+            status.vms[0].blocked.is_some()
+        });
+        assert!(
+            status.vms[0]
+                .blocked
+                .as_ref()
+                .unwrap()
+                .starts_with("cannot write the spill file"),
+            "{status:#?}"
+        );
+        assert!(
+            settle(&mut pager).peak_used_bytes <= 40 * MIB + GRACE_BYTES && !finished.load(Relaxed)
+        );
+        limit_spill(&pager, u64::MAX);
+    });
+    vm.verify(0..80 * M, Data::Noise(1));
+    assert_eq!(settle(&mut pager).vms[0].blocked, None);
+}
+
+pub fn a_lowered_purchase_is_followed() {
+    let (vm, mut pager) = start(256, 200);
+    vm.fill(0..150 * M, Data::Text(1));
+    pager.set_objectives(Objectives::new(64 * MIB)).unwrap();
+    vm.verify(0..150 * M, Data::Text(1));
+    let status = settle(&mut pager);
+    assert!(status.used_bytes <= 64 * MIB, "{status:#?}");
+    assert_eq!(
+        (status.overdraft_bytes, status.compressed_memory_faults),
+        (0, 0)
+    );
+}
+
+pub fn vms_of_one_block_share_its_dram() {
+    let (first, mut pager) = start(128, 64);
+    let second = Vm::new("second", 100);
+    second.attach(&mut pager);
+    first.fill(0..40 * M, Data::Text(1));
+    second.fill(0..100 * M, Data::Text(2));
+    assert_eq!(
+        first.resident(0..40 * M),
+        0,
+        "the idle VM's pages are the coldest"
+    );
+    first.verify(0..40 * M, Data::Text(1));
+    pager.detach("vm").unwrap();
+    let third = Vm::new("third", 64);
+    third.attach(&mut pager);
+    third.fill(0..64 * M, Data::Text(3));
+    second.verify(0..100 * M, Data::Text(2));
+    third.verify(0..64 * M, Data::Text(3));
+    assert!(settle(&mut pager).peak_used_bytes <= 64 * MIB);
+}
+
+pub fn a_damaged_page_is_never_installed() {
+    let (vm, mut pager) = start(256, 40);
+    vm.fill(0..100 * M, Data::Text(1));
+    settle(&mut pager);
+    let arena = &pager_files(&pager, "bellows-arena")[0];
+    let mut offset = 0;
+    while let Ok(data) = lseek(arena, offset, Whence::SeekData) {
+        arena
+            .write_all_at(&[0x55; 4096], data.cast_unsigned())
+            .unwrap();
+        offset = data + 4096;
+    }
+    let vm: &Vm = Box::leak(Box::new(vm));
+    let reader = thread::spawn(|| vm.words(5)[0].load(Relaxed));
+    let status = wait_for(&mut pager, "it fails", |status| {
+        status.vms[0].failure.is_some()
+    });
+    assert!(
+        status.vms[0].failure.as_ref().unwrap().contains("page 5 "),
+        "{status:#?}"
+    );
+    assert!(vm.resident(5..6) == 0 && !reader.is_finished());
+}

@@ -1,0 +1,71 @@
+//! The pager against the real kernel interface, with threads in place of vCPUs.
+
+mod ladder;
+mod races;
+mod rig;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use libtest_mimic::{Arguments, Completion, Trial};
+
+macro_rules! tests {
+    ($($test:path),* $(,)?) => { [$((stringify!($test), $test as fn())),*] };
+}
+
+fn main() -> ExitCode {
+    if std::env::args_os()
+        .next()
+        .is_some_and(|name| name == bellows_pager::PROCESS_NAME)
+    {
+        return bellows_pager::main();
+    }
+    nix::sys::prctl::set_thp_disable(true).unwrap();
+    // A failed assertion can leave threads waiting for pages for ever, so it ends the process.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::exit(101);
+    }));
+    std::thread::spawn(|| {
+        std::thread::sleep(Duration::from_secs(600));
+        panic!("the paging tests hang");
+    });
+    let tests = tests![
+        ladder::what_fits_is_left_alone,
+        ladder::compresses_no_more_than_needed,
+        ladder::noise_spills_and_comes_back,
+        ladder::rewritten_noise_is_compressed_after_all,
+        ladder::a_read_only_hot_set_outlasts_a_scan,
+        ladder::a_written_hot_set_outlasts_a_scan_under_write_tracking,
+        ladder::a_full_spill_file_blocks_until_there_is_room,
+        ladder::a_lowered_purchase_is_followed,
+        ladder::vms_of_one_block_share_its_dram,
+        ladder::a_damaged_page_is_never_installed,
+        races::discarded_pages_read_as_zeros,
+        races::an_empty_promise_to_discard_stays_on_the_books,
+        races::no_write_is_lost_to_eviction_or_discards,
+        races::no_write_is_lost_to_killed_pagers,
+    ];
+    let trials = tests.into_iter().map(|(name, test)| {
+        Trial::ignorable_test(name, move || {
+            if let Err(cause) = rig::userfaultfd() {
+                return Ok(Completion::ignored_with(format!(
+                    "userfaultfd is denied: {cause}"
+                )));
+            }
+            let reads_unseen =
+                !nix::unistd::geteuid().is_root() || nix::sys::sysinfo::sysinfo()?.swap_total() > 0;
+            if name.contains("read_only") && reads_unseen {
+                return Ok(Completion::ignored_with(
+                    "read tracking needs root and a host without swap",
+                ));
+            }
+            test();
+            Ok(Completion::Completed)
+        })
+    });
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads.get_or_insert(1);
+    libtest_mimic::run(&arguments, trials.collect()).exit_code()
+}
