@@ -1,0 +1,165 @@
+//! The balloon controller against guests that help, need, stall and lie.
+
+use std::time::Duration;
+
+use bellows_policy::{BalloonController, BalloonDecision, BalloonReport, Hindrance, Pressure};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+const MIB: u64 = 1 << 20;
+const MEMORY: u64 = 1024 * MIB;
+const DRAM: u64 = 256 * MIB;
+
+/// A guest whose balloon moves by `speed` a tick, and who reports once a second.
+struct Guest {
+    controller: BalloonController,
+    ticks: u64,
+    size: u64,
+    speed: u64,
+    needs: u64,
+    reports: bool,
+    reported: u64,
+}
+
+impl Guest {
+    fn new(needs: u64) -> Self {
+        Self {
+            controller: BalloonController::new(MEMORY),
+            ticks: 0,
+            size: 0,
+            speed: 8 * MIB,
+            needs,
+            reports: true,
+            reported: 0,
+        }
+    }
+
+    fn run(&mut self, seconds: u64, shortfall_bytes: u64, surplus_bytes: u64) -> BalloonDecision {
+        let pressure = Pressure {
+            shortfall_bytes,
+            surplus_bytes,
+            guaranteed_bytes: DRAM,
+        };
+        let decisions = (0..seconds * 10).map(|_| {
+            if self.ticks.is_multiple_of(10) {
+                self.reported = MEMORY.saturating_sub(self.needs + self.size);
+            }
+            let report = BalloonReport {
+                size_bytes: self.size,
+                available_bytes: self.reports.then_some(self.reported),
+                available_age: Duration::from_millis(self.ticks % 10 * 100),
+            };
+            let decision =
+                self.controller
+                    .step(Duration::from_millis(self.ticks * 100), pressure, report);
+            self.size = decision.target_bytes.clamp(
+                self.size.saturating_sub(8 * self.speed),
+                self.size + self.speed,
+            );
+            self.ticks += 1;
+            decision
+        });
+        decisions.collect::<Vec<_>>().pop().unwrap()
+    }
+}
+
+#[test]
+fn it_leaves_the_guest_what_it_bought_and_deflates_when_there_is_room() {
+    let mut guest = Guest::new(100 * MIB);
+    assert_eq!(
+        guest.run(30, 20 * MIB, 0),
+        BalloonDecision {
+            target_bytes: MEMORY - DRAM,
+            hindrance: Some(Hindrance::AtGuarantee)
+        }
+    );
+    assert_eq!(guest.run(30, 0, 0).target_bytes, MEMORY - DRAM);
+    assert_eq!(guest.run(10, 0, 200 * MIB).target_bytes, 0);
+}
+
+#[test]
+fn it_takes_only_what_the_guest_can_spare_and_stays_there() {
+    let mut guest = Guest::new(600 * MIB);
+    let decision = guest.run(30, 300 * MIB, 0);
+    assert_eq!(decision.hindrance, Some(Hindrance::NothingToSpare));
+    assert!(
+        (360 * MIB..400 * MIB).contains(&guest.size),
+        "{}",
+        guest.size / MIB
+    );
+    assert!((0..60).all(|_| guest.run(1, 300 * MIB, 0) == decision));
+}
+
+#[test]
+fn it_lets_go_within_two_seconds_of_a_burst() {
+    let mut guest = Guest::new(100 * MIB);
+    guest.run(30, 20 * MIB, 0);
+    guest.needs = 500 * MIB;
+    guest.run(2, 20 * MIB, 0);
+    assert!(guest.size + guest.needs < MEMORY, "{}", guest.size / MIB);
+}
+
+#[test]
+fn it_follows_a_guest_that_takes_pages_back_without_statistics() {
+    let mut guest = Guest::new(0);
+    guest.reports = false;
+    assert_eq!(
+        guest.run(5, 20 * MIB, 0).hindrance,
+        Some(Hindrance::NoStatistics)
+    );
+    let before = guest.size;
+    guest.size -= 16 * MIB;
+    assert!(guest.run(1, 20 * MIB, 0).target_bytes < before / 2);
+}
+
+#[test]
+fn it_tells_slow_from_stalled_from_absent() {
+    let mut guest = Guest::new(100 * MIB);
+    guest.speed = 4096;
+    assert_eq!(guest.run(20, 20 * MIB, 0).hindrance, None);
+    guest.speed = 0;
+    assert_eq!(
+        guest.run(4, 20 * MIB, 0).hindrance,
+        Some(Hindrance::Stalled)
+    );
+    let mut absent = Guest {
+        speed: 0,
+        reports: false,
+        ..Guest::new(0)
+    };
+    assert_eq!(
+        absent.run(4, 20 * MIB, 0).hindrance,
+        Some(Hindrance::NoDriver)
+    );
+}
+
+#[test]
+fn only_vms_above_their_share_bear_a_shortfall() {
+    let pressure = Pressure {
+        shortfall_bytes: 30 * MIB,
+        surplus_bytes: 0,
+        guaranteed_bytes: 200 * MIB,
+    };
+    let shares: Vec<_> = pressure
+        .split(&[40 * MIB, 190 * MIB])
+        .map(|share| (share.shortfall_bytes, share.guaranteed_bytes))
+        .collect();
+    assert_eq!(shares, [(0, 100 * MIB), (30 * MIB, 100 * MIB)]);
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn no_report_moves_the_target_past_the_guarantee(
+        ticks in prop::collection::vec((prop_oneof![any::<u64>(), 0..MEMORY], any::<Option<u64>>(), 0..MEMORY, any::<bool>()), 1..100),
+    ) {
+        let mut controller = BalloonController::new(MEMORY);
+        for (tick, (size_bytes, available_bytes, bytes, short)) in (0..).zip(ticks) {
+            let (shortfall_bytes, surplus_bytes) = if short { (bytes, 0) } else { (0, bytes) };
+            let pressure = Pressure { shortfall_bytes, surplus_bytes, guaranteed_bytes: DRAM };
+            let report = BalloonReport { size_bytes, available_bytes, available_age: Duration::ZERO };
+            prop_assert!(controller.step(Duration::from_secs(tick), pressure, report).target_bytes <= MEMORY - DRAM);
+        }
+    }
+}

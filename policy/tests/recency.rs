@@ -1,0 +1,76 @@
+//! The recency list against plain queues.
+
+use std::collections::VecDeque;
+
+use bellows_policy::{Node, PageId, Place, Recency};
+use bytemuck::Zeroable;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+const PLACES: [Place; 4] = [
+    Place::Fresh,
+    Place::Watched,
+    Place::Hot,
+    Place::Incompressible,
+];
+
+fn recency(pages: usize) -> Recency<Vec<Node>> {
+    Recency::new(vec![Node::zeroed(); pages])
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn queues_keep_their_order(moves in prop::collection::vec((0..24_u32, 0..4_usize, 0..4_u8), 0..300)) {
+        let mut list = recency(24);
+        let mut model: [VecDeque<u32>; 4] = Default::default();
+        for (page, place, how) in moves {
+            model.iter_mut().for_each(|queue| queue.retain(|&other| other != page));
+            match how {
+                0 => list.evicted(PageId(page)),
+                1 => {
+                    list.put_oldest(PageId(page), PLACES[place]);
+                    model[place].push_front(page);
+                }
+                _ => {
+                    list.put(PageId(page), PLACES[place]);
+                    model[place].push_back(page);
+                }
+            }
+        }
+        for (place, queue) in PLACES.into_iter().zip(model) {
+            prop_assert_eq!(list.count(place) as usize, queue.len());
+            let order: VecDeque<_> = std::iter::from_fn(|| list.take_oldest(place)).map(|id| id.0).collect();
+            prop_assert_eq!(order, queue);
+        }
+    }
+}
+
+#[test]
+fn a_quick_refault_is_hot_and_a_late_one_is_not() {
+    let mut list = recency(200);
+    (0..200).for_each(|page| assert_eq!(list.admit(PageId(page)), None));
+    (0..100).for_each(|page| list.evicted(PageId(page)));
+    assert_eq!(
+        (list.admit(PageId(95)), list.place(PageId(95))),
+        (Some(4), Place::Hot)
+    );
+    assert_eq!(
+        (list.admit(PageId(0)), list.place(PageId(0))),
+        (Some(99), Place::Fresh)
+    );
+}
+
+#[test]
+fn a_page_that_was_hot_is_watched_twice() {
+    let mut list = recency(1);
+    list.admit(PageId(0));
+    list.touched(PageId(0));
+    assert_eq!(list.next_to_watch(), Some(PageId(0)));
+    let verdicts = [(); 2].map(|()| {
+        list.take_oldest(Place::Watched)
+            .map(|page| list.confirm_cold(page))
+    });
+    assert_eq!(verdicts, [Some(false), Some(true)]);
+}
