@@ -30,10 +30,7 @@ impl Engine {
 
     fn evict(&mut self, seeking: Seeking, supply: &Supply) -> Result<Progress> {
         // With the worker full, this thread encodes only if the guest is waiting anyway.
-        if self.pipeline.is_full()
-            && !(self.faults_waiting()
-                && self.block.room() < bellows_policy::BATCH_PAGES as u64 * PAGE_BYTES)
-        {
+        if self.pipeline.is_full() && !(self.faults_waiting() && self.is_short_of_room()) {
             return Ok(Progress::Idle);
         }
         self.choose(seeking);

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use bellows_compressor::{Location, PageIndex, SpillSlot};
-use bellows_policy::{PAGE_BYTES, Place};
+use bellows_policy::{BATCH_PAGES, PAGE_BYTES, Place};
 use bytemuck::Zeroable;
 
 use super::{Engine, Progress};
@@ -79,6 +79,11 @@ impl Engine {
         self.guests
             .iter()
             .any(|guest| guest.is_live() && !guest.faults.is_empty())
+    }
+
+    /// Whether a fault with a full window would have to wait.
+    pub(super) fn is_short_of_room(&self) -> bool {
+        self.block.room() < BATCH_PAGES as u64 * PAGE_BYTES
     }
 
     /// Answers every fault that can be answered now.

@@ -56,7 +56,9 @@ impl Engine {
     }
 
     fn blocked(&self, guest: &Guest) -> Option<String> {
-        if guest.faults.is_empty() {
+        // A paused guest may withdraw its faults, and must stay paused while the next would be held.
+        let starved = self.is_short_of_room() && guest.spill_trouble.is_some();
+        if guest.faults.is_empty() && !starved {
             return None;
         }
         match &guest.spill_trouble {
