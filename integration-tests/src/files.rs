@@ -1,0 +1,95 @@
+//! A VM's memfds, reached through its pager's entry in `/proc`.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::unistd::{Whence, lseek};
+
+use crate::PAGE;
+
+/// The files that hold one VM's memory. Never map them: reading a hole that way fills it.
+pub struct VmFiles {
+    /// Guest RAM.
+    pub ram: File,
+    /// The compressed pages.
+    pub arena: File,
+    table: File,
+    recency: File,
+}
+
+/// The DRAM that the kernel counts in a VM's files, in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reading {
+    /// Guest RAM.
+    pub ram: u64,
+    /// The arena.
+    pub arena: u64,
+    /// The translation table and the recency nodes.
+    pub metadata: u64,
+}
+
+impl Reading {
+    /// All files together.
+    pub fn total(&self) -> u64 {
+        self.ram + self.arena + self.metadata
+    }
+}
+
+impl VmFiles {
+    pub(crate) fn open(pager: u32) -> Result<Self> {
+        let open = |name| Ok::<_, anyhow::Error>(File::open(memfd_path(pager, name)?)?);
+        Ok(Self {
+            ram: open("bellows-ram")?,
+            arena: File::options()
+                .read(true)
+                .write(true)
+                .open(memfd_path(pager, "bellows-arena")?)?,
+            table: open("bellows-table")?,
+            recency: open("bellows-recency")?,
+        })
+    }
+
+    /// RAM is read on both sides of the arena and the smaller figure counts, so that a page on its
+    /// way between the two is not counted twice.
+    pub(crate) fn read(&self) -> Result<Reading> {
+        let held = |file: &File| file.metadata().map(|metadata| metadata.blocks() * 512);
+        let (before, arena, after) = (held(&self.ram)?, held(&self.arena)?, held(&self.ram)?);
+        Ok(Reading {
+            ram: before.min(after),
+            arena,
+            metadata: held(&self.table)? + held(&self.recency)?,
+        })
+    }
+}
+
+fn memfd_path(pid: u32, name: &str) -> Result<PathBuf> {
+    let prefix = format!("/memfd:{name}");
+    fs::read_dir(format!("/proc/{pid}/fd"))?
+        .flatten()
+        .map(|entry| entry.path())
+        .find(|fd| fs::read_link(fd).is_ok_and(|to| to.to_string_lossy().starts_with(&prefix)))
+        .with_context(|| format!("process {pid} has no memfd named {name}"))
+}
+
+/// Calls `visit` with the offset and the first `N` bytes of each page of `file` that is no hole.
+pub fn for_each_page<const N: usize>(
+    file: &File,
+    mut visit: impl FnMut(u64, &mut [u8; N]) -> Result<()>,
+) -> Result<()> {
+    let mut bytes = [0; N];
+    let mut end = 0;
+    loop {
+        let start = match lseek(file, end, Whence::SeekData) {
+            Err(Errno::ENXIO) => return Ok(()),
+            start => start?,
+        };
+        end = lseek(file, start, Whence::SeekHole)?;
+        for offset in (start.cast_unsigned()..end.cast_unsigned()).step_by(PAGE as usize) {
+            file.read_exact_at(&mut bytes, offset)?;
+            visit(offset, &mut bytes)?;
+        }
+    }
+}

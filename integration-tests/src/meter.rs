@@ -1,0 +1,97 @@
+//! Samples a run's DRAM from the kernel's own figures, asking the product nothing.
+
+use std::fs;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+
+use crate::{Reading, VmFiles};
+
+const INTERVAL: Duration = Duration::from_millis(5);
+
+/// The sample in which a run took the most.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Peak {
+    pub files: Reading,
+    /// The pager's staging buffers, and its heap and stacks too.
+    pub pager_anon: u64,
+}
+
+impl Peak {
+    pub fn total(&self) -> u64 {
+        self.files.total() + self.pager_anon
+    }
+}
+
+/// A sampling thread, which ends when this is dropped.
+pub(crate) struct Meter {
+    stop: Sender<()>,
+    thread: JoinHandle<Result<(Peak, u64)>>,
+}
+
+impl Meter {
+    /// Follows the pagers that process `bellows` starts, one after another.
+    pub fn start(bellows: u32) -> Self {
+        let (stop, stopped) = mpsc::channel();
+        let thread = thread::spawn(move || {
+            let (mut peak, mut samples) = (Peak::default(), 0);
+            let (mut pager, mut files) = (None, None);
+            while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                if pager.and_then(rss_anon).is_none() {
+                    // Between two pagers, the files of the last one are still the VM's.
+                    pager = find_pager(bellows).and_then(|pid| {
+                        files = Some(VmFiles::open(pid).ok()?);
+                        Some(pid)
+                    });
+                }
+                let Some(files) = &files else { continue };
+                let sample = Peak {
+                    files: files.read()?,
+                    pager_anon: pager.and_then(rss_anon).unwrap_or(0),
+                };
+                samples += 1;
+                if sample.total() > peak.total() {
+                    peak = sample;
+                }
+            }
+            Ok((peak, samples))
+        });
+        Self { stop, thread }
+    }
+
+    /// The peak, and the number of samples.
+    pub fn finish(self) -> Result<(Peak, u64)> {
+        drop(self.stop);
+        self.thread
+            .join()
+            .map_err(|_| anyhow!("the meter panicked"))?
+    }
+}
+
+fn status_field(pid: u32, field: &str) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let value = status.lines().find_map(|line| line.strip_prefix(field))?;
+    value.split_whitespace().next()?.parse().ok()
+}
+
+/// None once the process has exited.
+pub(crate) fn rss_anon(pid: u32) -> Option<u64> {
+    Some(status_field(pid, "RssAnon:")? * 1024)
+}
+
+pub(crate) fn children(parent: u32) -> impl Iterator<Item = u32> {
+    fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+        .filter(move |&pid| status_field(pid, "PPid:") == Some(parent.into()))
+}
+
+fn find_pager(bellows: u32) -> Option<u32> {
+    children(bellows).find(|pid| {
+        fs::read(format!("/proc/{pid}/cmdline"))
+            .is_ok_and(|line| line.starts_with(b"bellows-pager\0"))
+    })
+}

@@ -1,0 +1,299 @@
+//! One metered `bellows` process, and the checks that hold however it ends.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::prctl;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tempfile::TempDir;
+
+use crate::meter::{self, Meter};
+use crate::{Host, MIB, Status, mib, status};
+
+const GRACE: u64 = 10 * MIB;
+const MAX_OVERHEAD: u64 = 16 * MIB;
+const POLL: Duration = Duration::from_millis(50);
+const TAIL_LINES: usize = 25;
+const REPORT: &str = "report.json";
+const SOCKET: &str = "vm.sock";
+
+/// The lines of a pipe.
+struct Lines {
+    incoming: Receiver<String>,
+    seen: Vec<String>,
+}
+
+impl Lines {
+    fn follow(pipe: impl Read + Send + 'static) -> Self {
+        let (sender, incoming) = mpsc::channel();
+        thread::spawn(move || {
+            for line in BufReader::new(pipe).split(b'\n').map_while(Result::ok) {
+                let _ = sender.send(String::from_utf8_lossy(&line).trim_end().to_owned());
+            }
+        });
+        let seen = Vec::new();
+        Self { incoming, seen }
+    }
+
+    fn next(&mut self, patience: Duration) -> Option<String> {
+        let line = self.incoming.recv_timeout(patience).ok()?;
+        self.seen.push(line.clone());
+        Some(line)
+    }
+
+    /// Takes lines until the pipe closes, or is silent for `patience`.
+    fn drain(&mut self, patience: Duration) {
+        while self.next(patience).is_some() {}
+    }
+}
+
+/// How a run ended.
+#[derive(Debug)]
+pub struct Ending {
+    /// All of standard output.
+    pub console: Vec<String>,
+    /// Standard error, less the notices that came before the guest was ready.
+    pub errors: Vec<String>,
+    /// The text of the `--report` file.
+    pub report: String,
+    /// The status in that file.
+    pub status: Status,
+}
+
+/// A running `bellows`. Dropping it kills it, and prints its last output unless it passed
+/// [`Run::finish`].
+pub struct Run {
+    child: Child,
+    /// Its working folder, which also takes its spill, socket and report.
+    dir: TempDir,
+    dram: u64,
+    started: Instant,
+    timeout: Duration,
+    console: Lines,
+    errors: Lines,
+    notices: usize,
+    meter: Option<Meter>,
+    children: Vec<u32>,
+    last_status: String,
+    peak_overhead: u64,
+    passed: bool,
+}
+
+impl Run {
+    /// Starts `bellows demo` with its default sizes, and holds it to `dram` bytes.
+    pub fn demo(host: &Host, dram: u64) -> Result<Self> {
+        Self::start(host, host.bellows().arg("demo"), dram)
+    }
+
+    pub(crate) fn with_socket(host: &Host, command: &mut Command, dram: u64) -> Result<Self> {
+        Self::start(host, command.args(["--socket", SOCKET]), dram)
+    }
+
+    fn start(host: &Host, command: &mut Command, dram: u64) -> Result<Self> {
+        let dir = host.scratch()?;
+        command
+            .args(["--vmm", &host.vmm, "--report", REPORT, "--spill-dir", "."])
+            .current_dir(dir.path())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        // SAFETY: the closure makes one system call, which neither allocates nor takes a lock.
+        unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
+        let mut child = command.spawn().context("cannot start bellows")?;
+        Ok(Self {
+            console: Lines::follow(child.stdout.take().expect("it is piped")),
+            errors: Lines::follow(child.stderr.take().expect("it is piped")),
+            meter: Some(Meter::start(child.id())),
+            child,
+            dir,
+            dram,
+            started: Instant::now(),
+            timeout: host.timeout,
+            notices: 0,
+            children: Vec::new(),
+            last_status: String::new(),
+            peak_overhead: 0,
+            passed: false,
+        })
+    }
+
+    fn socket(&self) -> PathBuf {
+        self.dir.path().join(SOCKET)
+    }
+
+    fn check_deadline(&self, awaited: &str) -> Result<()> {
+        ensure!(
+            self.started.elapsed() < self.timeout,
+            "timed out after {:?}, waiting for {awaited}",
+            self.timeout
+        );
+        Ok(())
+    }
+
+    /// Fails if there is no point in waiting any longer.
+    pub(crate) fn keep_waiting(&mut self, awaited: &str) -> Result<()> {
+        if let Some(exit) = self.child.try_wait()? {
+            bail!("bellows ended ({exit}) before {awaited}");
+        }
+        self.check_deadline(awaited)
+    }
+
+    /// Notes the processes and the notices of a guest that has just become ready.
+    pub(crate) fn mark_ready(&mut self) {
+        self.errors.drain(Duration::ZERO);
+        self.notices = self.errors.seen.len();
+        self.children.extend(meter::children(self.child.id()));
+    }
+
+    pub(crate) fn next_line(&mut self, awaited: &str) -> Result<String> {
+        loop {
+            self.check_deadline(awaited)?;
+            if let Some(line) = self.console.next(4 * POLL) {
+                return Ok(line);
+            }
+            self.keep_waiting(awaited)?;
+            // Samples the overhead. There is no socket while the image is being built.
+            let _ = self.status();
+        }
+    }
+
+    pub(crate) fn send(&mut self, line: &str) -> Result<()> {
+        let stdin = self.child.stdin.as_mut().expect("it is piped");
+        writeln!(stdin, "{line}").context("cannot write to the console")
+    }
+
+    pub(crate) fn status(&mut self) -> Result<Status> {
+        let json = status::fetch(&self.socket())?;
+        self.record_status(json)
+    }
+
+    fn record_status(&mut self, json: String) -> Result<Status> {
+        self.last_status = json;
+        let status: Status = serde_json::from_str(&self.last_status)?;
+        self.peak_overhead = self.peak_overhead.max(status.overhead_bytes);
+        Ok(status)
+    }
+
+    /// Signals `bellows` itself, or with `child` a process that it started.
+    pub(crate) fn signal(&mut self, child: Option<u32>, signal: Signal) -> Result<()> {
+        self.keep_waiting("the signal")?;
+        let bellows = self.child.id();
+        if let Some(child) = child {
+            ensure!(
+                meter::children(bellows).any(|pid| pid == child),
+                "process {child} is not a child of bellows"
+            );
+        }
+        let pid = Pid::from_raw(child.unwrap_or(bellows).cast_signed());
+        Ok(kill(pid, signal)?)
+    }
+
+    /// Waits for exit status `code`, prints the figures, and checks that the limit held throughout
+    /// and that no process or file is left.
+    pub fn finish(mut self, code: i32) -> Result<Ending> {
+        let exit = loop {
+            if let Some(exit) = self.child.try_wait()? {
+                break exit;
+            }
+            self.check_deadline("bellows to exit")?;
+            thread::sleep(POLL);
+        };
+        let (peak, samples) = self.meter.take().expect("it is metered").finish()?;
+        self.console.drain(Duration::from_secs(1));
+        self.errors.drain(Duration::from_secs(1));
+        ensure!(
+            exit.code() == Some(code),
+            "bellows ended with {exit}, not {code}"
+        );
+        let report = fs::read_to_string(self.dir.path().join(REPORT)).context("no report")?;
+        let status = self.record_status(report.clone())?;
+        println!(
+            "    peak {} of {} in {samples} samples (files {}, pager {}); reported {}; \
+             overhead {}; {:.1} s",
+            mib(peak.total()),
+            mib(self.dram),
+            mib(peak.files.total()),
+            mib(peak.pager_anon),
+            mib(status.peak_used_bytes),
+            mib(self.peak_overhead),
+            self.started.elapsed().as_secs_f64()
+        );
+        let limit = self.dram + GRACE;
+        ensure!(peak.files.ram > 0, "the meter never saw the guest's RAM");
+        ensure!(
+            peak.total() <= limit,
+            "the kernel counted more than {limit}: {peak:?}"
+        );
+        ensure!(
+            status.peak_used_bytes <= limit,
+            "the reported peak is over {limit}"
+        );
+        ensure!(
+            (1..MAX_OVERHEAD).contains(&self.peak_overhead),
+            "the overhead reached {}",
+            mib(self.peak_overhead)
+        );
+        self.check_nothing_is_left(&status)?;
+        self.passed = true;
+        Ok(Ending {
+            console: std::mem::take(&mut self.console.seen),
+            errors: self.errors.seen.split_off(self.notices),
+            report,
+            status,
+        })
+    }
+
+    fn check_nothing_is_left(&self, status: &Status) -> Result<()> {
+        for &pid in self
+            .children
+            .iter()
+            .chain(&status.vmm_pid)
+            .chain(&status.pager_pid)
+        {
+            ensure!(
+                meter::rss_anon(pid).is_none(),
+                "process {pid} outlived bellows"
+            );
+        }
+        for entry in fs::read_dir(self.dir.path())? {
+            let name = entry?.file_name();
+            ensure!(name == REPORT, "bellows left {name:?} behind");
+        }
+        Ok(())
+    }
+
+    fn dump(&mut self) {
+        let _ = self.status();
+        for (title, lines) in [("console", &mut self.console), ("errors", &mut self.errors)] {
+            lines.drain(Duration::ZERO);
+            println!("    --- {title}");
+            for line in &lines.seen[lines.seen.len().saturating_sub(TAIL_LINES)..] {
+                println!("    {}", line.replace(char::is_control, " "));
+            }
+        }
+        let report = fs::read_to_string(self.dir.path().join(REPORT));
+        println!(
+            "    --- status\n    {}",
+            report.as_ref().unwrap_or(&self.last_status)
+        );
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        if !self.passed {
+            self.dump();
+        }
+        // The VMM and the pager die with their parent.
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

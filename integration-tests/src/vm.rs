@@ -1,0 +1,267 @@
+//! A guest under `bellows run`, driven through its serial console.
+
+use std::ffi::OsStr;
+use std::process::Command;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use bellows_workload::{Event, Record};
+use nix::sys::signal::Signal;
+
+use crate::{Ending, Host, MIB, Run, Status, VmFiles, mib};
+
+const READY: &str = "harness: ready";
+const EXIT: &str = "harness: exit ";
+const POLL: Duration = Duration::from_millis(100);
+/// A VM has settled when no figure has moved by more than `DRIFT` for this long.
+const QUIET: Duration = Duration::from_secs(1);
+const DRIFT: u64 = MIB / 4;
+const MAX_STAGING: u64 = 2 * MIB;
+
+/// The command line of a VM that has yet to boot.
+pub struct VmBuilder<'a> {
+    host: &'a Host,
+    command: Command,
+    dram: u64,
+    cmdline: String,
+}
+
+impl<'a> VmBuilder<'a> {
+    pub(crate) fn new(host: &'a Host, memory: u64, dram: u64) -> Self {
+        let mut command = host.bellows();
+        command.arg("run");
+        command.args(["--memory", &format!("{}M", memory / MIB)]);
+        command.args(["--dram", &format!("{}M", dram / MIB)]);
+        // Unlike a shell, this loop has no echo, prompt or line editing to tell from the output.
+        let cmdline = format!(
+            "console=ttyS0 quiet panic=-1 bellows.run=\"stty -echo; set -f; echo {READY}; \
+             while read -r line; do eval $line; echo {EXIT}$?; done\""
+        );
+        Self {
+            host,
+            command,
+            dram,
+            cmdline,
+        }
+    }
+
+    /// Adds a flag of `bellows run`. A path must be absolute.
+    pub fn flag(mut self, flag: &str, value: impl AsRef<OsStr>) -> Self {
+        self.command.arg(flag).arg(value);
+        self
+    }
+
+    /// Adds to the guest kernel's command line.
+    pub fn kernel_parameter(mut self, parameter: &str) -> Self {
+        self.cmdline = format!("{} {parameter}", self.cmdline);
+        self
+    }
+
+    /// Returns once the guest takes commands.
+    pub fn boot(mut self) -> Result<Vm> {
+        self.command.args(["--cmdline", &self.cmdline]);
+        let run = Run::with_socket(self.host, &mut self.command, self.dram)?;
+        let mut vm = Vm { run };
+        vm.await_boot()?;
+        Ok(vm)
+    }
+}
+
+/// A running guest.
+pub struct Vm {
+    run: Run,
+}
+
+impl Vm {
+    fn await_boot(&mut self) -> Result<()> {
+        while !self.run.next_line("the guest to boot")?.ends_with(READY) {}
+        self.run.mark_ready();
+        Ok(())
+    }
+
+    /// Types a line: a shell command, or input for the one that is running.
+    pub fn send(&mut self, line: &str) -> Result<()> {
+        self.run.send(line)
+    }
+
+    /// Runs a shell command that must succeed, and returns its output.
+    pub fn shell(&mut self, command: &str) -> Result<String> {
+        self.send(command)?;
+        self.await_success()
+            .with_context(|| format!("in the guest: {command}"))
+    }
+
+    fn await_success(&mut self) -> Result<String> {
+        let mut output = String::new();
+        loop {
+            let line = self.run.next_line("the command to end")?;
+            if let Some((rest, code)) = line.split_once(EXIT) {
+                ensure!(code == "0", "the command exited with {code}");
+                return Ok((output + rest).trim().to_owned());
+            }
+            output = output + &line + "\n";
+        }
+    }
+
+    /// Starts the workload, and returns at its first `wait` step.
+    pub fn start_workload(&mut self, steps: &str) -> Result<()> {
+        self.send(&format!("bellows-workload {steps}"))?;
+        self.await_event(Event::Waiting)
+    }
+
+    /// Lets a waiting workload run to its end, where its data must be intact.
+    pub fn finish_workload(&mut self) -> Result<()> {
+        self.send("")?;
+        self.await_intact()
+    }
+
+    /// Waits for the workload to end with its data intact.
+    pub fn await_intact(&mut self) -> Result<()> {
+        self.await_event(Event::Intact)?;
+        self.await_success().map(drop)
+    }
+
+    /// Waits for the workload's next record of `event`, printing the speed of each step.
+    pub fn await_event(&mut self, event: Event) -> Result<()> {
+        while self.next_record()?.event != event {}
+        Ok(())
+    }
+
+    /// The workload's next record, which must not be of corruption.
+    pub fn next_record(&mut self) -> Result<Record> {
+        loop {
+            let line = self.run.next_line("the workload")?;
+            let Some(record) = Record::parse(&line) else {
+                ensure!(!line.contains(EXIT), "the workload ended early: {line}");
+                continue;
+            };
+            match record.event {
+                Event::Corrupt(_) => bail!("the guest read wrong data: {line}"),
+                Event::Done if record.processed_bytes > 0 => println!(
+                    "    {}: {} at {}/s",
+                    record.step,
+                    mib(record.processed_bytes),
+                    mib(record.bytes_per_second())
+                ),
+                _ => {}
+            }
+            return Ok(record);
+        }
+    }
+
+    /// The live status.
+    pub fn status(&mut self) -> Result<Status> {
+        self.run.status()
+    }
+
+    /// Polls the status until it is as `awaited` describes.
+    pub fn await_status(&mut self, awaited: &str, is: impl Fn(&Status) -> bool) -> Result<Status> {
+        loop {
+            self.run.keep_waiting(awaited)?;
+            let status = self.status()?;
+            if is(&status) {
+                return Ok(status);
+            }
+            thread::sleep(POLL);
+        }
+    }
+
+    /// The files that hold the guest's memory.
+    pub fn files(&mut self) -> Result<VmFiles> {
+        VmFiles::open(self.status()?.pager_pid.context("there is no pager")?)
+    }
+
+    /// Waits until the VM's memory is still, then checks the status against the kernel's figures.
+    pub fn settle(&mut self) -> Result<Status> {
+        let files = self.files()?;
+        let (mut anchor, mut since) = ([0; 6], Instant::now());
+        let (status, kernel) = loop {
+            self.run.keep_waiting("the VM to settle")?;
+            let (status, kernel) = (self.status()?, files.read()?);
+            let figures = [
+                kernel.ram,
+                kernel.arena,
+                status.resident_bytes,
+                status.compressed_bytes,
+                status.spilled_bytes,
+                status.balloon_bytes,
+            ];
+            if figures
+                .iter()
+                .zip(anchor)
+                .any(|(now, then)| now.abs_diff(then) > DRIFT)
+            {
+                (anchor, since) = (figures, Instant::now());
+            } else if since.elapsed() >= QUIET {
+                break (status, kernel);
+            }
+            thread::sleep(POLL);
+        };
+        println!(
+            "    settled: used {} (kernel {} + staging {}), resident {}, {} compressed to {}, \
+             spilled {}, balloon {}",
+            mib(status.used_bytes),
+            mib(kernel.total()),
+            mib(status.staging_bytes),
+            mib(status.resident_bytes),
+            mib(status.compressed_original_bytes),
+            mib(status.compressed_bytes),
+            mib(status.spilled_bytes),
+            mib(status.balloon_bytes)
+        );
+        ensure!(
+            status.staging_bytes <= MAX_STAGING,
+            "the staging buffers are too large"
+        );
+        for (field, reported, counted) in [
+            (
+                "used_bytes",
+                status.used_bytes,
+                kernel.total() + status.staging_bytes,
+            ),
+            ("resident_bytes", status.resident_bytes, kernel.ram),
+            ("compressed_bytes", status.compressed_bytes, kernel.arena),
+            ("metadata_bytes", status.metadata_bytes, kernel.metadata),
+        ] {
+            ensure!(
+                reported.abs_diff(counted) <= 2 * DRIFT,
+                "{field} is {reported}, but the kernel counts {counted}"
+            );
+        }
+        Ok(status)
+    }
+
+    /// Sends `bellows` the signal of Ctrl-C.
+    pub fn interrupt(&mut self) -> Result<()> {
+        self.run.signal(None, Signal::SIGINT)
+    }
+
+    /// Kills the VMM or the pager, by its id in the status.
+    pub fn kill(&mut self, pid: Option<u32>) -> Result<()> {
+        let pid = pid.context("the status names no such process")?;
+        self.run.signal(Some(pid), Signal::SIGKILL)
+    }
+
+    /// Resets the guest at once, with its memory as it is, and waits for it to boot again.
+    pub fn reboot(&mut self) -> Result<()> {
+        self.send("reboot -f")?;
+        self.await_boot()
+    }
+
+    /// Checks that the guest's kernel killed nothing for want of memory, then powers it off.
+    pub fn power_off(mut self) -> Result<Ending> {
+        let kills = self.shell("grep oom_kill /proc/vmstat")?;
+        ensure!(
+            kills.contains("oom_kill 0"),
+            "the guest ran out of memory: {kills}"
+        );
+        self.send("exit")?;
+        self.finish(0)
+    }
+
+    /// See [`Run::finish`].
+    pub fn finish(self, code: i32) -> Result<Ending> {
+        self.run.finish(code)
+    }
+}
