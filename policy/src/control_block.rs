@@ -143,6 +143,12 @@ impl ControlBlock {
         }
     }
 
+    /// The last of the grace is left for the pager's heap and stacks, so that the limit holds even
+    /// for someone who counts those too.
+    pub(crate) fn usable_grace(&self) -> u64 {
+        self.grace_lent().saturating_sub(2 * MIB)
+    }
+
     /// DRAM above a lowered purchase that has not been given back yet.
     pub fn overdraft(&self) -> u64 {
         self.overdraft
@@ -152,7 +158,7 @@ impl ControlBlock {
     ///
     /// One batch is held back, because a batch enters the store before its pages leave RAM.
     pub fn room(&self) -> u64 {
-        let ceiling = self.objectives.dram_bytes + self.overdraft + self.grace_lent();
+        let ceiling = self.objectives.dram_bytes + self.overdraft + self.usable_grace();
         ceiling.saturating_sub(self.used + BATCH_BYTES)
     }
 

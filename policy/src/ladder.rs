@@ -72,7 +72,9 @@ impl ControlBlock {
         }
         // Compression is not enough. A batch in flight may yet prove that wrong.
         if supply.in_flight == 0 {
-            while self.rung != Rung::Spilling && self.unused() < (reserve / 2).cast_signed() {
+            while self.rung != Rung::Spilling
+                && balance + self.usable_grace().cast_signed() < (reserve / 2).cast_signed()
+            {
                 self.rung = if self.rung == Rung::Within {
                     Rung::Ballooning
                 } else {

@@ -173,11 +173,11 @@ fn each_rung_raises_one_fault_and_the_grace_is_repaid_at_twice_its_size() {
     };
     model.touch(252 * MIB);
     assert_eq!(state(&model), (Rung::Ballooning, 1, false));
-    model.touch(6 * MIB);
+    model.touch(5 * MIB);
     assert_eq!(state(&model), (Rung::Ballooning, 1, false));
     assert_eq!(
         model.block.pressure(&model.supply).shortfall_bytes,
-        17 * MIB
+        16 * MIB
     );
     model.touch(100 * MIB);
     assert_eq!(state(&model), (Rung::Spilling, 2, true));

@@ -1,7 +1,7 @@
 //! Keeps our picture of RAM true when the VMM changes the file: the balloon, free page reporting.
 
 use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bellows_compressor::Location;
 use bellows_policy::Place;
@@ -62,7 +62,7 @@ impl Engine {
 
     /// Compares our count with the kernel's now and then, and believes the kernel.
     pub(super) fn audit(&mut self) -> Result<()> {
-        let now = Instant::now();
+        let now = self.worked_at;
         if now < self.audit_at {
             return Ok(());
         }

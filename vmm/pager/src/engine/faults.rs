@@ -67,7 +67,7 @@ impl Engine {
                 }
                 Event::Removed(addresses) => {
                     self.discard(index, addresses)?;
-                    self.busy_wait = super::BUSY_WAITS.start;
+                    self.discarding = true;
                 }
             }
         }

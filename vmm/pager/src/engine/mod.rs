@@ -36,6 +36,9 @@ const STAGING_BYTES: u64 = (Pipeline::BYTES + PageBuffer::BYTES) as u64;
 const TICK: Duration = Duration::from_millis(250);
 /// The first and the longest wait for a VMM whose remove event makes every ioctl fail.
 const BUSY_WAITS: Range<Duration> = Duration::from_micros(20)..Duration::from_millis(5);
+/// How long remove events may keep background work waiting, and the silence that ends a stream.
+const DISCARD_SLICE: Duration = Duration::from_millis(8);
+const DISCARD_GAP: Duration = Duration::from_micros(150);
 const COMPACTION_MOVES: usize = 512;
 
 /// What came of a piece of work, most urgent last.
@@ -67,6 +70,9 @@ pub(crate) struct Engine {
     spill_refaulted: bool,
     /// The ladder asked for a spill, and nothing could be spilled.
     cornered: bool,
+    /// A remove event has come since the last pass.
+    discarding: bool,
+    worked_at: Instant,
     recheck_at: Instant,
     audit_at: Instant,
 }
@@ -88,6 +94,8 @@ impl Engine {
             spill_batches: 0,
             spill_refaulted: false,
             cornered: false,
+            discarding: false,
+            worked_at: Instant::now(),
             recheck_at: Instant::now(),
             audit_at: Instant::now(),
         })
@@ -166,8 +174,15 @@ impl Engine {
         if self.guests.is_empty() {
             return Ok(TICK);
         }
+        // The VMM waits for us to read each of a balloon's many remove events, and what it frees
+        // need not be compressed or spilled. So background work makes way while they stream in.
+        if std::mem::take(&mut self.discarding) && self.worked_at.elapsed() < DISCARD_SLICE {
+            self.serve_faults();
+            return Ok(DISCARD_GAP);
+        }
         self.collect_batches()?;
         let progress = self.serve_faults().max(self.climb()?).max(self.age());
+        self.worked_at = Instant::now();
         self.audit()?;
         if progress == Progress::Busy {
             let longer = (self.busy_wait * 2).min(BUSY_WAITS.end);
