@@ -21,7 +21,7 @@ use crate::{Host, MIB, Status, mib, status};
 const GRACE: u64 = 10 * MIB;
 const MAX_OVERHEAD: u64 = 16 * MIB;
 const POLL: Duration = Duration::from_millis(50);
-const TAIL_LINES: usize = 25;
+const TAIL_LINES: usize = 15;
 const REPORT: &str = "report.json";
 const SOCKET: &str = "vm.sock";
 
@@ -279,11 +279,10 @@ impl Run {
                 println!("    {}", line.replace(char::is_control, " "));
             }
         }
-        let report = fs::read_to_string(self.dir.path().join(REPORT));
-        println!(
-            "    --- status\n    {}",
-            report.as_ref().unwrap_or(&self.last_status)
-        );
+        let status = fs::read_to_string(self.dir.path().join(REPORT))
+            .unwrap_or_else(|_| self.last_status.clone());
+        let words: Vec<_> = status.split_whitespace().collect();
+        println!("    --- status\n    {}", words.join(" "));
     }
 }
 

@@ -175,7 +175,7 @@ impl Vm {
     /// Waits until the VM's memory is still, then checks the status against the kernel's figures.
     pub fn settle(&mut self) -> Result<Status> {
         let files = self.files()?;
-        let (mut anchor, mut since) = ([0; 6], Instant::now());
+        let (mut anchor, mut since) = ([0; 5], Instant::now());
         let (status, kernel) = loop {
             self.run.keep_waiting("the VM to settle")?;
             let (status, kernel) = (self.status()?, files.read()?);
@@ -185,7 +185,6 @@ impl Vm {
                 status.resident_bytes,
                 status.compressed_bytes,
                 status.spilled_bytes,
-                status.balloon_bytes,
             ];
             if figures
                 .iter()
