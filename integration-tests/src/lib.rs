@@ -11,13 +11,19 @@
 //! | `BELLOWS_TEST_TIMEOUT` | 240 | Seconds that one run of `bellows` may take |
 
 mod files;
+mod host;
+mod lab;
+mod lines;
 mod meter;
+mod programs;
 mod run;
 mod status;
 mod suite;
 mod vm;
 
 pub use files::{Reading, VmFiles, for_each_page};
+pub use lab::{LAB_KERNELS, Lab};
+pub use programs::{bellows_binary, output};
 pub use run::{Ending, Run};
 pub use status::Status;
 pub use suite::{Host, Skip, Test, main};

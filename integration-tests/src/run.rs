@@ -1,20 +1,18 @@
 //! One metered `bellows` process, and the checks that hold however it ends.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read, Write};
-use std::os::unix::process::CommandExt;
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::sys::prctl;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
+use crate::lines::Lines;
 use crate::meter::{self, Meter};
 use crate::{Host, MIB, Status, mib, status};
 
@@ -24,36 +22,6 @@ const POLL: Duration = Duration::from_millis(50);
 const TAIL_LINES: usize = 15;
 const REPORT: &str = "report.json";
 const SOCKET: &str = "vm.sock";
-
-/// The lines of a pipe.
-struct Lines {
-    incoming: Receiver<String>,
-    seen: Vec<String>,
-}
-
-impl Lines {
-    fn follow(pipe: impl Read + Send + 'static) -> Self {
-        let (sender, incoming) = mpsc::channel();
-        thread::spawn(move || {
-            for line in BufReader::new(pipe).split(b'\n').map_while(Result::ok) {
-                let _ = sender.send(String::from_utf8_lossy(&line).trim_end().to_owned());
-            }
-        });
-        let seen = Vec::new();
-        Self { incoming, seen }
-    }
-
-    fn next(&mut self, patience: Duration) -> Option<String> {
-        let line = self.incoming.recv_timeout(patience).ok()?;
-        self.seen.push(line.clone());
-        Some(line)
-    }
-
-    /// Takes lines until the pipe closes, or is silent for `patience`.
-    fn drain(&mut self, patience: Duration) {
-        while self.next(patience).is_some() {}
-    }
-}
 
 /// How a run ended.
 #[derive(Debug)]
@@ -105,9 +73,7 @@ impl Run {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
-        // SAFETY: the closure makes one system call, which neither allocates nor takes a lock.
-        unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
-        let mut child = command.spawn().context("cannot start bellows")?;
+        let mut child = crate::programs::spawn_tied(command)?;
         Ok(Self {
             console: Lines::follow(child.stdout.take().expect("it is piped")),
             errors: Lines::follow(child.stderr.take().expect("it is piped")),

@@ -1,12 +1,12 @@
 //! The settings of a test run, and the `main` that runs its tests one at a time.
 
 use std::path::{PathBuf, absolute};
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Command, ExitCode};
 use std::sync::OnceLock;
 use std::time::Duration;
 use std::{env, fmt};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use libtest_mimic::{Arguments, Completion, Trial};
 use tempfile::TempDir;
 
@@ -40,10 +40,7 @@ pub struct Host {
 impl Host {
     fn detect() -> Result<Self> {
         let setting = |name, default: &str| env::var(name).unwrap_or_else(|_| default.to_owned());
-        let binary = match env::var_os("BELLOWS_BIN") {
-            Some(path) => absolute(path)?,
-            None => build_bellows()?,
-        };
+        let binary = crate::bellows_binary()?;
         let timeout = setting("BELLOWS_TEST_TIMEOUT", "240");
         let seconds = timeout
             .parse()
@@ -83,23 +80,6 @@ impl Host {
         TempDir::with_prefix_in("bellows-test-", &self.scratch)
             .with_context(|| format!("cannot make a folder in {:?}", self.scratch))
     }
-}
-
-/// Cargo builds no other package's binary for a test, so one that is lying around may be stale.
-fn build_bellows() -> Result<PathBuf> {
-    let output = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
-        .args(["build", "--quiet", "-p", "bellows", "--bin", "bellows"])
-        .arg("--message-format=json-render-diagnostics")
-        .args((!cfg!(debug_assertions)).then_some("--release"))
-        .current_dir(env!("CARGO_MANIFEST_DIR"))
-        .stderr(Stdio::inherit())
-        .output()
-        .context("cannot run cargo; set BELLOWS_BIN to a bellows binary")?;
-    ensure!(output.status.success(), "cargo could not build bellows");
-    serde_json::Deserializer::from_slice(&output.stdout)
-        .into_iter::<serde_json::Value>()
-        .find_map(|message| Some(message.ok()?["executable"].as_str()?.into()))
-        .context("cargo named no executable")
 }
 
 fn run_test(test: fn(&Host) -> Result<()>) -> Result<()> {

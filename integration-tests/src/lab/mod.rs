@@ -1,0 +1,152 @@
+//! The lab: an emulated host with hardware KVM, whose swap, cgroups and sysfs are free to change.
+
+mod root;
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use bellows_images::{Image, Initramfs, Kernel};
+
+use crate::lines::Lines;
+use crate::{MIB, Skip, programs};
+use root::Root;
+
+/// The kernel series that the lab runs.
+pub const LAB_KERNELS: [&str; 2] = ["6.1", "6.12"];
+/// Set inside the lab, to the block device that is ready for `swapon`.
+pub(crate) const SWAP_VARIABLE: &str = "BELLOWS_LAB_SWAP";
+
+const READY: &str = "bellows-lab: ready";
+const EXIT: &str = "bellows-lab: exit ";
+const SWAP_BYTES: u64 = 1024 * MIB;
+
+/// A lab that has yet to boot.
+pub struct Lab {
+    image: Image,
+    programs: Vec<(&'static str, PathBuf)>,
+}
+
+impl Lab {
+    /// A lab on Debian's kernel of `series`. Fails with [`Skip`] if this Debian has none.
+    pub fn new(series: &str, bellows: &Path) -> Result<Self> {
+        let mut programs = vec![("bellows", bellows.to_owned())];
+        programs.extend(programs::cloud_hypervisor().map(|path| ("cloud-hypervisor", path)));
+        for name in ["ip", "ping"] {
+            programs.push((name, programs::require(name)?));
+        }
+        let image = Initramfs::new(&kernel(series)?)
+            .modules(["kvm_amd", "tun"])
+            .build()?;
+        Ok(Self { image, programs })
+    }
+
+    /// Puts one more of the host's programs on the lab's `PATH`.
+    pub(crate) fn program(mut self, name: &'static str, path: PathBuf) -> Self {
+        self.programs.push((name, path));
+        self
+    }
+
+    /// Runs a shell command as root, passes each line of its output to `print`, and returns its
+    /// exit status. It is an error if the lab crashes or takes longer than `timeout`.
+    pub fn run(&self, command: &str, timeout: Duration, mut print: impl FnMut(&str)) -> Result<u8> {
+        let dir = crate::host::scratch()?;
+        self.make_disks(dir.path(), command)?;
+        let mut qemu = Qemu(self.start_qemu(dir.path())?);
+        let mut console = Lines::follow(qemu.0.stdout.take().expect("it is piped"));
+        let deadline = Instant::now() + timeout;
+        let mut ready = false;
+        while let Some(line) = deadline
+            .checked_duration_since(Instant::now())
+            .and_then(|left| console.next(left))
+        {
+            if let Some((rest, status)) = line.split_once(EXIT) {
+                if !rest.is_empty() {
+                    print(rest);
+                }
+                return status.parse().with_context(|| format!("bad line {line:?}"));
+            } else if ready {
+                print(&line);
+            }
+            ready |= line.ends_with(READY);
+        }
+        if !ready {
+            console.seen.iter().for_each(|line| print(line));
+        }
+        if Instant::now() >= deadline {
+            bail!("the lab timed out after {timeout:?}");
+        }
+        // QEMU's own status says nothing: it is 0 after a panic or a triple fault.
+        bail!("the lab went down before its command ended")
+    }
+
+    fn make_disks(&self, dir: &Path, command: &str) -> Result<()> {
+        let root = Root::create(dir.join("root"))?;
+        for (name, path) in &self.programs {
+            root.install(name, path)?;
+        }
+        let cache = root.cache_default_image()?;
+        let cache = cache.to_str().context("the cache's path is not UTF-8")?;
+        let environment = format!(
+            "export BELLOWS_BIN=/usr/bin/bellows {SWAP_VARIABLE}=/dev/vdb BELLOWS_CACHE_DIR='{}'\n",
+            cache.replace('\'', r"'\''")
+        );
+        root.write("/lab/environment", &environment)?;
+        root.write("/lab/start", include_str!("start.sh"))?;
+        root.write("/lab/command", command)?;
+        root.into_disk(&dir.join("root.img"))?;
+        Ok(File::create(dir.join("swap.img"))?.set_len(SWAP_BYTES)?)
+    }
+
+    fn start_qemu(&self, dir: &Path) -> Result<Child> {
+        let mut command = Command::new(programs::qemu()?);
+        command
+            // With two CPUs, QEMU's emulation of nested paging crashes now and then.
+            .args(["-M", "q35", "-accel", "tcg", "-cpu", "max", "-smp", "1"])
+            .args(["-m", "2G", "-nodefaults", "-no-reboot"])
+            .args(["-display", "none", "-serial", "stdio"])
+            .arg("-kernel")
+            .arg(&self.image.kernel)
+            .arg("-initrd")
+            .arg(&self.image.initrd)
+            .arg("-append")
+            .arg(
+                "console=ttyS0 quiet panic=-1 mitigations=off bellows.root=/dev/vda \
+                 bellows.run=\"sh /lab/start\"",
+            )
+            .current_dir(dir)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped());
+        for disk in ["root.img", "swap.img"] {
+            command.arg("-drive");
+            command.arg(format!("file={disk},format=raw,if=virtio,cache=unsafe"));
+        }
+        programs::spawn_tied(&mut command)
+    }
+}
+
+/// Ends QEMU when dropped. Its disks are thrown away, so it needs no orderly shutdown.
+struct Qemu(Child);
+
+impl Drop for Qemu {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+fn kernel(series: &str) -> Result<Kernel> {
+    let default = bellows_images::default_image()?.kernel;
+    let name = default.file_name().unwrap_or_default().to_string_lossy();
+    let default_is = |series| name.starts_with(&format!("vmlinuz-{series}."));
+    if default_is(series) {
+        Kernel::from_package("linux-image-cloud-amd64")
+    } else if series == "6.12" && default_is("6.1") {
+        Kernel::from_package("linux-image-6.12-cloud-amd64")
+    } else {
+        let reason = format!("this Debian release has no Linux {series}; its kernel is {name}");
+        Err(Skip(reason).into())
+    }
+}

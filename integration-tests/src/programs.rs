@@ -1,0 +1,70 @@
+//! Finds and starts the host's programs.
+
+use std::env;
+use std::os::unix::process::CommandExt;
+use std::path::{PathBuf, absolute};
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
+
+fn named_by(variable: &str) -> Option<PathBuf> {
+    absolute(env::var_os(variable)?).ok()
+}
+
+/// A program on `PATH`, or in the folders that only root's `PATH` has.
+pub(crate) fn require(name: &str) -> Result<PathBuf> {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default())
+        .chain(["/usr/sbin".into(), "/sbin".into()])
+        .filter_map(|folder| absolute(folder.join(name)).ok())
+        .find(|path| path.is_file())
+        .with_context(|| format!("{name} is not on PATH; run 'make deps'"))
+}
+
+pub(crate) fn qemu() -> Result<PathBuf> {
+    named_by("BELLOWS_QEMU").map_or_else(|| require("qemu-system-x86_64"), Ok)
+}
+
+pub(crate) fn cloud_hypervisor() -> Option<PathBuf> {
+    named_by("BELLOWS_CLOUD_HYPERVISOR").or_else(|| require("cloud-hypervisor").ok())
+}
+
+/// The `bellows` under test: `$BELLOWS_BIN`, or else one built now.
+pub fn bellows_binary() -> Result<PathBuf> {
+    named_by("BELLOWS_BIN").map_or_else(build_bellows, Ok)
+}
+
+/// Cargo builds no other package's binary for a test, so one that is lying around may be stale.
+fn build_bellows() -> Result<PathBuf> {
+    let output = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
+        .args(["build", "--quiet", "-p", "bellows", "--bin", "bellows"])
+        .arg("--message-format=json-render-diagnostics")
+        .args((!cfg!(debug_assertions)).then_some("--release"))
+        .current_dir(env!("CARGO_MANIFEST_DIR"))
+        .stderr(Stdio::inherit())
+        .output()
+        .context("cannot run cargo; set BELLOWS_BIN to a bellows binary")?;
+    ensure!(output.status.success(), "cargo could not build bellows");
+    serde_json::Deserializer::from_slice(&output.stdout)
+        .into_iter::<serde_json::Value>()
+        .find_map(|message| Some(message.ok()?["executable"].as_str()?.into()))
+        .context("cargo named no executable")
+}
+
+/// Runs a command that must succeed, and returns all that it printed.
+pub fn output(command: &mut Command) -> Result<String> {
+    let output = command.env("LC_ALL", "C").output();
+    let output = output.with_context(|| format!("cannot run {:?}", command.get_program()))?;
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    ensure!(output.status.success(), "{command:?} failed: {text}");
+    Ok(text)
+}
+
+/// Starts a process that is killed when the calling thread ends.
+pub(crate) fn spawn_tied(command: &mut Command) -> Result<Child> {
+    // SAFETY: the closure makes one system call, which neither allocates nor takes a lock.
+    unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
+    let child = command.spawn();
+    child.with_context(|| format!("cannot start {:?}", command.get_program()))
+}
