@@ -2,7 +2,7 @@
 //!
 //! One thread talks to the pager. Everyone else leaves it orders and reads what it last heard.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -14,6 +14,7 @@ use bellows_pager::{AddressSpace, Error, GuestMemory, Pager, VmOptions, VmUsage}
 use bellows_policy::{Objectives, Rung};
 use parking_lot::Mutex;
 
+use crate::cgroup::{self, Cgroup};
 use crate::host;
 use crate::process::PidFd;
 
@@ -56,6 +57,8 @@ struct Shared {
 
 enum Order {
     Attach(Member),
+    /// The sender is dropped once the pager has the new mapping.
+    Remap(String, Sender<()>),
     Detach(String),
     /// The sender is dropped once the figures are fresh.
     Refresh(Sender<()>),
@@ -66,17 +69,25 @@ pub struct Block {
     shared: Arc<Mutex<Shared>>,
     orders: Option<Sender<Order>>,
     keeper: Option<JoinHandle<()>>,
+    /// The cgroup, or why there is none.
+    cgroup: Result<Arc<Cgroup>, String>,
 }
 
 impl Block {
     /// Starts a pager with no VMs.
     pub fn start(objectives: Objectives) -> Result<Self> {
         let shared = Arc::<Mutex<Shared>>::default();
+        let cgroup = Cgroup::create()
+            .map(Arc::new)
+            .map_err(|error| format!("{error:#}"));
         let keeper = Keeper {
-            pager: spawn_pager(objectives, &shared)?,
+            pager: spawn_pager(objectives, cgroup.as_deref().ok(), &shared)?,
+            cgroup: cgroup.clone().ok(),
             objectives,
             shared: Arc::clone(&shared),
             members: HashMap::new(),
+            unmapped: HashSet::new(),
+            remaps: Vec::new(),
             earlier_faults: 0,
             serving_since: Instant::now(),
             short_lives: 0,
@@ -90,12 +101,27 @@ impl Block {
             shared,
             orders: Some(orders),
             keeper: Some(keeper),
+            cgroup,
         })
     }
 
     /// Has the pager take over a VM. [`Self::usage`] tells when it has.
-    pub fn attach(&self, member: Member) {
+    pub fn attach(&self, mut member: Member) {
+        member.options.swap_shielded = self.cgroup.is_ok() || cgroup::own_cannot_swap();
         self.order(Order::Attach(member));
+    }
+
+    /// Has the pager follow a VMM that has mapped its RAM anew. The receiver hangs up when the
+    /// pager has, or when [`Self::usage`] says why not.
+    pub fn remap(&self, name: &str) -> Receiver<()> {
+        let (pending, done) = mpsc::channel();
+        self.order(Order::Remap(name.to_owned(), pending));
+        done
+    }
+
+    /// The cgroup that the block's VMMs must run in, or why there is none.
+    pub fn cgroup(&self) -> Result<&Cgroup, &str> {
+        self.cgroup.as_deref().map_err(String::as_str)
     }
 
     /// Lets go of a VM whose VMM has ended.
@@ -147,8 +173,16 @@ impl Drop for Block {
     }
 }
 
-fn spawn_pager(objectives: Objectives, shared: &Mutex<Shared>) -> Result<Pager> {
-    let pager = Pager::spawn(Command::new("/proc/self/exe"), objectives)?;
+fn spawn_pager(
+    objectives: Objectives,
+    cgroup: Option<&Cgroup>,
+    shared: &Mutex<Shared>,
+) -> Result<Pager> {
+    let mut command = Command::new("/proc/self/exe");
+    if let Some(cgroup) = cgroup {
+        cgroup.admit(&mut command);
+    }
+    let pager = Pager::spawn(command, objectives)?;
     let pidfd = PidFd::open(pager.pid())?;
     let mut shared = shared.lock();
     shared.summary.pager_pid = pager.pid();
@@ -156,8 +190,20 @@ fn spawn_pager(objectives: Objectives, shared: &Mutex<Shared>) -> Result<Pager> 
     Ok(pager)
 }
 
+/// Whether a VMM has said that its RAM is mapped.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mapping {
+    Promised,
+    Unknown,
+}
+
 struct Keeper {
     pager: Pager,
+    cgroup: Option<Arc<Cgroup>>,
+    /// VMs whose VMM has no mapping for a pager to take, since it is in the middle of a reboot.
+    unmapped: HashSet<String>,
+    /// Remaps to confirm when a pager is known to have all members.
+    remaps: Vec<Sender<()>>,
     objectives: Objectives,
     shared: Arc<Mutex<Shared>>,
     /// Each VM, with its figures under earlier pagers: a new pager counts from zero.
@@ -201,11 +247,21 @@ impl Keeper {
                 let name = member.name.clone();
                 self.members
                     .insert(name.clone(), (member, VmUsage::default()));
-                self.attach(&name)?;
+                self.attach(&name, Mapping::Promised)?;
+            }
+            Some(Order::Remap(name, pending)) => {
+                self.remaps.push(pending);
+                if self.members.contains_key(&name) {
+                    self.keep_counters(&name);
+                    if !self.unmapped.remove(&name) {
+                        self.pager.detach(&name)?;
+                    }
+                    self.attach(&name, Mapping::Promised)?;
+                }
             }
             Some(Order::Detach(name)) => {
                 self.shared.lock().vms.remove(&name);
-                if self.members.remove(&name).is_some() {
+                if self.members.remove(&name).is_some() && !self.unmapped.remove(&name) {
                     self.pager.detach(&name)?;
                 }
             }
@@ -215,7 +271,16 @@ impl Keeper {
         self.poll()
     }
 
-    fn attach(&mut self, name: &str) -> Result<(), Error> {
+    /// Remembers a VM's counters, before a pager starts them from zero.
+    fn keep_counters(&mut self, name: &str) {
+        if let (Some((_, earlier)), Some(Ok(usage))) =
+            (self.members.get_mut(name), self.shared.lock().vms.get(name))
+        {
+            earlier.clone_from(usage);
+        }
+    }
+
+    fn attach(&mut self, name: &str, mapping: Mapping) -> Result<(), Error> {
         let (
             Member {
                 memory,
@@ -228,6 +293,9 @@ impl Keeper {
         match self.pager.attach(name, memory, address_space, *options) {
             Ok(()) => {}
             Err(lost @ Error::Lost(_)) => return Err(lost),
+            Err(Error::Mapping(_)) if mapping == Mapping::Unknown => {
+                self.unmapped.insert(name.to_owned());
+            }
             Err(refusal) => {
                 self.members.remove(name);
                 self.shared
@@ -241,6 +309,7 @@ impl Keeper {
 
     fn poll(&mut self) -> Result<(), Error> {
         let status = self.pager.status()?;
+        self.remaps.clear();
         let overhead = [self.pager.pid(), std::process::id()].map(host::overhead_bytes);
         // Staging buffers are the pager's own memory, but are already counted as used.
         let staging: u64 = status.vms.iter().map(|vm| vm.staging_bytes).sum();
@@ -263,14 +332,9 @@ impl Keeper {
     }
 
     fn replace_pager(&mut self, mut cause: anyhow::Error) -> Result<()> {
-        {
-            let shared = self.shared.lock();
-            self.earlier_faults = shared.summary.compressed_memory_faults;
-            for (name, (_, earlier)) in &mut self.members {
-                if let Some(Ok(usage)) = shared.vms.get(name) {
-                    earlier.clone_from(usage);
-                }
-            }
+        self.earlier_faults = self.shared.lock().summary.compressed_memory_faults;
+        for name in self.members.keys().cloned().collect::<Vec<_>>() {
+            self.keep_counters(&name);
         }
         if self.serving_since.elapsed() >= SHORT_LIFE {
             self.short_lives = 0;
@@ -290,10 +354,11 @@ impl Keeper {
     }
 
     fn take_over(&mut self) -> Result<()> {
-        self.pager = spawn_pager(self.objectives, &self.shared)?;
+        self.pager = spawn_pager(self.objectives, self.cgroup.as_deref(), &self.shared)?;
         self.shared.lock().summary.pager_restarts += 1;
         for name in self.members.keys().cloned().collect::<Vec<_>>() {
-            self.attach(&name)?;
+            self.unmapped.remove(&name);
+            self.attach(&name, Mapping::Unknown)?;
         }
         self.serving_since = Instant::now();
         Ok(())

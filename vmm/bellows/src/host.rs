@@ -14,6 +14,11 @@ pub(crate) fn hardware_kvm() -> Result<()> {
         has_virtualization_flag(&cpuinfo),
         "the CPU has no vmx or svm flag"
     );
+    any_kvm()
+}
+
+/// Succeeds if there is a KVM, with hardware behind it or not.
+pub(crate) fn any_kvm() -> Result<()> {
     OpenOptions::new()
         .read(true)
         .write(true)

@@ -6,6 +6,7 @@
 
 mod api;
 mod block;
+mod cgroup;
 pub mod cli;
 mod console;
 mod driver;

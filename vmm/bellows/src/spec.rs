@@ -74,6 +74,23 @@ impl VmSpec {
         Ok(())
     }
 
+    /// The network card's address: locally administered, and different for each VM on a bridge.
+    pub fn mac(&self) -> [u8; 6] {
+        let tap = self.tap.as_ref().map(Tap::interface).unwrap_or_default();
+        // FNV-1a, because a guest must keep its address whichever compiler built Bellows.
+        let text = self.name.as_str().bytes().chain([0]).chain(tap.bytes());
+        let hash = text.fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
+            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+        });
+        let [a, b, c, d, e, ..] = hash.to_le_bytes();
+        [0x02, a, b, c, d, e]
+    }
+
+    /// [`Self::mac`] as it is usually written.
+    pub fn mac_text(&self) -> String {
+        self.mac().map(|byte| format!("{byte:02x}")).join(":")
+    }
+
     /// Gives a VM with no kernel the default image, which is built on first use.
     pub fn fill_in_default_image(&mut self) -> Result<()> {
         if self.kernel.is_none() {

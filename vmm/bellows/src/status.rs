@@ -61,6 +61,8 @@ pub struct VmStatus {
     pub vmm_pid: Option<u32>,
     pub pager_pid: Option<u32>,
     pub pager_restarts: u64,
+    pub cgroup: Option<String>,
+    pub cgroup_reason: Option<String>,
 }
 
 impl VmStatus {

@@ -118,6 +118,7 @@ impl Scene {
             ("--memory", "1G"),
             ("--dram", "256M"),
             ("--kernel", "kernel"),
+            ("--vmm", "qemu"),
         ] {
             if !args.contains(&flag) {
                 command.args([flag, value]);
@@ -283,20 +284,16 @@ fn bad_files_get_one_line() {
 
 fn what_does_not_exist_yet_is_refused() {
     let scene = Scene::new("exit 0");
-    for (flag, value) in [
-        ("--vmm", "builtin"),
-        ("--vmm", "cloud-hypervisor"),
-        ("--format", "mxt"),
-        ("--format", "compresso"),
-    ] {
+    for (flag, value) in [("--format", "mxt"), ("--format", "compresso")] {
         assert_refused(
             &mut scene.run(&[flag, value]),
             &[value, "not available yet"],
         );
     }
+    let mut absent = scene.run(&["--vmm", "cloud-hypervisor"]);
     assert_refused(
-        &mut scene.bellows(&["demo", "--guest", "bare"]),
-        &["bare", "not available"],
+        absent.env("BELLOWS_CLOUD_HYPERVISOR", "/no/such/vmm"),
+        &["/no/such/vmm", "install Cloud Hypervisor"],
     );
 }
 

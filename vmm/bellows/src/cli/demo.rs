@@ -125,7 +125,7 @@ fn demonstrate(
         "--memory {memory} is below the demo's minimum of {MIN_MEMORY}"
     );
     let purchase = Purchase::new(memory, dram, None)?;
-    let driver = driver::select(args.vmm)?;
+    let driver = driver::select(args.vmm, driver::Needs::HardwareKvm)?;
     let workload = workload_bytes(purchase.memory_bytes, dram.0);
     verdict.workload_bytes = workload;
     let mut spec = VmSpec {

@@ -4,12 +4,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use bellows_pager::{AddressSpace, GuestMemory};
 
 use super::DEFAULT_SPILL_DIR;
 use super::progress::print;
-use crate::driver::{self, VmmChoice};
+use crate::cgroup::{self, Cgroup};
+use crate::driver::{self, Needs, VmmChoice};
 use crate::host;
 use crate::process::{self, TraceError};
 use crate::size::{MIB, Size};
@@ -49,7 +50,10 @@ pub(super) fn run(args: &Args) -> Result<()> {
         ("KVM", kvm()),
         (
             "swap",
-            swap(&fs::read_to_string("/proc/meminfo").unwrap_or_default()),
+            swap(
+                &fs::read_to_string("/proc/meminfo").unwrap_or_default(),
+                shield,
+            ),
         ),
         (
             "tracking",
@@ -57,6 +61,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
         ),
         ("spill", spill(&args.spill_dir)),
         ("QEMU", qemu()),
+        ("Cloud Hypervisor", cloud_hypervisor()),
     ];
     let mut failed = Vec::new();
     for (subject, finding) in findings {
@@ -69,7 +74,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
                 ("FAIL", text)
             }
         };
-        print(&format!("{label:<5} {subject:<12} {text}\n"));
+        print(&format!("{label:<5} {subject:<16} {text}\n"));
     }
     ensure!(
         failed.is_empty(),
@@ -125,12 +130,28 @@ fn kvm() -> Finding {
     }
 }
 
-fn swap(meminfo: &str) -> Finding {
-    match host::bytes_field(meminfo, "SwapTotal:").unwrap_or(0) {
-        0 => Finding::Ok("none".into()),
-        bytes => Finding::Warn(format!(
-            "{} is on, so guest pages can reach it and access tracking cannot see reads; run \
-             swapoff -a",
+/// Succeeds if VMs would be kept out of swap.
+fn shield() -> Result<()> {
+    if cgroup::own_cannot_swap() {
+        Ok(())
+    } else {
+        Cgroup::create().map(drop)
+    }
+}
+
+fn swap(meminfo: &str, shield: impl FnOnce() -> Result<()>) -> Finding {
+    let bytes = host::bytes_field(meminfo, "SwapTotal:").unwrap_or(0);
+    if bytes == 0 {
+        return Finding::Ok("none".into());
+    }
+    match shield() {
+        Ok(()) => Finding::Ok(format!(
+            "{} is on, and a cgroup keeps VMs out of it",
+            Size(bytes)
+        )),
+        Err(error) => Finding::Warn(format!(
+            "{} is on and {error:#}, so guest pages can reach it and access tracking cannot see \
+             reads; run as root on cgroup v2, or run swapoff -a",
             Size(bytes)
         )),
     }
@@ -142,7 +163,7 @@ fn tracking(status: &str) -> Finding {
         .find_map(|line| line.strip_prefix("CapEff:"))
         .unwrap_or_default();
     if u64::from_str_radix(mask.trim(), 16).is_ok_and(|mask| mask & CAP_SYS_NICE != 0) {
-        Finding::Ok("CAP_SYS_NICE lets the pager see reads, on a host without swap".into())
+        Finding::Ok("CAP_SYS_NICE lets the pager see reads".into())
     } else {
         Finding::Warn("the pager sees only writes; run as root, or with CAP_SYS_NICE".into())
     }
@@ -155,11 +176,24 @@ fn spill(dir: &Path) -> Finding {
     }
 }
 
+/// Only a host without hardware KVM depends on QEMU.
 fn qemu() -> Finding {
-    let program = match driver::select(VmmChoice::Qemu) {
-        Ok(driver) => driver.program(),
-        Err(error) => return Finding::Fail(format!("{error:#}")),
-    };
+    match version(VmmChoice::Qemu) {
+        Ok(text) => Finding::Ok(text),
+        Err(error) if host::hardware_kvm().is_ok() => {
+            Finding::Warn(format!("{error:#}; only --vmm qemu needs it"))
+        }
+        Err(error) => Finding::Fail(format!("{error:#}")),
+    }
+}
+
+fn cloud_hypervisor() -> Finding {
+    version(VmmChoice::CloudHypervisor)
+        .map_or_else(|error| Finding::Warn(format!("{error:#}")), Finding::Ok)
+}
+
+fn version(vmm: VmmChoice) -> Result<String> {
+    let program = driver::select(vmm, Needs::AnyKvm)?.program();
     let output = Command::new(&program)
         .arg("--version")
         .stdin(Stdio::null())
@@ -172,10 +206,8 @@ fn qemu() -> Finding {
         .lines()
         .next()
     {
-        Some(version) => Finding::Ok(format!("{program:?}, {version}")),
-        None => Finding::Fail(format!(
-            "{program:?} does not answer --version; reinstall QEMU"
-        )),
+        Some(version) => Ok(format!("{program:?}, {version}")),
+        None => bail!("{program:?} does not answer --version; reinstall it"),
     }
 }
 
@@ -195,9 +227,17 @@ mod tests {
 
     #[test]
     fn swap_is_a_warning_with_a_fix() {
-        assert!(matches!(swap("SwapTotal:  0 kB\n"), Finding::Ok(_)));
+        let no_cgroup = || bail!("no cgroup");
+        assert!(matches!(
+            swap("SwapTotal:  0 kB\n", no_cgroup),
+            Finding::Ok(_)
+        ));
+        assert!(matches!(
+            swap("SwapTotal:  1024 kB\n", || Ok(())),
+            Finding::Ok(_)
+        ));
         assert!(
-            matches!(swap("SwapTotal:  1024 kB\n"), Finding::Warn(text) if text.contains("swapoff"))
+            matches!(swap("SwapTotal:  1024 kB\n", no_cgroup), Finding::Warn(text) if text.contains("swapoff"))
         );
     }
 }

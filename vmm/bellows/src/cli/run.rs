@@ -118,7 +118,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
 fn boot(args: &Args, disks: Vec<Disk>, status: &mut VmStatus) -> Result<()> {
     let purchase = Purchase::new(args.memory, args.dram, args.min_uncompressed)?;
     let format = args.format.resolve()?;
-    let driver = driver::select(args.vmm)?;
+    let driver = driver::select(args.vmm, driver::Needs::HardwareKvm)?;
     // The default image can take a minute to build, so it comes after every other check.
     let mut spec = VmSpec {
         name: args.name.clone(),

@@ -1,15 +1,20 @@
 //! What Bellows needs from a VMM: to launch, balloon, pause and stop it. Memory is the pager's job,
 //! and works the same under all of them.
 
+mod builtin;
+mod cloud_hypervisor;
 mod qemu;
 
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result};
 use bellows_policy::BalloonReport;
 
+use crate::cgroup::Cgroup;
+use crate::host;
 use crate::process::Process;
 use crate::spec::VmSpec;
 
@@ -18,23 +23,45 @@ use crate::spec::VmSpec;
 pub enum VmmChoice {
     /// The best one that this host can run
     Auto,
-    /// Bellows' own microVM (not available yet)
+    /// Bellows' own microVM
     Builtin,
-    /// Cloud Hypervisor (not available yet)
+    /// Cloud Hypervisor
     CloudHypervisor,
     /// QEMU, on KVM where the CPU supports it and emulated otherwise
     Qemu,
 }
 
+/// What a guest needs of KVM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Needs {
+    /// A stock kernel boots only with hardware support.
+    HardwareKvm,
+    /// The bare-metal guest runs on any `/dev/kvm`.
+    AnyKvm,
+}
+
 /// Finds the chosen VMM on this host.
-pub fn select(choice: VmmChoice) -> Result<Box<dyn Driver>> {
-    match choice {
-        VmmChoice::Auto | VmmChoice::Qemu => Ok(Box::new(qemu::Qemu::find()?)),
-        VmmChoice::Builtin => bail!("the builtin VMM is not available yet; use --vmm qemu"),
-        VmmChoice::CloudHypervisor => {
-            bail!("the cloud-hypervisor driver is not available yet; use --vmm qemu")
+pub fn select(choice: VmmChoice, needs: Needs) -> Result<Box<dyn Driver>> {
+    let suitable_kvm = || match needs {
+        Needs::HardwareKvm => host::hardware_kvm(),
+        Needs::AnyKvm => host::any_kvm(),
+    };
+    let on_kvm = |vmm: &str| {
+        host::any_kvm().with_context(|| format!("{vmm} needs KVM (--vmm qemu does not)"))
+    };
+    Ok(match choice {
+        VmmChoice::Auto if suitable_kvm().is_ok() => Box::new(builtin::Builtin),
+        VmmChoice::Auto | VmmChoice::Qemu => Box::new(qemu::Qemu::find()?),
+        VmmChoice::Builtin => {
+            on_kvm("the built-in VMM")?;
+            Box::new(builtin::Builtin)
         }
-    }
+        VmmChoice::CloudHypervisor => {
+            let driver = cloud_hypervisor::CloudHypervisor::find()?;
+            on_kvm("Cloud Hypervisor")?;
+            Box::new(driver)
+        }
+    })
 }
 
 /// A VMM that is installed on this host.
@@ -46,11 +73,35 @@ pub trait Driver {
     fn program(&self) -> PathBuf;
 
     /// One line that the operator should see before a launch.
-    fn notice(&self) -> Option<String>;
+    fn notice(&self) -> Option<String> {
+        None
+    }
 
-    /// Starts the VMM with its vCPUs stopped, `ram` mapped shared as the guest's memory, and the
-    /// serial port on the stream socket `console`.
-    fn launch(&self, spec: &VmSpec, ram: BorrowedFd<'_>, console: OwnedFd) -> Result<Vmm>;
+    /// Starts the VMM. It touches no guest memory that matters until it is wanted running.
+    fn launch(&self, spec: &VmSpec, wiring: Wiring<'_>) -> Result<Vmm>;
+}
+
+/// What a VMM is connected to.
+pub struct Wiring<'a> {
+    /// To be mapped shared as the guest's memory.
+    pub ram: BorrowedFd<'a>,
+    /// A stream socket for the serial port.
+    pub console: OwnedFd,
+    /// A stream socket for the virtio console, which is the guest agent's port.
+    pub agent: OwnedFd,
+    pub cgroup: Option<&'a Cgroup>,
+}
+
+impl Wiring<'_> {
+    /// A command that runs in the block's cgroup, with no standard input or output.
+    fn command(&self, program: &Path) -> Command {
+        let mut command = Command::new(program);
+        command.stdin(Stdio::null()).stdout(Stdio::null());
+        if let Some(cgroup) = self.cgroup {
+            cgroup.admit(&mut command);
+        }
+        command
+    }
 }
 
 /// A VMM that has been launched.
@@ -75,11 +126,13 @@ pub trait Monitor: Send {
 }
 
 /// The state that a VMM should be in.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Wanted {
     pub running: bool,
     /// Memory to take from the guest.
     pub balloon_bytes: u64,
+    /// How many of [`Observation::remaps`] the pager has followed.
+    pub remaps_served: u64,
 }
 
 /// The last that was heard from a VMM.
@@ -87,6 +140,8 @@ pub struct Wanted {
 pub struct Observation {
     /// Guest RAM is mapped, so a pager can attach.
     pub ready: bool,
+    /// How often the VMM has mapped guest RAM anew. It waits until the pager has followed.
+    pub remaps: u64,
     /// The vCPUs are running.
     pub running: bool,
     /// How often the guest has rebooted.

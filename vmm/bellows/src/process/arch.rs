@@ -26,3 +26,6 @@ pub(super) fn with_syscall(
 pub(super) fn syscall_result(registers: &user_regs_struct) -> i64 {
     registers.rax.cast_signed()
 }
+
+/// `AUDIT_ARCH_X86_64`: how a seccomp filter knows this architecture's system calls.
+pub(crate) const AUDIT_ARCH: u32 = 0xc000_003e;

@@ -1,12 +1,12 @@
 //! A VMM's process: started so that it cannot outlive us, and remembered by its last words.
 
-mod arch;
+pub(crate) mod arch;
 mod pidfd;
 mod trace;
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -42,44 +42,63 @@ pub(crate) struct Process {
 }
 
 impl Process {
-    /// Starts an unmodified program with the `inherited` descriptors open under their present
-    /// numbers, and returns it with a userfaultfd for its address space.
+    /// Starts a program with the `inherited` descriptors open under their present numbers.
+    pub(crate) fn spawn(command: Command, inherited: &[BorrowedFd<'_>]) -> Result<Self> {
+        Ok(Self::spawn_with(command, inherited, |_| Ok(()))?.0)
+    }
+
+    /// Like [`Self::spawn`] for an unmodified program, which is made to create a userfaultfd.
     pub(crate) fn spawn_traced(
-        command: Command,
+        mut command: Command,
         inherited: &[BorrowedFd<'_>],
     ) -> Result<(Self, OwnedFd)> {
+        let device = trace::open_device();
+        let mut inherited = inherited.to_vec();
+        inherited.extend(device.as_ref().map(AsFd::as_fd));
+        let device = device.as_ref().map(AsRawFd::as_raw_fd);
+        // SAFETY: the hook makes one system call; it neither allocates nor takes a lock.
+        unsafe { command.pre_exec(|| Ok(ptrace::traceme().map_err(|_| PTRACE_DENIED)?)) };
+        Self::spawn_with(command, &inherited, move |process| {
+            let pid = Pid::from_raw(process.pid().cast_signed());
+            Ok(trace::obtain_userfaultfd(pid, &process.pidfd, device)?)
+        })
+    }
+
+    /// `first` runs on the thread that spawned the process, which is the one that may trace it.
+    fn spawn_with<T: Send + 'static>(
+        command: Command,
+        inherited: &[BorrowedFd<'_>],
+        first: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<(Self, T)> {
         let inherited = inherited.iter().map(AsRawFd::as_raw_fd).collect();
         let (sender, receiver) = mpsc::channel();
         // The parent-death signal fires when the spawning *thread* ends, so the child gets a
         // thread that lasts as long as it does.
         let keeper = thread::Builder::new()
             .name("vmm-keeper".into())
-            .spawn(move || match Self::start(command, inherited) {
-                Ok((mut process, userfaultfd, pidfd)) => {
-                    let (pipe, tail) = (process.child.stderr.take(), process.stderr.clone());
-                    let _ = sender.send(Ok((process, userfaultfd)));
-                    if let Some(pipe) = pipe {
-                        keep_tail(pipe, &tail);
+            .spawn(move || {
+                match Self::start(command, inherited)
+                    .and_then(|process| Ok((first(&process)?, process.pidfd.try_clone()?, process)))
+                {
+                    Ok((outcome, pidfd, mut process)) => {
+                        let (pipe, tail) = (process.child.stderr.take(), process.stderr.clone());
+                        let _ = sender.send(Ok((process, outcome)));
+                        if let Some(pipe) = pipe {
+                            keep_tail(pipe, &tail);
+                        }
+                        pidfd.wait(PollTimeout::NONE);
                     }
-                    pidfd.wait(PollTimeout::NONE);
+                    Err(error) => drop(sender.send(Err(error))),
                 }
-                Err(error) => drop(sender.send(Err(error))),
             })?;
-        let (mut process, userfaultfd) = receiver.recv()??;
+        let (mut process, outcome) = receiver.recv()??;
         process.keeper = Some(keeper);
-        Ok((process, userfaultfd))
+        Ok((process, outcome))
     }
 
-    /// Returns the process, its userfaultfd and a spare pidfd.
-    fn start(mut command: Command, mut inherited: Vec<RawFd>) -> Result<(Self, OwnedFd, PidFd)> {
-        let device = trace::open_device();
-        let device = device.as_ref().map(AsRawFd::as_raw_fd);
-        inherited.extend(device);
+    fn start(mut command: Command, inherited: Vec<RawFd>) -> Result<Self> {
         let parent = Pid::this();
-        command
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::piped());
+        command.stderr(Stdio::piped());
         // SAFETY: `prepare_child` only makes system calls; it neither allocates nor takes a lock.
         unsafe { command.pre_exec(move || prepare_child(parent, &inherited)) };
         let mut child = match command.spawn() {
@@ -88,7 +107,6 @@ impl Process {
             }
             other => other.with_context(|| format!("cannot start {:?}", command.get_program()))?,
         };
-        let pid = Pid::from_raw(child.id().cast_signed());
         let pidfd = PidFd::open(child.id())
             .context("pidfd_open failed")
             .inspect_err(|_| kill(&mut child))?;
@@ -100,9 +118,12 @@ impl Process {
             keeper: None,
         };
         process.executable = process.current_executable();
-        let userfaultfd = trace::obtain_userfaultfd(pid, &process.pidfd, device)?;
-        let spare = process.pidfd.try_clone()?;
-        Ok((process, userfaultfd, spare))
+        Ok(process)
+    }
+
+    /// Copies one of the process's descriptors.
+    pub(crate) fn copy_descriptor(&self, fd: RawFd) -> nix::Result<OwnedFd> {
+        self.pidfd.copy_descriptor(fd)
     }
 
     pub(crate) fn pid(&self) -> u32 {
@@ -173,7 +194,7 @@ impl Drop for Process {
 /// Tries a traced launch, and hands the new process's id and userfaultfd to `examine`.
 pub(crate) fn probe(examine: impl FnOnce(u32, OwnedFd) -> Result<()>) -> Result<()> {
     let mut command = Command::new("/proc/self/exe");
-    command.arg("--version");
+    command.arg("--version").stdout(Stdio::null());
     let (process, userfaultfd) = Process::spawn_traced(command, &[])?;
     examine(process.pid(), userfaultfd)
 }
@@ -200,7 +221,7 @@ fn prepare_child(parent: Pid, inherited: &[RawFd]) -> io::Result<()> {
         // SAFETY: F_SETFD takes an integer, and changes only this child's descriptor table.
         Errno::result(unsafe { libc::fcntl(fd, libc::F_SETFD, 0) })?;
     }
-    Ok(ptrace::traceme().map_err(|_| PTRACE_DENIED)?)
+    Ok(())
 }
 
 fn keep_tail(mut pipe: impl Read, tail: &Tail) {

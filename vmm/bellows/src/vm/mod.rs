@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use crate::block::{Block, Member};
 use crate::console::Console;
-use crate::driver::{Driver, Vmm};
+use crate::driver::{Driver, Vmm, Wiring};
 use crate::spec::VmSpec;
 use crate::status::{State, VmStatus};
 use supervisor::Supervisor;
@@ -61,6 +61,8 @@ pub struct Vm {
     status: StatusReader,
     console: Arc<Console>,
     console_input: UnixStream,
+    /// Held open, so that the guest finds its agent's port connected.
+    _agent: UnixStream,
     /// Dropped to make the supervisor stop.
     keep_running: Option<Sender<()>>,
     supervisor: Option<JoinHandle<()>>,
@@ -77,11 +79,18 @@ impl Vm {
         console_output: Box<dyn Write + Send>,
     ) -> Result<Self> {
         let (console_input, serial_port) = UnixStream::pair()?;
+        let (agent, agent_port) = UnixStream::pair()?;
+        let wiring = Wiring {
+            ram: memory.ram().as_fd(),
+            console: serial_port.into(),
+            agent: agent_port.into(),
+            cgroup: block.cgroup().ok(),
+        };
         let Vmm {
             mut process,
             userfaultfd,
             monitor,
-        } = driver.launch(spec, memory.ram().as_fd(), serial_port.into())?;
+        } = driver.launch(spec, wiring)?;
         let address_space = AddressSpace::new(process.pid(), userfaultfd)
             .map_err(|error| supervisor::explain(&mut process, driver.name(), error.into()))?;
         let console = Arc::new(Console::start(console_input.try_clone()?, console_output)?);
@@ -89,6 +98,11 @@ impl Vm {
         let mut status = VmStatus::new(&spec.name, spec.memory_bytes, summary.dram_bytes);
         (status.vmm, status.vmm_pid) = (Some(driver.name()), Some(process.pid()));
         status.record_block(summary);
+        status.cgroup = block
+            .cgroup()
+            .ok()
+            .map(|cgroup| cgroup.path().to_string_lossy().into_owned());
+        status.cgroup_reason = block.cgroup().err().map(str::to_owned);
         let status = StatusReader(Arc::new(Mutex::new(status)));
         let member = Member {
             name: spec.name.as_str().to_owned(),
@@ -112,6 +126,7 @@ impl Vm {
             status,
             console,
             console_input,
+            _agent: agent,
             keep_running: Some(keep_running),
             supervisor: Some(supervisor),
         })

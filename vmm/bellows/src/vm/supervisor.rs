@@ -4,7 +4,7 @@
 //! stalled VMM nor a stalled pager can hold up the status or a stop.
 
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, anyhow, bail, ensure};
@@ -37,6 +37,8 @@ pub(super) struct Supervisor {
     block: Arc<Block>,
     /// Handed to the block once the VMM has mapped its RAM.
     member: Option<Member>,
+    /// Hangs up when the pager has followed the VMM's latest mapping.
+    remap: Option<Receiver<()>>,
     console: Arc<Console>,
     balloon: BalloonController,
     wanted: Wanted,
@@ -61,6 +63,7 @@ impl Supervisor {
             monitor,
             block,
             member: Some(member),
+            remap: None,
             console,
             balloon: BalloonController::new(status.memory_bytes),
             wanted: Wanted::default(),
@@ -158,6 +161,8 @@ impl Supervisor {
             self.rebooted_at = Some(Instant::now());
             self.balloon = BalloonController::new(self.status.memory_bytes);
         }
+        // The verdict on a remap is in the usage, so that is read after.
+        self.follow_remap(&seen);
         self.status.record_block(self.block.summary());
         let Some(usage) = self.block.usage(&self.status.name)? else {
             return Ok(None);
@@ -169,6 +174,18 @@ impl Supervisor {
         self.steer(&seen, &usage);
         // Sends the new wishes now instead of a tick later.
         Ok(self.monitor.poll(self.wanted)?.end)
+    }
+
+    fn follow_remap(&mut self, seen: &Observation) {
+        if seen.remaps > self.wanted.remaps_served {
+            let done = self
+                .remap
+                .get_or_insert_with(|| self.block.remap(&self.status.name));
+            if done.try_recv() == Err(TryRecvError::Disconnected) {
+                self.remap = None;
+                self.wanted.remaps_served += 1;
+            }
+        }
     }
 
     fn steer(&mut self, seen: &Observation, usage: &VmUsage) {

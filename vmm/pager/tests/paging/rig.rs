@@ -119,7 +119,7 @@ impl Vm {
             self.memory.ram(),
             flags,
             i64::from(pages.start) * 4096,
-            pages.len() as i64 * 4096,
+            i64::from(pages.end - pages.start) * 4096,
         )
         .unwrap();
         self.announce_discard(pages);
@@ -166,18 +166,10 @@ pub fn limit_spill(pager: &Pager, limit: u64) {
         rlim_cur: limit,
         rlim_max: libc::RLIM_INFINITY,
     };
+    let pid = pager.pid().cast_signed();
     // SAFETY: the kernel only reads `limits`.
-    assert_eq!(
-        unsafe {
-            libc::prlimit(
-                pager.pid().cast_signed(),
-                libc::RLIMIT_FSIZE,
-                &limits,
-                std::ptr::null_mut(),
-            )
-        },
-        0
-    );
+    let result = unsafe { libc::prlimit(pid, libc::RLIMIT_FSIZE, &limits, std::ptr::null_mut()) };
+    assert_eq!(result, 0);
 }
 
 /// A pager that may not unmap pages, so that it falls back to write tracking.

@@ -4,8 +4,7 @@ mod monitor;
 mod qmp;
 
 use std::ffi::OsString;
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf, absolute};
@@ -13,7 +12,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::{Driver, Vmm};
+use super::{Driver, Vmm, Wiring};
 use crate::host;
 use crate::process::Process;
 use crate::size::MIB;
@@ -28,13 +27,6 @@ pub(super) struct Qemu {
     emulated_because: Option<String>,
 }
 
-/// Descriptors that QEMU inherits.
-struct Descriptors {
-    ram: RawFd,
-    console: RawFd,
-    monitor: RawFd,
-}
-
 impl Qemu {
     pub(super) fn find() -> Result<Self> {
         let program = host::find_program("qemu-system-x86_64", "BELLOWS_QEMU")
@@ -46,12 +38,9 @@ impl Qemu {
         })
     }
 
-    fn command(&self, spec: &VmSpec, descriptors: &Descriptors) -> Result<Command> {
-        let Descriptors {
-            ram,
-            console,
-            monitor,
-        } = descriptors;
+    fn command(&self, spec: &VmSpec, wiring: &Wiring<'_>, monitor: RawFd) -> Result<Command> {
+        let [ram, console, agent] =
+            [wiring.ram, wiring.console.as_fd(), wiring.agent.as_fd()].map(|fd| fd.as_raw_fd());
         let size = format!("{}M", spec.memory_bytes / MIB);
         let (accelerator, cpu) = match self.emulated_because {
             None => ("kvm".to_owned(), "host"),
@@ -61,7 +50,7 @@ impl Qemu {
                 "max,la57=off",
             ),
         };
-        let mut command = Command::new(&self.program);
+        let mut command = wiring.command(&self.program);
         command
             // With -no-shutdown the guest's memory is still there to be measured at power-off.
             .args([
@@ -89,6 +78,13 @@ impl Qemu {
             ))
             .args(["-chardev", &format!("socket,id=console,fd={console}")])
             .args(["-serial", "chardev:console"])
+            .args(["-chardev", &format!("socket,id=agent,fd={agent}")])
+            .args([
+                "-device",
+                "virtio-serial-pci,max_ports=1",
+                "-device",
+                "virtconsole,chardev=agent",
+            ])
             .args(["-chardev", &format!("socket,id=monitor,fd={monitor}")])
             .args(["-mon", "chardev=monitor,mode=control"])
             .args(["-device", "pvpanic", "-device", "virtio-rng-pci", "-device"])
@@ -114,7 +110,7 @@ impl Qemu {
             command.args(["-device", &format!("virtio-blk-pci,drive=disk{index}")]);
         }
         if let Some(tap) = &spec.tap {
-            let (interface, mac) = (tap.interface(), mac_address(spec));
+            let (interface, mac) = (tap.interface(), spec.mac_text());
             command
                 .arg("-netdev")
                 .arg(format!(
@@ -145,16 +141,16 @@ impl Driver for Qemu {
         ))
     }
 
-    fn launch(&self, spec: &VmSpec, ram: BorrowedFd<'_>, console: OwnedFd) -> Result<Vmm> {
+    fn launch(&self, spec: &VmSpec, wiring: Wiring<'_>) -> Result<Vmm> {
         let (ours, theirs) = UnixStream::pair()?;
-        let descriptors = Descriptors {
-            ram: ram.as_raw_fd(),
-            console: console.as_raw_fd(),
-            monitor: theirs.as_raw_fd(),
-        };
-        let command = self.command(spec, &descriptors)?;
-        let (process, userfaultfd) =
-            Process::spawn_traced(command, &[ram, console.as_fd(), theirs.as_fd()])?;
+        let command = self.command(spec, &wiring, theirs.as_raw_fd())?;
+        let inherited = [
+            wiring.ram,
+            wiring.console.as_fd(),
+            wiring.agent.as_fd(),
+            theirs.as_fd(),
+        ];
+        let (process, userfaultfd) = Process::spawn_traced(command, &inherited)?;
         let monitor = Box::new(monitor::QemuMonitor::new(ours, spec.memory_bytes)?);
         Ok(Vmm {
             process,
@@ -174,18 +170,6 @@ fn option_value(path: &Path) -> Result<OsString> {
         .split(|&byte| byte == b',')
         .collect();
     Ok(OsString::from_vec(parts.join(&b",,"[..])))
-}
-
-/// A locally administered address. QEMU's default is the same for every VM on a bridge.
-fn mac_address(spec: &VmSpec) -> String {
-    let mut hasher = DefaultHasher::new();
-    (
-        spec.name.as_str(),
-        spec.tap.as_ref().map(|tap| tap.interface()),
-    )
-        .hash(&mut hasher);
-    let [a, b, c, d, e, ..] = hasher.finish().to_le_bytes();
-    format!("02:{a:02x}:{b:02x}:{c:02x}:{d:02x}:{e:02x}")
 }
 
 #[cfg(test)]

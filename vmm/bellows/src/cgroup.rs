@@ -1,0 +1,176 @@
+//! A cgroup for a block's pager and VMMs, which keeps their memory out of swap.
+//!
+//! It sets no memory limit: the pager enforces the purchase, and the kernel would do so by killing.
+
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::{Context, Result, bail, ensure};
+
+const PREFIX: &str = "bellows-";
+
+/// Removed when dropped, if its processes have ended.
+pub(crate) struct Cgroup {
+    path: PathBuf,
+    procs: Arc<File>,
+}
+
+impl Cgroup {
+    /// Makes a cgroup as close to this process's own as one can be.
+    pub(crate) fn create() -> Result<Self> {
+        static CREATED: AtomicU64 = AtomicU64::new(0);
+        let mounts = fs::read_to_string("/proc/self/mounts").context("cannot list mounts")?;
+        let own = fs::read_to_string("/proc/self/cgroup").context("the kernel has no cgroups")?;
+        let (root, own) = locate(&mounts, &own).context("cgroup v2 is not mounted")?;
+        ensure!(
+            lists_memory(&root.join("cgroup.controllers")),
+            "cgroup v2 has no memory controller"
+        );
+        let parent = choose_parent(&root, &own)?;
+        remove_abandoned(parent);
+
+        let number = CREATED.fetch_add(1, Ordering::Relaxed);
+        let path = parent.join(format!("{PREFIX}{}-{number}", std::process::id()));
+        fs::create_dir(&path).with_context(|| format!("cannot create {path:?}"))?;
+        let procs = fs::write(path.join("memory.swap.max"), "0")
+            .and_then(|()| File::options().write(true).open(path.join("cgroup.procs")))
+            .inspect_err(|_| drop(fs::remove_dir(&path)))
+            .with_context(|| format!("cannot set memory.swap.max in {path:?}"))?;
+        let cgroup = Self {
+            path,
+            procs: Arc::new(procs),
+        };
+        cgroup
+            .try_out()
+            .with_context(|| format!("cannot move a process into {:?}", cgroup.path))?;
+        Ok(cgroup)
+    }
+
+    /// The right to create a cgroup is not the right to enter it.
+    fn try_out(&self) -> std::io::Result<()> {
+        let mut command = Command::new("/proc/self/exe");
+        self.admit(command.arg("--version"));
+        command.output().map(drop)
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Has a command join the cgroup before it runs, so that all of its memory is charged there.
+    pub(crate) fn admit(&self, command: &mut Command) {
+        let procs = Arc::clone(&self.procs);
+        // SAFETY: the hook makes one system call, and neither allocates nor takes a lock.
+        unsafe { command.pre_exec(move || Ok(nix::unistd::write(&*procs, b"0").map(drop)?)) };
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        // If this fails, the next cgroup that is made beside it clears it away.
+        let _ = fs::remove_dir(&self.path);
+    }
+}
+
+/// The root of the cgroup v2 hierarchy, and this process's cgroup in it.
+fn locate(mounts: &str, own: &str) -> Option<(PathBuf, PathBuf)> {
+    let root = mounts.lines().find_map(|line| {
+        let mut fields = line.split(' ').skip(1);
+        fields
+            .next()
+            .filter(|_| fields.next() == Some("cgroup2"))
+            .map(PathBuf::from)
+    })?;
+    let own = root.join(own.lines().find_map(|line| line.strip_prefix("0::/"))?);
+    Some((root, own))
+}
+
+fn lists_memory(file: &Path) -> bool {
+    fs::read_to_string(file).is_ok_and(|text| text.split_whitespace().any(|word| word == "memory"))
+}
+
+/// The nearest cgroup whose children can have the memory controller. One with processes of its own
+/// cannot, so this is usually a step up; but never up out of a limit that was put on us.
+fn choose_parent<'a>(root: &Path, own: &'a Path) -> Result<&'a Path> {
+    for dir in own.ancestors().take_while(|dir| dir.starts_with(root)) {
+        let control = dir.join("cgroup.subtree_control");
+        if lists_memory(&control) || fs::write(&control, "+memory").is_ok() {
+            return Ok(dir);
+        }
+        let limited =
+            fs::read_to_string(dir.join("memory.max")).is_ok_and(|max| max.trim() != "max");
+        ensure!(
+            !limited,
+            "a new cgroup would escape the memory limit of {dir:?}"
+        );
+    }
+    bail!("may not enable the memory controller in {own:?} or above")
+}
+
+/// Whether this process, and so all that it starts, is already kept out of swap.
+pub(crate) fn own_cannot_swap() -> bool {
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    locate(&read("/proc/self/mounts"), &read("/proc/self/cgroup")).is_some_and(|(root, own)| {
+        let mut dirs = own.ancestors().take_while(|dir| dir.starts_with(&root));
+        dirs.any(|dir| {
+            fs::read_to_string(dir.join("memory.swap.max")).is_ok_and(|max| max.trim() == "0")
+        })
+    })
+}
+
+/// Removes the cgroups of supervisors that were killed. One that still has processes stays.
+fn remove_abandoned(parent: &Path) {
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let owner = name.to_str().and_then(|name| {
+            name.strip_prefix(PREFIX)?
+                .split_once('-')?
+                .0
+                .parse::<u32>()
+                .ok()
+        });
+        if owner.is_some_and(|pid| !Path::new(&format!("/proc/{pid}")).exists()) {
+            let _ = fs::remove_dir(entry.path());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_unified_hierarchy_is_found_beside_version_1() {
+        let mounts = "cgroup /sys/fs/cgroup/cpu cgroup rw 0 0\ncgroup2 /sys/fs/cgroup/unified cgroup2 rw 0 0\n";
+        let (root, own) = locate(mounts, "1:cpu:/a\n0::/b.slice/c\n").unwrap();
+        assert_eq!(
+            (root.to_str(), own.to_str()),
+            (
+                Some("/sys/fs/cgroup/unified"),
+                Some("/sys/fs/cgroup/unified/b.slice/c")
+            )
+        );
+        assert_eq!(locate("cgroup /c cgroup rw 0 0\n", "0::/\n"), None);
+    }
+
+    #[test]
+    fn the_parent_is_the_nearest_that_works_and_inside_any_limit() {
+        let root = tempfile::tempdir().unwrap();
+        let (slice, own) = (root.path().join("slice"), root.path().join("slice/own"));
+        // A directory in its place refuses the write, as a cgroup with processes does.
+        fs::create_dir_all(own.join("cgroup.subtree_control")).unwrap();
+        fs::write(slice.join("cgroup.subtree_control"), "cpu memory\n").unwrap();
+        assert_eq!(choose_parent(root.path(), &own).unwrap(), slice);
+        fs::write(own.join("memory.max"), "1073741824\n").unwrap();
+        assert!(
+            choose_parent(root.path(), &own)
+                .unwrap_err()
+                .to_string()
+                .contains("escape")
+        );
+    }
+}

@@ -1,0 +1,113 @@
+//! The driver for an unmodified Cloud Hypervisor.
+
+mod api;
+mod gate;
+mod monitor;
+mod relay;
+
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::path::{Path, PathBuf, absolute};
+
+use anyhow::{Context, Result, anyhow};
+use serde_json::{Value, json};
+
+use self::api::Api;
+use self::gate::Gate;
+use self::relay::Relay;
+use super::{Driver, Vmm, Wiring};
+use crate::host;
+use crate::process::Process;
+use crate::spec::VmSpec;
+
+pub(super) struct CloudHypervisor {
+    program: PathBuf,
+}
+
+impl CloudHypervisor {
+    pub(super) fn find() -> Result<Self> {
+        let program = host::find_program("cloud-hypervisor", "BELLOWS_CLOUD_HYPERVISOR").map_err(
+            |error| anyhow!("{error:#}; install Cloud Hypervisor, or use --vmm builtin"),
+        )?;
+        Ok(Self { program })
+    }
+}
+
+impl Driver for CloudHypervisor {
+    fn name(&self) -> &'static str {
+        "cloud-hypervisor"
+    }
+
+    fn program(&self) -> PathBuf {
+        self.program.clone()
+    }
+
+    fn launch(&self, spec: &VmSpec, wiring: Wiring<'_>) -> Result<Vmm> {
+        let config = config(spec, wiring.ram.as_raw_fd())?;
+        let (api, listener) =
+            Api::create().context("cannot create Cloud Hypervisor's API socket")?;
+        // It takes serial input only from a terminal.
+        let (terminal, input) =
+            relay::raw_terminal().context("cannot create a terminal for the serial port")?;
+        let mut command = wiring.command(&self.program);
+        command.stdin(input).stdout(wiring.console.try_clone()?);
+        // With --no-shutdown a power-off can be told from a stray SIGTERM.
+        command.args([
+            "--no-shutdown",
+            "--api-socket",
+            &format!("fd={}", listener.as_raw_fd()),
+        ]);
+        let slot = Gate::install(&mut command)?;
+        let (process, userfaultfd) =
+            Process::spawn_traced(command, &[wiring.ram, listener.as_fd()])?;
+        let gate = Gate::new(
+            process
+                .copy_descriptor(slot.as_raw_fd())
+                .context("cannot copy the VMM's seccomp listener")?,
+        );
+        let serial = Relay::start(wiring.console, terminal)?;
+        let monitor = monitor::CloudMonitor::start(
+            api,
+            config,
+            gate,
+            serial,
+            wiring.agent,
+            spec.memory_bytes,
+        )?;
+        Ok(Vmm {
+            process,
+            userfaultfd,
+            monitor: Box::new(monitor),
+        })
+    }
+}
+
+/// The VM as JSON, in which no path can be taken for an option.
+fn config(spec: &VmSpec, ram: RawFd) -> Result<Value> {
+    let disk = |disk: &crate::spec::Disk| {
+        Ok(
+            json!({ "path": text(&disk.path)?, "readonly": disk.read_only, "direct": false, "image_type": "Raw" }),
+        )
+    };
+    let zone = json!({ "id": "ram", "size": spec.memory_bytes, "file": format!("/proc/self/fd/{ram}"), "shared": true });
+    Ok(json!({
+        "cpus": { "boot_vcpus": spec.cpus, "max_vcpus": spec.cpus },
+        "memory": { "size": 0, "thp": false, "zones": [zone] },
+        "payload": {
+            "kernel": text(spec.kernel.as_deref().context("the VM has no kernel")?)?,
+            "initramfs": spec.initrd.as_deref().map(text).transpose()?,
+            "cmdline": spec.cmdline,
+        },
+        "disks": spec.disks.iter().map(disk).collect::<Result<Vec<_>>>()?,
+        "net": spec.tap.iter().map(|tap| json!({ "tap": tap.interface(), "mac": spec.mac_text() })).collect::<Vec<_>>(),
+        "balloon": { "size": 0, "deflate_on_oom": true, "free_page_reporting": true },
+        "serial": { "mode": "Tty" },
+        "console": { "mode": "Pty" },
+    }))
+}
+
+fn text(path: &Path) -> Result<String> {
+    absolute(path)?
+        .into_os_string()
+        .into_string()
+        .map_err(|_| anyhow!("Cloud Hypervisor needs {path:?} to be UTF-8"))
+}

@@ -1,0 +1,186 @@
+//! Brings Cloud Hypervisor to the wanted state. Its API blocks, so a thread makes the calls.
+
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use super::api::{Api, Refused};
+use super::gate::Gate;
+use super::relay::{self, Relay};
+use crate::driver::{GuestEnd, Monitor, Observation, Wanted};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+struct Shared {
+    wanted: Wanted,
+    seen: Observation,
+    /// When the calls that are under way began.
+    calling_since: Option<Instant>,
+    failure: Option<String>,
+}
+
+pub(super) struct CloudMonitor {
+    shared: Arc<Mutex<Shared>>,
+    gate: Gate,
+    /// Wakes the thread. Dropping it makes the thread shut the VMM down.
+    nudge: Option<Sender<()>>,
+    _serial: Relay,
+}
+
+impl CloudMonitor {
+    pub fn start(
+        api: Api,
+        config: Value,
+        gate: Gate,
+        serial: Relay,
+        agent: OwnedFd,
+        memory_bytes: u64,
+    ) -> Result<Self> {
+        let shared = Arc::<Mutex<Shared>>::default();
+        let (nudge, nudges) = mpsc::channel();
+        let mut caller = Caller {
+            api,
+            shared: Arc::clone(&shared),
+            memory_bytes,
+            agent,
+            agent_relay: None,
+            pausing: false,
+        };
+        thread::Builder::new()
+            .name("cloud-hypervisor".into())
+            .spawn(move || {
+                if let Err(error) = caller.run(&config, &nudges) {
+                    caller.shared.lock().failure = Some(format!("{error:#}"));
+                }
+            })?;
+        Ok(Self {
+            shared,
+            gate,
+            nudge: Some(nudge),
+            _serial: serial,
+        })
+    }
+}
+
+impl Monitor for CloudMonitor {
+    fn poll(&mut self, wanted: Wanted) -> Result<Observation> {
+        let mut shared = self.shared.lock();
+        if let Some(failure) = &shared.failure {
+            bail!("{failure}");
+        }
+        // The first mapping is served once the guest is wanted running.
+        let served = if wanted.running || shared.seen.running {
+            wanted.remaps_served + 1
+        } else {
+            wanted.remaps_served
+        };
+        let mappings = self
+            .gate
+            .poll(served)
+            .context("cannot follow the VMM's memory mappings")?;
+        (shared.seen.ready, shared.seen.remaps) = (mappings > 0, mappings.saturating_sub(1));
+        shared.seen.reboots = shared.seen.remaps;
+        shared.seen.unanswered_for = shared
+            .calling_since
+            .map(|since| since.elapsed())
+            .unwrap_or_default();
+        if std::mem::replace(&mut shared.wanted, wanted) != wanted {
+            // A thread that has ended has said why in `failure`.
+            let _ = self.nudge.as_ref().map(|nudge| nudge.send(()));
+        }
+        Ok(shared.seen.clone())
+    }
+
+    fn quit(&mut self) {
+        self.nudge = None;
+    }
+}
+
+struct Caller {
+    api: Api,
+    shared: Arc<Mutex<Shared>>,
+    memory_bytes: u64,
+    agent: OwnedFd,
+    /// The relay to the agent's port, and the boot and terminal that it belongs to.
+    agent_relay: Option<((u64, PathBuf), Relay)>,
+    /// A pause has been refused. It may have stopped some vCPUs, and only one that succeeds can be
+    /// undone.
+    pausing: bool,
+}
+
+impl Caller {
+    fn run(&mut self, config: &Value, nudges: &Receiver<()>) -> Result<()> {
+        self.api.put("vm.create", Some(config))?;
+        self.api.put("vm.boot", None)?;
+        loop {
+            self.shared.lock().calling_since = Some(Instant::now());
+            match self.reconcile() {
+                // A reboot or a power-off came between looking and asking. Look again.
+                Err(error) if error.is::<Refused>() => {}
+                other => other?,
+            }
+            self.shared.lock().calling_since = None;
+            if nudges.recv_timeout(POLL_INTERVAL) == Err(mpsc::RecvTimeoutError::Disconnected) {
+                return self.api.put("vmm.shutdown", None);
+            }
+        }
+    }
+
+    fn reconcile(&mut self) -> Result<()> {
+        let boot = self.shared.lock().seen.reboots;
+        let info = self.api.get("vm.info")?;
+        let (running, paused) = (info["state"] == "Running", info["state"] == "Paused");
+        let wanted = {
+            let mut shared = self.shared.lock();
+            shared.seen.running = running;
+            if !running && !paused {
+                shared.seen.end = Some(GuestEnd::PoweredOff);
+                return Ok(());
+            }
+            let guest_bytes = info["memory_actual_size"].as_u64().unwrap_or(u64::MAX);
+            shared.seen.balloon.size_bytes = self.memory_bytes.saturating_sub(guest_bytes);
+            shared.wanted
+        };
+        self.follow_agent_port(boot, &info);
+        if info["config"]["balloon"]["size"] != wanted.balloon_bytes {
+            self.api.put(
+                "vm.resize",
+                Some(&json!({ "desired_balloon": wanted.balloon_bytes })),
+            )?;
+        }
+        if running && (self.pausing || !wanted.running) {
+            self.pausing = true;
+            self.api.put("vm.pause", None)?;
+        }
+        self.pausing = false;
+        if paused && wanted.running {
+            self.api.put("vm.resume", None)?;
+        }
+        Ok(())
+    }
+
+    /// Each boot has a new terminal for the port. The agent is optional, so failing is harmless.
+    fn follow_agent_port(&mut self, boot: u64, info: &Value) {
+        let Some(path) = info["config"]["console"]["file"].as_str() else {
+            return;
+        };
+        let port = (boot, PathBuf::from(path));
+        if self
+            .agent_relay
+            .as_ref()
+            .is_none_or(|(known, _)| *known != port)
+        {
+            let relay = relay::open_terminal(&port.1)
+                .and_then(|terminal| Relay::start(self.agent.try_clone()?, terminal));
+            self.agent_relay = relay.ok().map(|relay| (port, relay));
+        }
+    }
+}
