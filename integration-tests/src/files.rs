@@ -54,7 +54,7 @@ impl VmFiles {
 
     /// RAM is read on both sides of the arena and the smaller figure counts, so that a page on its
     /// way between the two is not counted twice.
-    pub(crate) fn read(&self) -> Result<Reading> {
+    pub fn read(&self) -> Result<Reading> {
         let held = |file: &File| file.metadata().map(|metadata| metadata.blocks() * 512);
         let (before, arena, after) = (held(&self.ram)?, held(&self.arena)?, held(&self.ram)?);
         Ok(Reading {

@@ -1,10 +1,127 @@
-//! The machine that tests run on.
+//! The machine that tests run on, and the VMM under test.
 
 use std::env;
-use std::path::absolute;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf, absolute};
+use std::process::Command;
+use std::sync::OnceLock;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use tempfile::TempDir;
+
+use crate::{Skip, VmBuilder, programs};
+
+/// A value of `--vmm`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vmm {
+    /// Bellows' own.
+    Builtin,
+    /// Cloud Hypervisor.
+    CloudHypervisor,
+    /// QEMU.
+    Qemu,
+}
+
+impl Vmm {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Builtin => "builtin",
+            Self::CloudHypervisor => "cloud-hypervisor",
+            Self::Qemu => "qemu",
+        }
+    }
+}
+
+/// What is the same for every test.
+struct Machine {
+    binary: PathBuf,
+    timeout: Duration,
+    /// Why no guest can run here, if none can.
+    unfit: Option<String>,
+}
+
+impl Machine {
+    fn detect() -> Result<Self> {
+        let binary = programs::bellows_binary()?;
+        let timeout = env::var("BELLOWS_TEST_TIMEOUT").unwrap_or_else(|_| "240".to_owned());
+        let seconds: u32 = timeout
+            .parse()
+            .with_context(|| format!("BELLOWS_TEST_TIMEOUT is {timeout:?}, not seconds"))?;
+        let doctor = Command::new(&binary)
+            .arg("doctor")
+            .output()
+            .with_context(|| format!("cannot run {binary:?}"))?;
+        // A missing QEMU or scratch folder is a fault of the set-up, and fails the tests instead.
+        let unfit = String::from_utf8_lossy(&doctor.stdout)
+            .lines()
+            .find(|line| {
+                let has = |word| line.split_whitespace().take(2).any(|start| start == word);
+                has("FAIL") && ["kernel", "ptrace", "userfaultfd"].into_iter().any(has)
+            })
+            .map(str::to_owned);
+        Ok(Self {
+            binary,
+            timeout: Duration::from_secs(seconds.into()),
+            unfit,
+        })
+    }
+}
+
+/// The binary and the VMM under test.
+pub struct Host {
+    machine: &'static Machine,
+    pub(crate) vmm: Vmm,
+}
+
+impl Host {
+    pub(crate) fn new(vmm: Vmm) -> Result<Self> {
+        static MACHINE: OnceLock<Result<Machine>> = OnceLock::new();
+        let machine = MACHINE.get_or_init(Machine::detect).as_ref();
+        let machine = machine.map_err(|error| anyhow!("{error:#}"))?;
+        if vmm == Vmm::CloudHypervisor && programs::cloud_hypervisor().is_none() {
+            let reason = "cloud-hypervisor is not on PATH, and BELLOWS_CLOUD_HYPERVISOR is not set";
+            return Err(Skip(reason.into()).into());
+        }
+        Ok(Self { machine, vmm })
+    }
+
+    /// Succeeds if the VMM can run the bare-metal guest here.
+    pub(crate) fn require_vmm(&self) -> Result<(), Skip> {
+        if let Some(reason) = &self.machine.unfit {
+            return Err(Skip(reason.clone()));
+        }
+        if self.vmm != Vmm::Qemu {
+            let kvm = File::options().read(true).write(true).open("/dev/kvm");
+            kvm.map_err(|error| Skip(format!("cannot open /dev/kvm: {error}")))?;
+        }
+        Ok(())
+    }
+
+    /// Succeeds if the VMM can run a stock kernel here, which not every `/dev/kvm` can.
+    pub(crate) fn require_linux(&self) -> Result<(), Skip> {
+        self.require_vmm()?;
+        let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let mut words = cpuinfo.split_whitespace();
+        if self.vmm == Vmm::Qemu || words.any(|flag| flag == "vmx" || flag == "svm") {
+            return Ok(());
+        }
+        Err(Skip("the CPU has no vmx or svm flag".into()))
+    }
+
+    pub(crate) fn binary(&self) -> &Path {
+        &self.machine.binary
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.machine.timeout
+    }
+
+    /// A Linux guest that sees `memory` bytes and buys `dram` bytes.
+    pub fn vm(&self, memory: u64, dram: u64) -> VmBuilder<'_> {
+        VmBuilder::new(self, memory, dram)
+    }
+}
 
 /// A temporary folder on a disk.
 pub fn scratch() -> Result<TempDir> {

@@ -7,9 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 
-use crate::{Reading, VmFiles};
+use crate::{Reading, VmFiles, swap_device};
 
 const INTERVAL: Duration = Duration::from_millis(5);
+/// In the lab, a sample takes long enough to starve the only CPU.
+const LAB_INTERVAL: Duration = Duration::from_millis(40);
 
 /// The sample in which a run took the most.
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,10 +37,11 @@ impl Meter {
     /// Follows the pagers that process `bellows` starts, one after another.
     pub fn start(bellows: u32) -> Self {
         let (stop, stopped) = mpsc::channel();
+        let interval = swap_device().map_or(INTERVAL, |_| LAB_INTERVAL);
         let thread = thread::spawn(move || {
             let (mut peak, mut samples) = (Peak::default(), 0);
             let (mut pager, mut files) = (None, None);
-            while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
+            while stopped.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
                 if pager.and_then(rss_anon).is_none() {
                     // Between two pagers, the files of the last one are still the VM's.
                     pager = find_pager(bellows).and_then(|pid| {

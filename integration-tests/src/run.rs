@@ -14,7 +14,7 @@ use tempfile::TempDir;
 
 use crate::lines::Lines;
 use crate::meter::{self, Meter};
-use crate::{Host, MIB, Status, mib, status};
+use crate::{Host, MIB, Status, mib, note, scratch, status};
 
 const GRACE: u64 = 10 * MIB;
 const MAX_OVERHEAD: u64 = 16 * MIB;
@@ -50,15 +50,21 @@ pub struct Run {
     notices: usize,
     meter: Option<Meter>,
     children: Vec<u32>,
+    cgroup: Option<PathBuf>,
     last_status: String,
     peak_overhead: u64,
     passed: bool,
 }
 
 impl Run {
-    /// Starts `bellows demo` with its default sizes, and holds it to `dram` bytes.
-    pub fn demo(host: &Host, dram: u64) -> Result<Self> {
-        Self::start(host, host.bellows().arg("demo"), dram)
+    /// Starts `bellows demo --guest GUEST` with its default sizes, and holds it to `dram` bytes.
+    pub fn demo(host: &Host, guest: &str, dram: u64) -> Result<Self> {
+        match guest {
+            "linux" => host.require_linux()?,
+            _ => host.require_vmm()?,
+        }
+        let mut command = Command::new(host.binary());
+        Self::start(host, command.args(["demo", "--guest", guest]), dram)
     }
 
     pub(crate) fn with_socket(host: &Host, command: &mut Command, dram: u64) -> Result<Self> {
@@ -66,9 +72,16 @@ impl Run {
     }
 
     fn start(host: &Host, command: &mut Command, dram: u64) -> Result<Self> {
-        let dir = host.scratch()?;
+        let dir = scratch()?;
         command
-            .args(["--vmm", &host.vmm, "--report", REPORT, "--spill-dir", "."])
+            .args([
+                "--vmm",
+                host.vmm.name(),
+                "--report",
+                REPORT,
+                "--spill-dir",
+                ".",
+            ])
             .current_dir(dir.path())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -82,9 +95,10 @@ impl Run {
             dir,
             dram,
             started: Instant::now(),
-            timeout: host.timeout,
+            timeout: host.timeout(),
             notices: 0,
             children: Vec::new(),
+            cgroup: None,
             last_status: String::new(),
             peak_overhead: 0,
             passed: false,
@@ -144,13 +158,17 @@ impl Run {
     fn record_status(&mut self, json: String) -> Result<Status> {
         self.last_status = json;
         let status: Status = serde_json::from_str(&self.last_status)?;
+        self.cgroup = status.cgroup.clone().or(self.cgroup.take());
         self.peak_overhead = self.peak_overhead.max(status.overhead_bytes);
         Ok(status)
     }
 
     /// Signals `bellows` itself, or with `child` a process that it started.
     pub(crate) fn signal(&mut self, child: Option<u32>, signal: Signal) -> Result<()> {
-        self.keep_waiting("the signal")?;
+        ensure!(
+            self.child.try_wait()?.is_none(),
+            "bellows ended before {signal}"
+        );
         let bellows = self.child.id();
         if let Some(child) = child {
             ensure!(
@@ -181,8 +199,8 @@ impl Run {
         );
         let report = fs::read_to_string(self.dir.path().join(REPORT)).context("no report")?;
         let status = self.record_status(report.clone())?;
-        println!(
-            "    peak {} of {} in {samples} samples (files {}, pager {}); reported {}; \
+        note!(
+            "peak {} of {} in {samples} samples (files {}, pager {}); reported {}; \
              overhead {}; {:.1} s",
             mib(peak.total()),
             mib(self.dram),
@@ -229,6 +247,9 @@ impl Run {
                 "process {pid} outlived bellows"
             );
         }
+        if let Some(cgroup) = &self.cgroup {
+            ensure!(!cgroup.exists(), "bellows left {cgroup:?} behind");
+        }
         for entry in fs::read_dir(self.dir.path())? {
             let name = entry?.file_name();
             ensure!(name == REPORT, "bellows left {name:?} behind");
@@ -240,15 +261,16 @@ impl Run {
         let _ = self.status();
         for (title, lines) in [("console", &mut self.console), ("errors", &mut self.errors)] {
             lines.drain(Duration::ZERO);
-            println!("    --- {title}");
+            note!("--- {title}");
             for line in &lines.seen[lines.seen.len().saturating_sub(TAIL_LINES)..] {
-                println!("    {}", line.replace(char::is_control, " "));
+                note!("{}", line.replace(char::is_control, " "));
             }
         }
         let status = fs::read_to_string(self.dir.path().join(REPORT))
             .unwrap_or_else(|_| self.last_status.clone());
         let words: Vec<_> = status.split_whitespace().collect();
-        println!("    --- status\n    {}", words.join(" "));
+        note!("--- status");
+        note!("{}", words.join(" "));
     }
 }
 
@@ -256,6 +278,10 @@ impl Drop for Run {
     fn drop(&mut self) {
         if !self.passed {
             self.dump();
+        }
+        // Only an orderly end removes the VM's cgroup.
+        if self.signal(None, Signal::SIGTERM).is_ok() {
+            self.errors.drain(Duration::from_secs(2));
         }
         // The VMM and the pager die with their parent.
         let _ = self.child.kill();

@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -35,6 +35,8 @@ pub struct Status {
     pub vmm_pid: Option<u32>,
     pub pager_pid: Option<u32>,
     pub pager_restarts: u64,
+    pub cgroup: Option<PathBuf>,
+    pub cgroup_reason: Option<String>,
 }
 
 /// The JSON status of the only VM behind `socket`.

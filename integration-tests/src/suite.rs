@@ -1,19 +1,20 @@
-//! The settings of a test run, and the `main` that runs its tests one at a time.
+//! Turns each test into a trial for each VMM and each place that it runs in.
 
-use std::path::{PathBuf, absolute};
-use std::process::{Command, ExitCode};
-use std::sync::OnceLock;
-use std::time::Duration;
-use std::{env, fmt};
+use std::process::ExitCode;
+use std::time::Instant;
+use std::{env, fmt, thread};
 
-use anyhow::{Context, Result, anyhow};
-use libtest_mimic::{Arguments, Completion, Trial};
-use tempfile::TempDir;
+use anyhow::{Result, ensure};
+use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
-use crate::VmBuilder;
+use crate::{Host, LAB_KERNELS, Lab, Vmm, lab, note, notes};
 
 /// A test's name and body.
-pub type Test = (&'static str, fn(&Host) -> Result<()>);
+pub type Test = (&'static str, Body);
+type Body = fn(&Host) -> Result<()>;
+
+/// Each VM keeps about one core busy.
+const MAX_TESTS_AT_ONCE: usize = 2;
 
 /// The error of a test that cannot run on this machine. It is reported as ignored, with the reason.
 #[derive(Debug)]
@@ -27,85 +28,99 @@ impl fmt::Display for Skip {
 
 impl std::error::Error for Skip {}
 
-/// The binary and the VMM under test.
-pub struct Host {
-    binary: PathBuf,
-    scratch: PathBuf,
-    pub(crate) vmm: String,
-    pub(crate) timeout: Duration,
-    /// Why no guest can run here, if none can.
-    unfit: Option<String>,
+/// The trials of a test binary, which start in the order they were added.
+#[derive(Default)]
+#[must_use]
+pub struct Suite {
+    trials: Vec<Trial>,
 }
 
-impl Host {
-    fn detect() -> Result<Self> {
-        let setting = |name, default: &str| env::var(name).unwrap_or_else(|_| default.to_owned());
-        let binary = crate::bellows_binary()?;
-        let timeout = setting("BELLOWS_TEST_TIMEOUT", "240");
-        let seconds = timeout
-            .parse()
-            .with_context(|| format!("BELLOWS_TEST_TIMEOUT is {timeout:?}, not seconds"))?;
-        let doctor = Command::new(&binary)
-            .arg("doctor")
-            .output()
-            .with_context(|| format!("cannot run {binary:?}"))?;
-        // A missing VMM or scratch folder is a fault of the set-up, and fails the tests instead.
-        let unfit = String::from_utf8_lossy(&doctor.stdout)
-            .lines()
-            .find(|line| {
-                let has = |word| line.split_whitespace().take(2).any(|start| start == word);
-                has("FAIL") && ["kernel", "ptrace", "userfaultfd"].into_iter().any(has)
-            })
-            .map(str::to_owned);
-        Ok(Self {
-            binary,
-            scratch: absolute(setting("BELLOWS_TEST_DIR", "/var/tmp"))?,
-            vmm: setting("BELLOWS_TEST_VMM", "qemu"),
-            timeout: Duration::from_secs(seconds),
-            unfit,
-        })
-    }
-
-    pub(crate) fn bellows(&self) -> Command {
-        Command::new(&self.binary)
-    }
-
-    /// A VM that sees `memory` bytes and buys `dram` bytes.
-    pub fn vm(&self, memory: u64, dram: u64) -> VmBuilder<'_> {
-        VmBuilder::new(self, memory, dram)
-    }
-
-    /// A temporary folder on a disk.
-    pub fn scratch(&self) -> Result<TempDir> {
-        TempDir::with_prefix_in("bellows-test-", &self.scratch)
-            .with_context(|| format!("cannot make a folder in {:?}", self.scratch))
-    }
-}
-
-fn run_test(test: fn(&Host) -> Result<()>) -> Result<()> {
-    static HOST: OnceLock<Result<Host>> = OnceLock::new();
-    let host = HOST.get_or_init(Host::detect).as_ref();
-    let host = host.map_err(|error| anyhow!("{error:#}"))?;
-    if let Some(reason) = &host.unfit {
-        return Err(Skip(reason.clone()).into());
-    }
-    // Figures start below the test's name.
-    println!();
-    test(host)
-}
-
-/// Runs the tests that the command line selects, one at a time.
-pub fn main(tests: &[Test]) -> ExitCode {
-    let mut arguments = Arguments::from_args();
-    arguments.test_threads = Some(1);
-    let trials = tests.iter().map(|&(name, test)| {
-        Trial::ignorable_test(name, move || {
-            match run_test(test).map_err(anyhow::Error::downcast) {
-                Ok(()) => Ok(Completion::Completed),
-                Err(Ok(Skip(reason))) => Ok(Completion::ignored_with(reason)),
-                Err(Err(error)) => Err(format!("{error:#}").into()),
+impl Suite {
+    /// Adds tests that run on this machine, as `VMM::TEST`. Inside the lab it adds nothing.
+    pub fn direct(mut self, vmms: &[Vmm], tests: &[Test]) -> Self {
+        if lab::swap_device().is_none() {
+            for (name, vmm, body) in combinations(vmms, tests) {
+                self.add(name, move || body(&Host::new(vmm)?));
             }
-        })
-    });
-    libtest_mimic::run(&arguments, trials.collect()).exit_code()
+        }
+        self
+    }
+
+    /// Adds tests that each get a lab of their own, as `lab-KERNEL::VMM::TEST`. The lab runs this
+    /// same binary, where the test is `VMM::TEST`.
+    pub fn in_lab(mut self, vmms: &[Vmm], tests: &[Test]) -> Self {
+        for (name, vmm, body) in combinations(vmms, tests) {
+            if lab::swap_device().is_some() {
+                self.add(name, move || body(&Host::new(vmm)?));
+                continue;
+            }
+            for series in LAB_KERNELS {
+                let name = name.clone();
+                self.add(format!("lab-{series}::{name}"), move || {
+                    run_in_lab(&Host::new(vmm)?, series, &name)
+                });
+            }
+        }
+        self
+    }
+
+    fn add(&mut self, name: String, test: impl FnOnce() -> Result<()> + Send + 'static) {
+        let trial = Trial::ignorable_test(name.clone(), move || {
+            // A thread of its own takes the test's network namespace and processes with it.
+            let outcome = thread::spawn(move || run_trial(&name, test)).join();
+            outcome.map_err(|_| "the test panicked")?
+        });
+        self.trials.push(trial);
+    }
+
+    /// Runs the tests that the command line selects.
+    pub fn run(self) -> ExitCode {
+        let mut arguments = Arguments::from_args();
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        arguments
+            .test_threads
+            .get_or_insert(cores.min(MAX_TESTS_AT_ONCE));
+        libtest_mimic::run(&arguments, self.trials).exit_code()
+    }
+}
+
+fn combinations(vmms: &[Vmm], tests: &[Test]) -> impl Iterator<Item = (String, Vmm, Body)> {
+    vmms.iter().flat_map(move |&vmm| {
+        let name = move |test| format!("{}::{test}", vmm.name());
+        tests
+            .iter()
+            .map(move |&(test, body)| (name(test), vmm, body))
+    })
+}
+
+fn run_trial(name: &str, test: impl FnOnce() -> Result<()>) -> Result<Completion, Failed> {
+    let started = Instant::now();
+    let outcome = test();
+    let notes = notes::take();
+    if !notes.is_empty() {
+        print!("\n{name} ({:.0?})\n{notes}", started.elapsed());
+    }
+    match outcome.map_err(anyhow::Error::downcast) {
+        Ok(()) => Ok(Completion::Completed),
+        Err(Ok(Skip(reason))) => Ok(Completion::ignored_with(reason)),
+        Err(Err(error)) => Err(format!("{error:#}").into()),
+    }
+}
+
+fn run_in_lab(host: &Host, series: &str, name: &str) -> Result<()> {
+    let lab = Lab::new(series, host.binary())?.program("tests", env::current_exe()?);
+    let command = format!(
+        "BELLOWS_TEST_TIMEOUT={} tests --color never --exact {name}",
+        host.timeout().as_secs()
+    );
+    let mut passed = false;
+    let status = lab.run(&command, 2 * host.timeout(), |line| {
+        passed |= line.starts_with("test result: ok. 1 passed;");
+        if !line.is_empty() {
+            note!("| {line}");
+        }
+    })?;
+    // The lab has all that its tests need, so a skip there is a failure too.
+    ensure!(status == 0 && passed, "the test did not pass in the lab");
+    Ok(())
 }

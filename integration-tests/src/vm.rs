@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bellows_workload::{Event, Record};
 use nix::sys::signal::Signal;
 
-use crate::{Ending, Host, MIB, Run, Status, VmFiles, mib};
+use crate::{Ending, Host, MIB, Run, Status, VmFiles, mib, note};
 
 const READY: &str = "harness: ready";
 const EXIT: &str = "harness: exit ";
@@ -29,7 +29,7 @@ pub struct VmBuilder<'a> {
 
 impl<'a> VmBuilder<'a> {
     pub(crate) fn new(host: &'a Host, memory: u64, dram: u64) -> Self {
-        let mut command = host.bellows();
+        let mut command = Command::new(host.binary());
         command.arg("run");
         command.args(["--memory", &format!("{}M", memory / MIB)]);
         command.args(["--dram", &format!("{}M", dram / MIB)]);
@@ -60,6 +60,7 @@ impl<'a> VmBuilder<'a> {
 
     /// Returns once the guest takes commands.
     pub fn boot(mut self) -> Result<Vm> {
+        self.host.require_linux()?;
         self.command.args(["--cmdline", &self.cmdline]);
         let run = Run::with_socket(self.host, &mut self.command, self.dram)?;
         let mut vm = Vm { run };
@@ -138,8 +139,8 @@ impl Vm {
             };
             match record.event {
                 Event::Corrupt(_) => bail!("the guest read wrong data: {line}"),
-                Event::Done if record.processed_bytes > 0 => println!(
-                    "    {}: {} at {}/s",
+                Event::Done if record.processed_bytes > 0 => note!(
+                    "{}: {} at {}/s",
                     record.step,
                     mib(record.processed_bytes),
                     mib(record.bytes_per_second())
@@ -197,8 +198,8 @@ impl Vm {
             }
             thread::sleep(POLL);
         };
-        println!(
-            "    settled: used {} (kernel {} + staging {}), resident {}, {} compressed to {}, \
+        note!(
+            "settled: used {} (kernel {} + staging {}), resident {}, {} compressed to {}, \
              spilled {}, balloon {}",
             mib(status.used_bytes),
             mib(kernel.total()),

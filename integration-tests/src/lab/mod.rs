@@ -17,11 +17,17 @@ use root::Root;
 /// The kernel series that the lab runs.
 pub const LAB_KERNELS: [&str; 2] = ["6.1", "6.12"];
 /// Set inside the lab, to the block device that is ready for `swapon`.
-pub(crate) const SWAP_VARIABLE: &str = "BELLOWS_LAB_SWAP";
+const SWAP_VARIABLE: &str = "BELLOWS_LAB_SWAP";
 
 const READY: &str = "bellows-lab: ready";
 const EXIT: &str = "bellows-lab: exit ";
 const SWAP_BYTES: u64 = 1024 * MIB;
+
+/// The spare disk for `swapon`, if this process is inside the lab. Only there may a test change the
+/// host's settings.
+pub fn swap_device() -> Option<PathBuf> {
+    std::env::var_os(SWAP_VARIABLE).map(PathBuf::from)
+}
 
 /// A lab that has yet to boot.
 pub struct Lab {

@@ -2,6 +2,8 @@
 # Prepares the lab, runs /lab/command, and prints its exit status as the last line.
 set -e
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
+mkdir /dev/pts
+mount -t devpts devpts /dev/pts
 mkswap /dev/vdb >/dev/null
 test -c /dev/kvm
 test -c /dev/net/tun

@@ -3,7 +3,7 @@
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, bail, ensure};
-use bellows_integration_tests::{Ending, Host, PAGE, for_each_page};
+use bellows_integration_tests::{Ending, Host, PAGE, for_each_page, note};
 use bellows_workload::{Event, Record};
 
 use crate::{DRAM, MEMORY};
@@ -12,7 +12,7 @@ fn expect_one_error(ending: &Ending, cause: &str) -> Result<()> {
     let [line] = ending.errors.as_slice() else {
         bail!("expected one line of error, not {:?}", ending.errors);
     };
-    println!("    {line}");
+    note!("{line}");
     ensure!(line.contains(cause), "{line:?} does not mention {cause:?}");
     ensure!(ending.status.state == "failed");
     ensure!(

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs::File;
 
 use anyhow::{Context, Result, ensure};
-use bellows_integration_tests::{Host, MIB, PAGE, Skip, Vm, for_each_page, mib};
+use bellows_integration_tests::{Host, MIB, PAGE, Skip, Vm, for_each_page, mib, note, scratch};
 use bellows_workload::{Event, Header, Place};
 
 use crate::{DRAM, MEMORY};
@@ -41,7 +41,7 @@ pub fn compressible_data_is_compressed_no_more_than_needed(host: &Host) -> Resul
 }
 
 pub fn the_balloon_reclaims_incompressible_page_cache(host: &Host) -> Result<()> {
-    let dir = host.scratch()?;
+    let dir = scratch()?;
     let disk = dir.path().join("disk.img");
     File::create(&disk)?.set_len(2 * DRAM)?;
     let mut vm = host.vm(MEMORY, DRAM).flag("--disk", &disk).boot()?;
@@ -51,8 +51,8 @@ pub fn the_balloon_reclaims_incompressible_page_cache(host: &Host) -> Result<()>
         status.spilled_bytes == 0
     })?;
     let status = vm.settle()?;
-    println!(
-        "    {} compressed-memory faults; spill peaked at {}",
+    note!(
+        "{} compressed-memory faults; spill peaked at {}",
         status.compressed_memory_faults,
         mib(status.peak_spilled_bytes)
     );
@@ -117,8 +117,8 @@ pub fn a_hot_set_that_is_only_read_survives_a_scan(host: &Host) -> Result<()> {
     vm.await_intact()?;
     let promoted = (vm.settle()?.promoted_pages - before) * PAGE;
     let mean = samples.iter().sum::<f64>() / samples.len() as f64;
-    println!(
-        "    hot set resident: mean {:.1}%, least {:.1}% in {} looks; {} promoted to scan {}",
+    note!(
+        "hot set resident: mean {:.1}%, least {:.1}% in {} looks; {} promoted to scan {}",
         mean * 100.0,
         samples.iter().copied().fold(1.0, f64::min) * 100.0,
         samples.len(),
@@ -151,7 +151,7 @@ fn resident_pages(ram: &File) -> Result<HashSet<u64>> {
 pub fn redis_keeps_its_digest_after_postgres_displaces_it(host: &Host) -> Result<()> {
     const REDIS: u64 = 64 * MIB;
     let image = bellows_images::database_image()?;
-    let dir = host.scratch()?;
+    let dir = scratch()?;
     let disk = dir.path().join("root.img");
     image.copy_disk_to(&disk)?;
     let mut vm = host
@@ -174,8 +174,8 @@ pub fn redis_keeps_its_digest_after_postgres_displaces_it(host: &Host) -> Result
     let before = vm.status()?;
     ensure!(answer(&mut vm, "redis-digest")? == digest);
     let promoted = (vm.status()?.promoted_pages - before.promoted_pages) * PAGE;
-    println!(
-        "    {} compressed to {}; digest {digest} brought back {} for Redis's {}",
+    note!(
+        "{} compressed to {}; digest {digest} brought back {} for Redis's {}",
         mib(before.compressed_original_bytes),
         mib(before.compressed_bytes),
         mib(promoted),

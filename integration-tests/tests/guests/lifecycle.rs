@@ -30,7 +30,7 @@ pub fn ctrl_c_leaves_nothing_behind(host: &Host) -> Result<()> {
 }
 
 pub fn the_demo_succeeds(host: &Host) -> Result<()> {
-    let ending = Run::demo(host, DRAM)?.finish(0)?;
+    let ending = Run::demo(host, "linux", DRAM)?.finish(0)?;
     let report: serde_json::Value = serde_json::from_str(&ending.report)?;
     ensure!(
         report["data_intact"] == true && report["limit_held"] == true,

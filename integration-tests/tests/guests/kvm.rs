@@ -1,0 +1,114 @@
+//! Stock Linux on KVM, through its whole life in one run.
+
+use std::fs::File;
+
+use anyhow::{Result, bail, ensure};
+use bellows_integration_tests::{Cgroup, Host, MIB, Skip, Vm, mib, note, scratch, swap_device};
+
+use crate::swap::Swap;
+use crate::{disk, tap};
+
+const MEMORY: u64 = 512 * MIB;
+const DRAM: u64 = 128 * MIB;
+const DISK: u64 = 160 * MIB;
+const GRACE: u64 = 10 * MIB;
+/// The heaps, stacks and page tables of the VMM and the pager, and KVM's own tables.
+const PROCESSES: u64 = 16 * MIB;
+/// The kernel gathers a cgroup's counters in batches.
+const BATCHING: u64 = 2 * MIB;
+
+pub fn linux_lives_within_its_cgroup(host: &Host) -> Result<()> {
+    let swap = swap_device().map(|path| Swap::turn_on(&path)).transpose()?;
+    tap::create()?;
+    let dir = scratch()?;
+    let image = dir.path().join("disk.img");
+    File::create(&image)?.set_len(DISK)?;
+    let mut vm = host
+        .vm(MEMORY, DRAM)
+        .flag("--cpus", "2")
+        .flag("--disk", &image)
+        .flag("--net", tap::NET)
+        .boot()?;
+    ensure!(vm.shell("nproc")? == "2");
+    tap::connect(&mut vm)?;
+    let booted = vm.status()?;
+    let cgroup = booted.cgroup.as_deref().map(Cgroup::new);
+    let no_cgroup = format!("no cgroup: {}", booted.cgroup_reason.unwrap_or_default());
+    if swap.is_some() {
+        ensure!(cgroup.is_some(), no_cgroup);
+        ensure!(booted.tracking == "reads_and_writes");
+    }
+
+    let size = 2 * DRAM / MIB;
+    vm.start_workload(&format!("--threads 2 fill:size={size}M wait verify"))?;
+    let status = vm.settle()?;
+    ensure!(status.compressed_original_bytes > DRAM);
+    ensure!(status.used_bytes <= DRAM && status.spilled_bytes == 0);
+    if let Some(cgroup) = &cgroup {
+        confirm_limit(&mut vm, cgroup)?;
+        if swap.is_some() {
+            cgroup.reclaim_all()?;
+            confirm_limit(&mut vm, cgroup)?;
+        }
+    }
+    tap::ping_guest(10)?;
+    vm.finish_workload()?;
+
+    let file = |size| format!("path=/dev/vda,size={}M,data=random", size / MIB);
+    vm.start_workload(&format!("--seed 7 write-file:{} wait", file(DISK)))?;
+    vm.await_status("the balloon", |status| status.balloon_bytes > DISK - DRAM)?;
+    ensure!(vm.settle()?.compressed_memory_faults > status.compressed_memory_faults);
+    if let Some(cgroup) = &cgroup {
+        confirm_limit(&mut vm, cgroup)?;
+    }
+    vm.finish_workload()?;
+    disk::expect_written(&image, 7, DISK)?;
+
+    // With its page cache gone, the guest must read the device.
+    vm.reboot()?;
+    vm.send(&format!(
+        "bellows-workload --seed 7 verify-file:{}",
+        file(DISK / 4)
+    ))?;
+    vm.await_intact()?;
+    let last = vm.status()?;
+    ensure!((&last.cgroup, &last.tracking) == (&booted.cgroup, &booted.tracking));
+    ensure!(vm.power_off()?.status.reboots == 1);
+    if let Some(swap) = swap {
+        swap.expect_unused()?;
+    }
+    if cgroup.is_none() {
+        bail!(Skip(format!("all else passed, but there is {no_cgroup}")));
+    }
+    Ok(())
+}
+
+fn confirm_limit(vm: &mut Vm, cgroup: &Cgroup) -> Result<()> {
+    let status = vm.settle()?;
+    let members = cgroup.read("cgroup.procs")?;
+    for pid in [status.vmm_pid, status.pager_pid] {
+        ensure!(
+            members.lines().any(|member| member.parse().ok() == pid),
+            "process {pid:?} is not among {members:?}"
+        );
+    }
+    ensure!(cgroup.read("memory.swap.max")? == "0");
+    let charge = cgroup.charge()?;
+    let held = charge.current.saturating_sub(charge.page_cache);
+    note!(
+        "memory.current {}: shmem {}, page cache {}, processes {}",
+        mib(charge.current),
+        mib(charge.shmem),
+        mib(charge.page_cache),
+        mib(held.saturating_sub(charge.shmem))
+    );
+    let files = vm.files()?.read()?.total();
+    ensure!(
+        charge.shmem.abs_diff(files) <= BATCHING,
+        "the VM's files hold {files} bytes, but its cgroup has {charge:?}"
+    );
+    ensure!(charge.shmem <= DRAM + GRACE, "{charge:?}");
+    ensure!(held <= charge.shmem + PROCESSES, "{charge:?}");
+    ensure!(charge.swap == 0, "{charge:?}");
+    Ok(())
+}
