@@ -8,25 +8,35 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 fn main() {
-    static_program("workload");
-}
-
-/// Builds `guest-tools/<folder>`, a library and a binary without dependencies, into
-/// `$OUT_DIR/bellows-<folder>`.
-fn static_program(folder: &str) {
-    let source = Path::new("..").join(folder).join("src");
-    println!("cargo::rerun-if-changed={}", source.display());
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("Cargo sets OUT_DIR"));
-    let (library, program) = (format!("bellows_{folder}"), format!("bellows-{folder}"));
-    let rlib = out.join(format!("lib{library}.rlib"));
+    let (workload, bare) = (Path::new("../workload/src"), Path::new("../bare/src"));
+    for source in [workload, bare] {
+        println!("cargo::rerun-if-changed={}", source.display());
+    }
 
-    run(rustc(&source.join("lib.rs"), &rlib).args(["--crate-type=rlib", "--crate-name", &library]));
-    run(rustc(
-        &source.join("bin").join(&program).join("main.rs"),
-        &out.join(&program),
-    )
-    .args(["-Clto=fat", "-Cstrip=symbols", "-Crelocation-model=static"])
-    .arg(format!("--extern={library}={}", rlib.display())));
+    let rlib = out.join("libbellows_workload.rlib");
+    run(rustc(&workload.join("lib.rs"), &rlib)
+        .args(["--crate-type=rlib", "--crate-name=bellows_workload"]));
+    let program = |source: &Path, name: &str| {
+        let mut command = rustc(source, &out.join(name));
+        command
+            .args(["-Clto=fat", "-Cstrip=symbols", "-Crelocation-model=static"])
+            .arg(format!("--extern=bellows_workload={}", rlib.display()));
+        command
+    };
+    run(&mut program(
+        &workload.join("bin/bellows-workload/main.rs"),
+        "bellows-workload",
+    ));
+    run(program(&bare.join("lib.rs"), "bellows-bare")
+        .args([
+            "--cfg=bootable",
+            "-Clink-args=-nostdlib -Wl,--build-id=none,-z,norelro",
+        ])
+        .arg(format!(
+            "-Clink-arg=-T{}",
+            bare.join("boot/layout.ld").display()
+        )));
 }
 
 fn rustc(source: &Path, output: &Path) -> Command {

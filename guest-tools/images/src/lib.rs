@@ -12,9 +12,12 @@ mod initramfs;
 mod kernel;
 mod scratch;
 
+use std::fs;
 use std::path::PathBuf;
 
 use anyhow::Result;
+
+use crate::cache::Cache;
 
 pub use database::{DatabaseImage, database_image};
 pub use initramfs::Initramfs;
@@ -40,4 +43,13 @@ pub struct Image {
 /// Debian's cloud kernel with busybox and the workload, built on first use.
 pub fn default_image() -> Result<Image> {
     Initramfs::new(&Kernel::from_package(DEFAULT_KERNEL_PACKAGE)?).build()
+}
+
+/// The bare-metal guest, an ELF kernel with a PVH entry. It needs no initrd, apt or network.
+pub fn bare_image() -> Result<PathBuf> {
+    const KERNEL: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bellows-bare"));
+    let name = format!("{}.elf", cache::key(KERNEL));
+    Cache::locate()?.entry("bare", &name, "the bare guest", |_, draft| {
+        Ok(fs::write(draft, KERNEL)?)
+    })
 }

@@ -31,14 +31,18 @@ macro_rules! worded_enum {
 }
 
 mod page;
+mod plan;
 mod record;
 mod rng;
 mod span;
 mod step;
+mod task;
 mod walk;
 
 pub use page::{Corruption, Data, Header, PAGE_BYTES, Page, Place};
-pub use record::{Event, PREFIX, Record};
+pub use plan::{Plan, PlanError};
+pub use record::{Event, Latency, PREFIX, Record};
 pub use span::{PageState, Span};
 pub use step::{FileSpec, Length, Step, StepError, StepKind};
-pub use walk::{Access, Pattern, Walk};
+pub use task::Task;
+pub use walk::{Access, Pattern, Read, Walk};

@@ -126,19 +126,38 @@ impl Header {
         let rows = page.as_chunks::<ROW_WORDS>().0;
         self.generate(|index, row| {
             for (column, (slot, word)) in rows[index].iter().zip(row).enumerate() {
-                // SAFETY: `slot` is a live reference. The read is volatile because the point is to
-                // see what memory holds now, not what the compiler knows was stored.
-                let wrong = u64::from_le(unsafe { core::ptr::read_volatile(slot) }) ^ word;
-                if wrong != 0 {
-                    let start = (index * ROW_WORDS + column) as u64 * 8;
-                    return Err(Corruption {
-                        page: self.page,
-                        offset: start + u64::from(wrong.trailing_zeros() / 8),
-                    });
-                }
+                self.compare(slot, word, index * ROW_WORDS + column)?;
             }
             Ok(())
         })
+    }
+
+    /// Checks the word after the header, which depends on every field of it.
+    pub(crate) fn check_word(&self, page: &Page) -> Result<(), Corruption> {
+        let header = self.words();
+        self.compare(
+            &page[header.len()],
+            Rng::keyed(&header).next(),
+            header.len(),
+        )
+    }
+
+    #[inline(always)]
+    fn compare(&self, slot: &u64, word: u64, position: usize) -> Result<(), Corruption> {
+        // SAFETY: `slot` is a live reference. The read is volatile because the point is to see what
+        // memory holds now, not what the compiler knows was stored.
+        match u64::from_le(unsafe { core::ptr::read_volatile(slot) }) ^ word {
+            0 => Ok(()),
+            wrong => Err(Corruption {
+                page: self.page,
+                offset: position as u64 * 8 + u64::from(wrong.trailing_zeros() / 8),
+            }),
+        }
+    }
+
+    fn words(&self) -> [u64; 4] {
+        let state = (self.data as u64) << 32 | u64::from(self.version);
+        [self.place.magic(), self.seed, self.page, state]
     }
 
     fn is_random(&self) -> bool {
@@ -155,8 +174,7 @@ impl Header {
         &self,
         mut visit: impl FnMut(usize, Row) -> Result<(), Corruption>,
     ) -> Result<(), Corruption> {
-        let state = (self.data as u64) << 32 | u64::from(self.version);
-        let header = [self.place.magic(), self.seed, self.page, state];
+        let header = self.words();
         let mut rng = Rng::keyed(&header);
         let first = core::array::from_fn(|i| header.get(i).copied().unwrap_or_else(|| rng.next()));
         visit(0, first)?;

@@ -109,3 +109,40 @@ impl fmt::Display for Record {
         )
     }
 }
+
+/// How long the accesses of a `run` with `latency=on` took. It displays without a line ending.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Latency {
+    /// The step's position, from 0.
+    pub index: u64,
+    /// How many accesses were timed.
+    pub accesses: u64,
+    /// Half of them took at most this long.
+    pub median_ns: u64,
+    /// 99 in 100 took at most this long.
+    pub p99_ns: u64,
+}
+
+impl Latency {
+    /// Finds the record in a console line.
+    pub fn parse(line: &str) -> Option<Self> {
+        let fields = line.rsplit_once(PREFIX)?.1.strip_prefix("latency ")?;
+        let words = &mut fields.split_ascii_whitespace();
+        Some(Self {
+            index: number(words, "index=")?,
+            median_ns: number(words, "median_ns=")?,
+            p99_ns: number(words, "p99_ns=")?,
+            accesses: number(words, "accesses=")?,
+        })
+    }
+}
+
+impl fmt::Display for Latency {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{PREFIX}latency index={} median_ns={} p99_ns={} accesses={}",
+            self.index, self.median_ns, self.p99_ns, self.accesses
+        )
+    }
+}

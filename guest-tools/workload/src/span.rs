@@ -45,6 +45,10 @@ impl<'a> Span<'a> {
         self.pages.len()
     }
 
+    pub(crate) fn seed(&self) -> u64 {
+        self.seed
+    }
+
     /// Splits off the first `count` pages. All pages keep their numbers.
     pub fn take_front(&mut self, count: usize) -> Self {
         let (pages, other_pages) = core::mem::take(&mut self.pages).split_at_mut(count);
@@ -76,6 +80,10 @@ impl<'a> Span<'a> {
     /// Checks a page.
     pub fn check(&self, index: usize) -> Result<(), Corruption> {
         self.header(index).check(&self.pages[index])
+    }
+
+    pub(crate) fn check_word(&self, index: usize) -> Result<(), Corruption> {
+        self.header(index).check_word(&self.pages[index])
     }
 
     /// Checks a page, then writes its next version, as `data` if that is given.

@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use crate::{Access, Data, PAGE_BYTES, Pattern};
+use crate::{Access, Data, PAGE_BYTES, Pattern, Read};
 
 worded_enum! {
     /// The name of a step.
@@ -21,6 +21,8 @@ worded_enum! {
         Wait = "wait",
         /// [`Step::Sleep`].
         Sleep = "sleep",
+        /// [`Step::Reboot`].
+        Reboot = "reboot",
         /// [`Step::WriteFile`].
         WriteFile = "write-file",
         /// [`Step::VerifyFile`].
@@ -67,6 +69,8 @@ pub enum Step<'a> {
     Wait,
     /// Sleep for this many seconds.
     Sleep(u32),
+    /// Reset the machine.
+    Reboot,
     /// Write a file.
     WriteFile(FileSpec<'a>),
     /// Check a file.
@@ -107,6 +111,7 @@ impl<'a> Step<'a> {
             Some(StepKind::Free) => Self::Free,
             Some(StepKind::Wait) => Self::Wait,
             Some(StepKind::Sleep) => Self::Sleep(keys.require("seconds", |v| v.parse().ok())?),
+            Some(StepKind::Reboot) => Self::Reboot,
             Some(StepKind::WriteFile) => Self::WriteFile(keys.file()?),
             Some(StepKind::VerifyFile) => Self::VerifyFile(keys.file()?, keys.length()?),
             Some(StepKind::All) | None => return Err(error("unknown step", name)),
@@ -127,6 +132,7 @@ impl<'a> Step<'a> {
             Self::Free => StepKind::Free,
             Self::Wait => StepKind::Wait,
             Self::Sleep(_) => StepKind::Sleep,
+            Self::Reboot => StepKind::Reboot,
             Self::WriteFile(_) => StepKind::WriteFile,
             Self::VerifyFile(..) => StepKind::VerifyFile,
         }
@@ -205,8 +211,14 @@ impl<'a> Keys<'a> {
             hot_pages,
             outside,
             write_percent,
+            read: self.take("read", Read::from_word)?.unwrap_or(Read::Page),
+            timed: self.take("latency", switch)?.unwrap_or(false),
         })
     }
+}
+
+fn switch(text: &str) -> Option<bool> {
+    matches!(text, "on" | "off").then_some(text == "on")
 }
 
 fn positive(text: &str) -> Option<u32> {

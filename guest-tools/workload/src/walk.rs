@@ -17,6 +17,16 @@ worded_enum! {
     }
 }
 
+worded_enum! {
+    /// How much of a page an access that does not write checks.
+    Read {
+        /// Every byte.
+        Page = "page",
+        /// One word, so that nearly all the cost is that of reaching the page.
+        Word = "word",
+    }
+}
+
 /// An access pattern and its parameters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pattern {
@@ -28,6 +38,10 @@ pub struct Pattern {
     pub outside: usize,
     /// The share of accesses that also write.
     pub write_percent: usize,
+    /// How much of a page is checked.
+    pub read: Read,
+    /// Whether each access is timed.
+    pub timed: bool,
 }
 
 /// One thread's endless walk over its share of the pages.
@@ -84,6 +98,8 @@ impl<'a> Walk<'a> {
         let read_only = in_hot_set && self.pattern.access == Access::Scan;
         if !read_only && self.rng.below(100) < self.pattern.write_percent {
             span.rewrite(index, None)
+        } else if self.pattern.read == Read::Word {
+            span.check_word(index)
         } else {
             span.check(index)
         }

@@ -3,18 +3,17 @@
 mod file;
 mod memory;
 mod meter;
-mod plan;
 mod runner;
 
 use std::process::ExitCode;
 
-use bellows_workload::{Corruption, PREFIX};
+use bellows_workload::{Corruption, PREFIX, Plan};
 
 const USAGE: &str = "\
 usage: bellows-workload [--seed N] [--threads N] STEP...
 
   fill:size=SIZE[,data=DATA]     verify     rewrite:data=DATA     free
-  run[:access=ACCESS,hot=SIZE,outside=N,writes=PERCENT,passes=N|seconds=N]
+  run[:access=ACCESS,hot=SIZE,outside=N,writes=PERCENT,read=page|word,passes=N|seconds=N]
   write-file:path=PATH,size=SIZE[,data=DATA]
   verify-file:path=PATH,size=SIZE[,data=DATA,passes=N|seconds=N]
   wait     sleep:seconds=N
@@ -53,7 +52,9 @@ fn run() -> Result<(), Failure> {
         println!("{USAGE}");
         return Ok(());
     }
-    runner::run(&plan::Plan::parse(&args)?)
+    let plan = Plan::parse(args.iter().map(String::as_str), runner::refusal)
+        .map_err(|e| format!("{e}; see --help"))?;
+    runner::run(&plan)
 }
 
 fn main() -> ExitCode {

@@ -59,13 +59,10 @@ impl Memory {
         (self.states.len() * PAGE_BYTES) as u64
     }
 
-    /// Holds `pages` more pages, and returns them for filling.
-    pub fn grow(&mut self, seed: u64, pages: usize, data: Data) -> Span<'_> {
-        let before = self.states.len();
-        self.states.resize(before + pages, PageState::new(data));
-        let mut span = self.span(seed);
-        span.take_front(before);
-        span
+    /// Holds `pages` more pages, which are yet to be filled.
+    pub fn grow(&mut self, pages: usize, data: Data) {
+        self.states
+            .resize(self.states.len() + pages, PageState::new(data));
     }
 
     /// All pages that are held.

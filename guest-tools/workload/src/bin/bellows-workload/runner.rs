@@ -4,24 +4,33 @@ use std::fs::File;
 use std::time::Duration;
 use std::{io, thread};
 
-use bellows_workload::{Corruption, Event, Length, Pattern, Span, Step, StepKind, Walk};
+use bellows_workload::{Event, Plan, Step, StepKind, Task};
 
 use crate::memory::Memory;
 use crate::meter::Meter;
-use crate::plan::Plan;
 use crate::{Failure, file};
 
-pub fn run(plan: &Plan<'_>) -> Result<(), Failure> {
+const BARE_ONLY: &str = "only the bare guest can do this";
+
+/// Why a step cannot run on Linux.
+pub fn refusal(step: Step<'_>) -> Option<&'static str> {
+    match step {
+        Step::Reboot => Some(BARE_ONLY),
+        Step::Run(pattern, _) if pattern.timed => Some("only the bare guest measures latency"),
+        _ => None,
+    }
+}
+
+pub fn run<'a>(plan: &Plan<impl Iterator<Item = &'a str> + Clone>) -> Result<(), Failure> {
     let mut runner = Runner {
         plan,
         memory: Memory::reserve(plan.peak_pages)?,
         files: Vec::new(),
-        walks: 0,
     };
-    let total = Meter::start(StepKind::All, plan.steps.len(), 0);
-    for (index, &step) in plan.steps.iter().enumerate() {
+    let total = Meter::start(StepKind::All, plan.steps().count(), 0);
+    for (index, step) in plan.steps().enumerate() {
         let meter = Meter::start(step.kind(), index, runner.memory.held_bytes());
-        let result = runner.step(step, &meter);
+        let result = runner.step(step, index, &meter);
         match result {
             Ok(()) => meter.print(Event::Done, runner.memory.held_bytes()),
             Err(Failure::Corrupt(at)) => {
@@ -36,39 +45,23 @@ pub fn run(plan: &Plan<'_>) -> Result<(), Failure> {
     Ok(())
 }
 
-struct Runner<'a> {
-    plan: &'a Plan<'a>,
+struct Runner<'a, Words> {
+    plan: &'a Plan<Words>,
     memory: Memory,
     /// Kept open, because Linux drops a block device's page cache at its last close.
     files: Vec<File>,
-    /// Walks started so far, so that each takes its own path.
-    walks: u64,
 }
 
-impl Runner<'_> {
-    fn step(&mut self, step: Step<'_>, meter: &Meter) -> Result<(), Failure> {
-        let Plan { seed, threads, .. } = *self.plan;
+impl<Words> Runner<'_, Words> {
+    fn step(&mut self, step: Step<'_>, index: usize, meter: &Meter) -> Result<(), Failure> {
+        let seed = self.plan.seed;
         match step {
             Step::Fill(pages, data) => {
-                each_page(
-                    self.memory.grow(seed, pages, data),
-                    threads,
-                    meter,
-                    |span, index| {
-                        span.fill(index);
-                        Ok(())
-                    },
-                )?;
+                self.memory.grow(pages, data);
+                self.visit(step, index, meter)?;
             }
-            Step::Verify => each_page(self.memory.span(seed), threads, meter, |span, index| {
-                span.check(index)
-            })?,
-            Step::Rewrite(data) => {
-                each_page(self.memory.span(seed), threads, meter, |span, index| {
-                    span.rewrite(index, Some(data))
-                })?;
-            }
-            Step::Run(pattern, length) => self.walk(pattern, length, meter)?,
+            Step::Verify | Step::Rewrite(_) | Step::Run(..) => self.visit(step, index, meter)?,
+            Step::Reboot => return Err(BARE_ONLY.to_owned().into()),
             Step::Free => {
                 // Unmap first: both reservations together might be more than the kernel grants.
                 self.memory = Memory::reserve(0)?;
@@ -94,32 +87,15 @@ impl Runner<'_> {
         Ok(())
     }
 
-    fn walk(&mut self, pattern: Pattern, length: Length, meter: &Meter) -> Result<(), Failure> {
-        let Plan { seed, threads, .. } = *self.plan;
-        let mut rest = self.memory.span(seed);
-        let hot = rest.take_front(pattern.hot_pages);
-        let walks = hot
-            .shares(threads)
-            .zip(rest.shares(threads))
-            .map(|(hot, rest)| {
-                self.walks += 1;
-                Walk::new(pattern, seed ^ (self.walks << 32), hot, rest)
-            });
-        meter.in_threads(walks, |mut walk| {
-            meter.repeat(length, walk.accesses_per_pass(), |_| Ok(walk.access()?))
-        })
+    fn visit(&mut self, step: Step<'_>, index: usize, meter: &Meter) -> Result<(), Failure> {
+        let held = self.memory.span(self.plan.seed);
+        meter.in_threads(
+            Task::divide(step, index, held, self.plan.threads),
+            |mut task| {
+                meter.repeat(task.length(), task.visits_per_pass(), |count| {
+                    Ok(task.visit(count)?)
+                })
+            },
+        )
     }
-}
-
-fn each_page(
-    span: Span<'_>,
-    threads: usize,
-    meter: &Meter,
-    visit: impl Fn(&mut Span<'_>, usize) -> Result<(), Corruption> + Sync,
-) -> Result<(), Failure> {
-    meter.in_threads(span.shares(threads), |mut share| {
-        meter.repeat(Length::Passes(1), share.pages() as u64, |index| {
-            Ok(visit(&mut share, index as usize)?)
-        })
-    })
 }

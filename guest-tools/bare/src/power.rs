@@ -1,0 +1,38 @@
+//! Power-off and reset, at the ports that each VMM's ACPI tables would name.
+
+use crate::port::Port;
+use crate::virtio::pci::Function;
+
+const Q35_HOST_BRIDGE: (u16, u16) = (0x8086, 0x29c0);
+const Q35_POWER_CONTROL: Port = Port(0x604);
+const Q35_RESET_CONTROL: Port = Port(0xcf9);
+/// The built-in VMM's and Cloud Hypervisor's register for both.
+const SLEEP_CONTROL: Port = Port(0x600);
+
+pub fn off() -> ! {
+    if is_q35() {
+        Q35_POWER_CONTROL.write16(0x2000);
+    } else {
+        SLEEP_CONTROL.write8(0x34);
+    }
+    await_the_end()
+}
+
+pub fn reset() -> ! {
+    if is_q35() {
+        Q35_RESET_CONTROL.write8(0x06);
+    } else {
+        SLEEP_CONTROL.write8(0x01);
+    }
+    await_the_end()
+}
+
+fn is_q35() -> bool {
+    Function::HOST_BRIDGE.identity() == Q35_HOST_BRIDGE
+}
+
+fn await_the_end() -> ! {
+    loop {
+        core::hint::spin_loop();
+    }
+}
