@@ -1,0 +1,157 @@
+//! The block device.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Seek, SeekFrom};
+use std::sync::Arc;
+
+use virtio_bindings::virtio_blk::*;
+use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+use vm_memory::GuestMemoryMmap;
+
+use crate::buffer::Buffer;
+use crate::device::{Backend, Features, Profile, Wait};
+use crate::queue::{MAX_SIZE, Queue};
+use crate::signals::Signals;
+use crate::warn::warn;
+
+const SECTOR_BYTES: u64 = 512;
+const SERIAL_BYTES: usize = VIRTIO_BLK_ID_BYTES as usize;
+
+/// A disk backed by a raw image or a host block device.
+pub struct Block {
+    file: File,
+    sectors: u64,
+    read_only: bool,
+    serial: [u8; SERIAL_BYTES],
+    /// A driver that cannot flush counts on every write being durable.
+    write_through: bool,
+}
+
+impl Block {
+    /// Creates a disk of the whole sectors in `file`, with a `serial` of at most 20 bytes.
+    ///
+    /// `file` must not be open with `O_DIRECT`, which pins guest pages behind the pager's back.
+    pub fn new(mut file: File, read_only: bool, serial: &str) -> io::Result<Self> {
+        let mut padded = [0; SERIAL_BYTES];
+        let Some(prefix) = padded.get_mut(..serial.len()) else {
+            let message = format!("disk serial {serial:?} is longer than {SERIAL_BYTES} bytes");
+            return Err(io::Error::new(ErrorKind::InvalidInput, message));
+        };
+        prefix.copy_from_slice(serial.as_bytes());
+        let sectors = file.seek(SeekFrom::End(0))? / SECTOR_BYTES;
+        Ok(Self {
+            file,
+            sectors,
+            read_only,
+            serial: padded,
+            write_through: true,
+        })
+    }
+
+    /// Carries out a request, and returns how many bytes it gave the guest.
+    fn execute(
+        &self,
+        memory: &GuestMemoryMmap,
+        mut input: Buffer,
+        mut output: Buffer,
+    ) -> io::Result<usize> {
+        let mut header = [0; 16];
+        input.get(memory, &mut header)?;
+        let header = u128::from_le_bytes(header);
+        let (kind, sector) = (header as u32, (header >> 64) as u64);
+        match kind {
+            VIRTIO_BLK_T_IN if input.is_empty() => self.transfer(sector, output, |rest, at| {
+                rest.read_from(memory, &self.file, Some(at))
+            }),
+            VIRTIO_BLK_T_OUT if self.read_only => Err(ErrorKind::ReadOnlyFilesystem.into()),
+            VIRTIO_BLK_T_OUT if output.is_empty() => {
+                self.transfer(sector, input, |rest, at| {
+                    rest.write_to(memory, &self.file, Some(at))
+                })?;
+                if self.write_through {
+                    self.file.sync_data()?;
+                }
+                Ok(0)
+            }
+            VIRTIO_BLK_T_IN | VIRTIO_BLK_T_OUT => {
+                Err(io::Error::other("a buffer faces the wrong way"))
+            }
+            VIRTIO_BLK_T_FLUSH if self.read_only => Ok(0),
+            VIRTIO_BLK_T_FLUSH => self.file.sync_data().map(|()| 0),
+            VIRTIO_BLK_T_GET_ID => output.put(memory, &self.serial).map(|()| SERIAL_BYTES),
+            _ => Err(io::Error::new(
+                ErrorKind::Unsupported,
+                format!("unknown request type {kind}"),
+            )),
+        }
+    }
+
+    fn transfer(
+        &self,
+        sector: u64,
+        mut data: Buffer,
+        step: impl Fn(&Buffer, i64) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        let len = data.len();
+        let end = sector.saturating_add(len as u64 / SECTOR_BYTES);
+        if end > self.sectors || !(len as u64).is_multiple_of(SECTOR_BYTES) {
+            let message =
+                format!("{len} bytes at sector {sector} are not whole sectors of the disk");
+            return Err(io::Error::other(message));
+        }
+        while !data.is_empty() {
+            let offset = end * SECTOR_BYTES - data.len() as u64;
+            match step(&data, offset.try_into().map_err(io::Error::other)?)? {
+                0 => return Err(ErrorKind::UnexpectedEof.into()),
+                done => data.take(done),
+            };
+        }
+        Ok(len)
+    }
+}
+
+impl Backend for Block {
+    fn attach(&mut self, _: &GuestMemoryMmap, _: &Arc<Signals>) -> Profile {
+        let mut features = vec![VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_FLUSH];
+        features.extend(self.read_only.then_some(VIRTIO_BLK_F_RO));
+        // The header and the status take a descriptor each.
+        let max_segments = u32::from(MAX_SIZE) - 2;
+        let config = [
+            &self.sectors.to_le_bytes()[..],
+            &[0; 4],
+            &max_segments.to_le_bytes(),
+        ];
+        Profile {
+            name: "block",
+            id: VIRTIO_ID_BLOCK,
+            features: Features::of(&features),
+            queues: 1,
+            config: Box::new(config.concat()),
+        }
+    }
+
+    fn activate(&mut self, features: Features) {
+        self.write_through = !features.has(VIRTIO_BLK_F_FLUSH);
+    }
+
+    fn serve(&mut self, queues: &mut [Queue], memory: &GuestMemoryMmap) -> io::Result<Wait> {
+        while let Some(request) = queues[0].pop()? {
+            let mut status = request.writable;
+            let output = status.take(status.len().saturating_sub(1));
+            // Completed without a status, a request could be mistaken for a success.
+            if status.is_empty() {
+                return Err(io::Error::other("a request has no status byte"));
+            }
+            status.check(memory)?;
+            let result = self.execute(memory, request.readable, output);
+            let (code, written) = match result.inspect_err(|error| warn("block", error)) {
+                Ok(written) => (VIRTIO_BLK_S_OK, written),
+                Err(error) if error.kind() == ErrorKind::Unsupported => (VIRTIO_BLK_S_UNSUPP, 0),
+                Err(_) => (VIRTIO_BLK_S_IOERR, 0),
+            };
+            status.put(memory, &[code as u8])?;
+            queues[0].complete(request.head, written + 1)?;
+        }
+        Ok(Wait::NOTHING)
+    }
+}

@@ -1,0 +1,98 @@
+//! Giving guest pages back to the host.
+
+use std::io;
+use std::ops::Range;
+
+use nix::errno::Errno;
+use nix::fcntl::{FallocateFlags, fallocate};
+use vm_memory::{
+    GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap, MemoryRegionAddress,
+};
+
+use crate::warn::warn;
+
+/// The balloon's page size, which is also the host's.
+pub(crate) const PAGE_BYTES: u64 = 4096;
+
+/// Discards ranges of guest page numbers, each run in one go. Pages that are not RAM are skipped.
+pub(crate) fn discard(memory: &GuestMemoryMmap, pages: Vec<Range<u64>>) -> io::Result<()> {
+    for run in coalesce(pages) {
+        let mut skipped = run.end - run.start;
+        for region in memory.iter() {
+            let base = region.start_addr().0 / PAGE_BYTES;
+            let (start, end) = (
+                run.start.max(base),
+                run.end.min(base + region.len() / PAGE_BYTES),
+            );
+            if start < end {
+                discard_bytes(
+                    region,
+                    (start - base) * PAGE_BYTES,
+                    (end - start) * PAGE_BYTES,
+                )?;
+                skipped -= end - start;
+            }
+        }
+        if skipped > 0 {
+            warn(
+                "balloon: pages are not all in guest RAM",
+                format_args!("{:#x}..{:#x}", run.start, run.end),
+            );
+        }
+    }
+    Ok(())
+}
+
+fn coalesce(mut ranges: Vec<Range<u64>>) -> Vec<Range<u64>> {
+    ranges.retain(|range| !range.is_empty());
+    ranges.sort_unstable_by_key(|range| range.start);
+    ranges.dedup_by(|next, run| {
+        let joins = next.start <= run.end;
+        if joins {
+            run.end = run.end.max(next.end);
+        }
+        joins
+    });
+    ranges
+}
+
+fn discard_bytes(region: &GuestRegionMmap, offset: u64, len: u64) -> io::Result<()> {
+    let slice = region
+        .get_slice(MemoryRegionAddress(offset), len as usize)
+        .map_err(io::Error::other)?;
+    if let Some(backing) = region.file_offset() {
+        let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        let start = i64::try_from(backing.start() + offset).map_err(io::Error::other)?;
+        let len = i64::try_from(len).map_err(io::Error::other)?;
+        retry(|| fallocate(backing.file(), mode, start, len))?;
+    }
+    // This raises the pager's remove event, and returns once the pager has read it.
+    let pages = slice.ptr_guard_mut();
+    retry(|| {
+        // SAFETY: `pages` is whole pages of guest RAM, to which Rust holds no references, so
+        // their contents may change. They stay mapped.
+        let result =
+            unsafe { libc::madvise(pages.as_ptr().cast(), pages.len(), libc::MADV_DONTNEED) };
+        Errno::result(result).map(drop)
+    })
+}
+
+fn retry(call: impl Fn() -> nix::Result<()>) -> io::Result<()> {
+    loop {
+        match call() {
+            Err(Errno::EINTR) => {}
+            result => return Ok(result?),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::coalesce;
+
+    #[test]
+    fn neighbours_and_overlaps_become_one_run() {
+        let ranges = vec![9..10, 3..4, 2..3, 3..4, 6..6, 8..20, 4..5, 21..22];
+        assert_eq!(coalesce(ranges), [2..5, 8..20, 21..22]);
+    }
+}
