@@ -335,7 +335,9 @@ fn doctor_fails_without_a_vmm() {
         .output()
         .unwrap();
     let text = String::from_utf8(output.stdout).unwrap();
-    assert_eq!(output.status.code(), Some(1));
+    // With hardware KVM the built-in VMM is enough.
+    let needed = !text.contains("ok    KVM");
+    assert!(!needed || output.status.code() == Some(1));
     let subjects: Vec<_> = text
         .lines()
         .filter_map(|line| line.split_whitespace().nth(1))
@@ -350,12 +352,13 @@ fn doctor_fails_without_a_vmm() {
             "swap",
             "tracking",
             "spill",
-            "QEMU"
+            "QEMU",
+            "Cloud"
         ]
     );
-    let qemu = text.lines().last().unwrap();
+    let qemu = text.lines().nth(7).unwrap();
     assert!(
-        qemu.starts_with("FAIL") && qemu.contains("install"),
+        qemu.starts_with(if needed { "FAIL" } else { "warn" }) && qemu.contains("install"),
         "{qemu}"
     );
 }
