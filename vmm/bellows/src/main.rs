@@ -1,13 +1,12 @@
-//! The `bellows` command, which is also the pager when run under the pager's name.
+//! The `bellows` command, which is also the pager and the built-in VMM when run under their names.
 
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    if std::env::args_os()
-        .next()
-        .is_some_and(|name| name == bellows_pager::PROCESS_NAME)
-    {
-        return bellows_pager::main();
+    let name = std::env::args_os().next().unwrap_or_default();
+    match name.to_str() {
+        Some(bellows_pager::PROCESS_NAME) => bellows_pager::main(),
+        Some(bellows_microvm::PROCESS_NAME) => bellows_microvm::main(),
+        _ => bellows::cli::main(),
     }
-    bellows::cli::main()
 }
