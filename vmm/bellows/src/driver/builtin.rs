@@ -1,11 +1,19 @@
 //! The driver for Bellows' own microVM.
 
+use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, anyhow};
+use bellows_microvm::{Config, Control, Disk, Launch, Net};
+use bellows_policy::BalloonReport;
 
-use super::{Driver, Vmm, Wiring};
+use super::{Driver, GuestEnd, Monitor, Observation, Vmm, Wanted, Wiring};
+use crate::process::Process;
 use crate::spec::VmSpec;
+
+/// How long a VMM that did not become ready gets to exit with its reason.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Builtin;
 
@@ -18,7 +26,75 @@ impl Driver for Builtin {
         "/proc/self/exe".into()
     }
 
-    fn launch(&self, _spec: &VmSpec, _wiring: Wiring<'_>) -> Result<Vmm> {
-        bail!("the builtin VMM is not available yet; use --vmm qemu")
+    fn launch(&self, spec: &VmSpec, wiring: Wiring<'_>) -> Result<Vmm> {
+        let command = wiring.command(&self.program());
+        let Launch {
+            command,
+            inherited,
+            mut control,
+        } = Launch::prepare(command, config(spec, wiring)?)?;
+        let descriptors: Vec<_> = inherited.iter().map(AsFd::as_fd).collect();
+        let mut process = Process::spawn(command, &descriptors)?;
+        // With our copy of its socket open, we would not see the VMM exit.
+        drop(inherited);
+        match control.wait_until_ready() {
+            Ok(userfaultfd) => Ok(Vmm {
+                process,
+                userfaultfd,
+                monitor: Box::new(control),
+            }),
+            Err(_) if process.has_exited(EXIT_TIMEOUT) => {
+                Err(anyhow!("the VMM (builtin) {}", process.obituary()))
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+fn config(spec: &VmSpec, wiring: Wiring<'_>) -> Result<Config> {
+    let disks = spec.disks.iter().map(|disk| Disk {
+        path: disk.path.clone(),
+        read_only: disk.read_only,
+    });
+    Ok(Config {
+        ram: wiring.ram.try_clone_to_owned()?,
+        cpus: spec.cpus,
+        kernel: spec.kernel.clone().context("the VM has no kernel")?,
+        initrd: spec.initrd.clone(),
+        cmdline: spec.cmdline.clone(),
+        disks: disks.collect(),
+        net: spec.tap.as_ref().map(|tap| Net {
+            tap: tap.interface().to_owned(),
+            mac: spec.mac(),
+        }),
+        serial: wiring.console,
+        agent: wiring.agent,
+    })
+}
+
+impl Monitor for Control {
+    fn poll(&mut self, wanted: Wanted) -> Result<Observation> {
+        let wanted = bellows_microvm::Wanted {
+            running: wanted.running,
+            balloon_bytes: wanted.balloon_bytes,
+        };
+        let status = Control::poll(self, wanted)?;
+        Ok(Observation {
+            ready: true,
+            remaps: 0,
+            running: status.running,
+            reboots: status.reboots,
+            end: status.powered_off.then_some(GuestEnd::PoweredOff),
+            balloon: BalloonReport {
+                size_bytes: status.balloon_bytes,
+                available_bytes: status.available_bytes,
+                available_age: status.available_age,
+            },
+            unanswered_for: self.unanswered_for(),
+        })
+    }
+
+    fn quit(&mut self) {
+        Control::quit(self);
     }
 }

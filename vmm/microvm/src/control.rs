@@ -1,0 +1,105 @@
+//! The driver's end of the control socket.
+
+use std::collections::VecDeque;
+use std::io::IoSliceMut;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recv, recvmsg, send};
+
+use crate::protocol::{MAX_MESSAGE_BYTES, Request, Status, Wanted, decode, encode};
+
+const READY_TIMEOUT_MS: u16 = 60_000;
+
+/// Steers a VMM. Only [`Self::wait_until_ready`] blocks.
+pub struct Control {
+    socket: OwnedFd,
+    status: Status,
+    heard_at: Instant,
+    last_sent: Option<Wanted>,
+    /// When each unanswered request was sent.
+    unanswered: VecDeque<Instant>,
+}
+
+impl Control {
+    pub(crate) fn new(socket: OwnedFd) -> Self {
+        Self {
+            socket,
+            status: Status::default(),
+            heard_at: Instant::now(),
+            last_sent: None,
+            unanswered: VecDeque::new(),
+        }
+    }
+
+    /// Waits until the VMM has mapped guest RAM, and returns a copy of its userfaultfd, on which
+    /// no ioctl has been made. A VMM that cannot start exits with the reason on standard error.
+    pub fn wait_until_ready(&mut self) -> Result<OwnedFd> {
+        let mut watched = [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)];
+        while poll(&mut watched, PollTimeout::from(READY_TIMEOUT_MS)) == Err(Errno::EINTR) {}
+        let mut buffer = [0; MAX_MESSAGE_BYTES];
+        let mut buffers = [IoSliceMut::new(&mut buffer)];
+        let mut space = nix::cmsg_space!(RawFd);
+        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
+        let socket = self.socket.as_raw_fd();
+        let message = recvmsg::<()>(socket, &mut buffers, Some(&mut space), flags)
+            .context("the VMM did not become ready")?;
+        let Some(ControlMessageOwned::ScmRights(received)) = message.cmsgs()?.next() else {
+            bail!("the VMM sent no userfaultfd");
+        };
+        // SAFETY: the kernel has just installed this descriptor, and nothing else has it.
+        let userfaultfd = unsafe { OwnedFd::from_raw_fd(received[0]) };
+        let length = message.bytes;
+        self.status = decode(&buffer[..length])?;
+        Ok(userfaultfd)
+    }
+
+    /// Asks for `wanted`, and returns the last status that the VMM has sent.
+    pub fn poll(&mut self, wanted: Wanted) -> Result<Status> {
+        let mut buffer = [0; MAX_MESSAGE_BYTES];
+        loop {
+            match recv(self.socket.as_raw_fd(), &mut buffer, MsgFlags::MSG_DONTWAIT) {
+                Ok(0) => bail!("the VMM closed its control socket"),
+                Ok(length) => self.status = decode(&buffer[..length])?,
+                Err(Errno::EAGAIN) => break,
+                Err(errno) => return Err(errno).context("cannot hear from the VMM"),
+            }
+            self.heard_at = Instant::now();
+            self.unanswered.pop_front();
+        }
+        if (self.unanswered.is_empty() || self.last_sent != Some(wanted))
+            && self.send(&Request::Want(wanted))?
+        {
+            self.last_sent = Some(wanted);
+            self.unanswered.push_back(Instant::now());
+        }
+        let mut status = self.status;
+        status.available_age = status.available_age.saturating_add(self.heard_at.elapsed());
+        Ok(status)
+    }
+
+    /// How long the oldest unanswered request has waited.
+    pub fn unanswered_for(&self) -> Duration {
+        self.unanswered
+            .front()
+            .map_or(Duration::ZERO, Instant::elapsed)
+    }
+
+    /// Asks the VMM to exit. One that has stopped listening has to be killed.
+    pub fn quit(&mut self) {
+        let _ = self.send(&Request::Quit);
+    }
+
+    /// Says whether the socket had room.
+    fn send(&self, request: &Request) -> Result<bool> {
+        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
+        match send(self.socket.as_raw_fd(), encode(request)?.as_bytes(), flags) {
+            Ok(_) => Ok(true),
+            Err(Errno::EAGAIN) => Ok(false),
+            Err(errno) => Err(errno).context("cannot reach the VMM"),
+        }
+    }
+}

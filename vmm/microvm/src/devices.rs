@@ -1,0 +1,111 @@
+//! The devices of one boot, and the bus that finds them by address.
+
+use std::fs::File;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use bellows_virtio::{
+    Balloon, BalloonHandle, Block, Console, Device, Mmio, NOTIFY_OFFSET, Net, Rng,
+};
+use kvm_ioctls::{IoEventAddress, VmFd};
+use vm_memory::GuestMemoryMmap;
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+
+use crate::serial::SerialPort;
+use crate::x86::{self, MAX_VIRTIO_DEVICES, SERIAL_IRQ, VIRTIO_BASE, VIRTIO_WINDOW_BYTES};
+
+/// What the balloon, the entropy source, the agent's port and the network card leave.
+pub(crate) const MAX_DISKS: usize = MAX_VIRTIO_DEVICES - 4;
+
+/// The host's ends of the devices, which outlive a reboot.
+pub(crate) struct Backends {
+    pub serial: Arc<SerialPort>,
+    pub balloon: BalloonHandle,
+    pub agent: UnixStream,
+    pub net: Option<(File, [u8; 6])>,
+    /// Each with whether it is read-only.
+    pub disks: Vec<(File, bool)>,
+}
+
+/// Dropping them ends their threads.
+pub(crate) struct Devices {
+    pub serial: Arc<SerialPort>,
+    virtio: Vec<Mmio>,
+}
+
+impl Devices {
+    pub fn start(vm: &VmFd, memory: &GuestMemoryMmap, backends: &Backends) -> Result<Self> {
+        let serial = Arc::clone(&backends.serial);
+        serial.reset(interrupt_line(vm, SERIAL_IRQ)?)?;
+        let virtio = Vec::new();
+        let mut bus = Self { serial, virtio };
+        bus.plug(vm, memory, Balloon::new(backends.balloon.clone()))?;
+        bus.plug(vm, memory, Rng::new())?;
+        bus.plug(vm, memory, Console::new(backends.agent.try_clone()?)?)?;
+        if let Some((tap, mac)) = &backends.net {
+            bus.plug(vm, memory, Net::new(tap.try_clone()?, *mac)?)?;
+        }
+        for (index, (file, read_only)) in backends.disks.iter().enumerate() {
+            let name = format!("disk{index}");
+            let disk = Block::new(file.try_clone()?, *read_only, &name).context(name)?;
+            bus.plug(vm, memory, disk)?;
+        }
+        Ok(bus)
+    }
+
+    fn plug(
+        &mut self,
+        vm: &VmFd,
+        memory: &GuestMemoryMmap,
+        device: impl Into<Device>,
+    ) -> Result<()> {
+        let (address, irq) = x86::virtio_slot(self.virtio.len());
+        let device = Mmio::start(device, memory.clone(), interrupt_line(vm, irq)?)
+            .context("cannot start a virtio device")?;
+        let doorbell = IoEventAddress::Mmio(u64::from(address) + NOTIFY_OFFSET);
+        for (queue, event) in (0u32..).zip(device.queue_events()) {
+            vm.register_ioevent(event, &doorbell, queue)
+                .context("cannot connect a virtio queue to KVM")?;
+        }
+        self.virtio.push(device);
+        Ok(())
+    }
+
+    pub fn virtio_count(&self) -> usize {
+        self.virtio.len()
+    }
+
+    pub fn set_paused(&self, paused: bool) {
+        for device in &self.virtio {
+            device.set_paused(paused);
+        }
+    }
+
+    pub fn read(&self, address: u64, data: &mut [u8]) {
+        match self.find(address) {
+            Some((device, offset)) => device.read(offset, data),
+            None => data.fill(0xff),
+        }
+    }
+
+    pub fn write(&self, address: u64, data: &[u8]) {
+        if let Some((device, offset)) = self.find(address) {
+            device.write(offset, data);
+        }
+    }
+
+    fn find(&self, address: u64) -> Option<(&Mmio, u64)> {
+        let offset = address.checked_sub(VIRTIO_BASE.into())?;
+        let window = u64::from(VIRTIO_WINDOW_BYTES);
+        let device = self.virtio.get((offset / window) as usize)?;
+        Some((device, offset % window))
+    }
+}
+
+fn interrupt_line(vm: &VmFd, irq: u32) -> Result<EventFd> {
+    let line = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
+    vm.register_irqfd(&line, irq)
+        .with_context(|| format!("cannot connect interrupt {irq} to KVM"))?;
+    Ok(line)
+}

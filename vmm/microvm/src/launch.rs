@@ -1,0 +1,220 @@
+//! Opening all that a VM is made of, and passing it to the VMM's process.
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
+use serde::{Deserialize, Serialize};
+
+use crate::devices::MAX_DISKS;
+use crate::x86::MAX_CMDLINE_BYTES;
+use crate::{Control, PROCESS_NAME, protocol};
+
+/// What a VM is made of.
+pub struct Config {
+    /// Guest RAM, as large as this file is.
+    pub ram: OwnedFd,
+    /// The number of vCPUs.
+    pub cpus: u32,
+    /// A bzImage, or an ELF kernel with or without a PVH entry point.
+    pub kernel: PathBuf,
+    /// The initial RAM disk.
+    pub initrd: Option<PathBuf>,
+    /// The kernel's whole command line.
+    pub cmdline: String,
+    /// Disks, in the order in which the guest finds them.
+    pub disks: Vec<Disk>,
+    /// The network card.
+    pub net: Option<Net>,
+    /// A stream socket for the serial port.
+    pub serial: OwnedFd,
+    /// A stream socket for the guest agent's console port.
+    pub agent: OwnedFd,
+}
+
+/// A raw image or block device.
+pub struct Disk {
+    /// Where it is.
+    pub path: PathBuf,
+    /// Whether the guest is denied writes.
+    pub read_only: bool,
+}
+
+/// A network card.
+pub struct Net {
+    /// The name of the host's tap interface.
+    pub tap: String,
+    /// The guest's address.
+    pub mac: [u8; 6],
+}
+
+/// A VMM that is ready to be started.
+pub struct Launch {
+    /// What to run.
+    pub command: Command,
+    /// Descriptors that it must inherit under their present numbers. Close them once it has.
+    pub inherited: Vec<OwnedFd>,
+    /// How to steer it.
+    pub control: Control,
+}
+
+/// The VMM's only argument: a [`Config`] whose files are open.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Parts {
+    pub control: Inherited,
+    pub ram: Inherited,
+    pub cpus: u32,
+    pub kernel: Named,
+    pub initrd: Option<Named>,
+    pub cmdline: String,
+    /// Each with whether it is read-only.
+    pub disks: Vec<(Inherited, bool)>,
+    pub net: Option<(Inherited, [u8; 6])>,
+    pub serial: Inherited,
+    pub agent: Inherited,
+}
+
+/// A file, and its quoted path for messages.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Named<F = Inherited> {
+    pub file: F,
+    pub name: String,
+}
+
+impl Named {
+    pub fn claim(self) -> Named<File> {
+        Named {
+            file: self.file.claim(),
+            name: self.name,
+        }
+    }
+}
+
+/// The number of a descriptor that the VMM inherits.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Inherited(RawFd);
+
+impl Inherited {
+    /// For the VMM's process only.
+    pub fn claim<T: From<OwnedFd>>(self) -> T {
+        // SAFETY: `Launch::prepare` names each inherited descriptor once, and this consumes the name.
+        unsafe { OwnedFd::from_raw_fd(self.0) }.into()
+    }
+}
+
+impl Launch {
+    /// Opens the VM's files and its tap, and locks its disks. `command` runs this program.
+    pub fn prepare(mut command: Command, config: Config) -> Result<Self> {
+        let (disks, length) = (config.disks.len(), config.cmdline.len());
+        ensure!(
+            disks <= MAX_DISKS,
+            "the built-in VMM takes up to {MAX_DISKS} disks, not {disks}"
+        );
+        ensure!(
+            length <= MAX_CMDLINE_BYTES,
+            "the kernel command line has {length} bytes, and the limit is {MAX_CMDLINE_BYTES}"
+        );
+        ensure!(
+            !config.cmdline.contains('\0'),
+            "the kernel command line contains a NUL byte"
+        );
+        let (ours, theirs) = socketpair(
+            AddressFamily::Unix,
+            SockType::SeqPacket,
+            None,
+            SockFlag::SOCK_CLOEXEC,
+        )?;
+        let mut files = Bequest::default();
+        let parts = Parts {
+            control: files.add(theirs),
+            ram: files.add(config.ram),
+            cpus: config.cpus,
+            kernel: files.open("kernel", &config.kernel)?,
+            initrd: (config.initrd.map(|path| files.open("initrd", &path))).transpose()?,
+            cmdline: config.cmdline,
+            disks: (config.disks.iter().map(|disk| files.open_disk(disk)))
+                .collect::<Result<_>>()?,
+            net: config.net.map(|net| files.open_tap(&net)).transpose()?,
+            serial: files.add(config.serial),
+            agent: files.add(config.agent),
+        };
+        command.arg0(PROCESS_NAME).arg(protocol::encode(&parts)?);
+        Ok(Self {
+            command,
+            inherited: files.0,
+            control: Control::new(ours),
+        })
+    }
+}
+
+#[derive(Default)]
+struct Bequest(Vec<OwnedFd>);
+
+impl Bequest {
+    fn add(&mut self, file: impl Into<OwnedFd>) -> Inherited {
+        let file = file.into();
+        let number = file.as_raw_fd();
+        self.0.push(file);
+        Inherited(number)
+    }
+
+    fn open(&mut self, role: &str, path: &Path) -> Result<Named> {
+        let name = format!("{role} {path:?}");
+        let file = File::open(path).with_context(|| format!("cannot use {name}"))?;
+        let file = self.add(file);
+        Ok(Named { file, name })
+    }
+
+    fn open_disk(&mut self, disk: &Disk) -> Result<(Inherited, bool)> {
+        let file = open_locked(disk).with_context(|| format!("cannot use disk {:?}", disk.path))?;
+        Ok((self.add(file), disk.read_only))
+    }
+
+    fn open_tap(&mut self, Net { tap, mac }: &Net) -> Result<(Inherited, [u8; 6])> {
+        let file =
+            bellows_virtio::open_tap(tap).with_context(|| format!("cannot use tap {tap:?}"))?;
+        Ok((self.add(file), *mac))
+    }
+}
+
+/// Takes the kind of lock that QEMU and Cloud Hypervisor take, so that each VMM sees the others'.
+fn open_locked(disk: &Disk) -> Result<File> {
+    let writes = !disk.read_only;
+    let file = File::options().read(true).write(writes).open(&disk.path)?;
+    let whole_file = libc::flock {
+        l_type: if writes { libc::F_WRLCK } else { libc::F_RDLCK } as i16,
+        l_whence: libc::SEEK_SET as i16,
+        l_start: 0,
+        l_len: 0,
+        l_pid: 0,
+    };
+    match fcntl(&file, FcntlArg::F_OFD_SETLK(&whole_file)) {
+        Ok(_) => Ok(file),
+        Err(Errno::EAGAIN | Errno::EACCES) => {
+            bail!("it is locked: another VM is using it, or it is listed twice")
+        }
+        Err(errno) => Err(errno).context("cannot lock it"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_disk_has_one_writer_or_many_readers() {
+        let image = tempfile::NamedTempFile::new().unwrap();
+        let open = |read_only| {
+            let path = image.path().to_owned();
+            open_locked(&Disk { path, read_only })
+        };
+        let _readers = (open(true).unwrap(), open(true).unwrap());
+        assert!(open(false).unwrap_err().to_string().contains("locked"));
+    }
+}

@@ -1,0 +1,129 @@
+//! A 16550 serial port on a stream socket, with flow control in both directions.
+
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::net::UnixStream;
+
+use anyhow::Result;
+use parking_lot::{Condvar, Mutex};
+use vm_superio::serial::NoEvents;
+use vm_superio::{Serial, Trigger};
+use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
+
+const MODEM_CONTROL: u8 = 4;
+const REQUEST_TO_SEND: u8 = 1 << 1;
+
+struct Interrupt(EventFd);
+
+impl Trigger for Interrupt {
+    type E = io::Error;
+
+    fn trigger(&self) -> io::Result<()> {
+        self.0.write(1)
+    }
+}
+
+type Uart = Serial<Interrupt, NoEvents, UnixStream>;
+
+pub(crate) struct SerialPort {
+    socket: UnixStream,
+    uart: Mutex<Uart>,
+    has_room: Condvar,
+}
+
+impl SerialPort {
+    pub fn new(socket: UnixStream) -> io::Result<Self> {
+        let unconnected = Interrupt(EventFd::new(EFD_NONBLOCK)?);
+        Ok(Self {
+            uart: Mutex::new(Serial::new(unconnected, socket.try_clone()?)),
+            socket,
+            has_room: Condvar::new(),
+        })
+    }
+
+    /// Returns to the state at power-on. Input that has not reached the FIFO is kept.
+    pub fn reset(&self, interrupt: EventFd) -> io::Result<()> {
+        *self.uart.lock() = Serial::new(Interrupt(interrupt), self.socket.try_clone()?);
+        Ok(())
+    }
+
+    pub fn read(&self, register: u8) -> u8 {
+        self.access(|uart| uart.read(register))
+    }
+
+    /// Waits while the socket is full.
+    pub fn write(&self, register: u8, value: u8) {
+        // A reader that went away must not stop the guest.
+        let _ = self.access(|uart| uart.write(register, value));
+    }
+
+    fn access<T>(&self, operation: impl FnOnce(&mut Uart) -> T) -> T {
+        let mut uart = self.uart.lock();
+        let result = operation(&mut uart);
+        if accepts_input(&mut uart) {
+            self.has_room.notify_one();
+        }
+        result
+    }
+
+    /// Feeds the FIFO as fast as the guest empties it, until the socket closes.
+    pub fn carry_input(&self) -> Result<()> {
+        let mut buffer = [0; 256];
+        loop {
+            let mut input = match (&self.socket).read(&mut buffer) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                Ok(0) | Err(_) => return Ok(()),
+                Ok(length) => &buffer[..length],
+            };
+            let mut uart = self.uart.lock();
+            while !input.is_empty() {
+                self.has_room
+                    .wait_while(&mut uart, |uart| !accepts_input(uart));
+                match uart.enqueue_raw_bytes(input)? {
+                    // The guest has the port in loopback.
+                    0 => self.has_room.wait(&mut uart),
+                    taken => input = &input[taken..],
+                }
+            }
+        }
+    }
+}
+
+/// Linux empties the FIFO while it sets the port up, and raises RTS only afterwards.
+fn accepts_input(uart: &mut Uart) -> bool {
+    uart.fifo_capacity() > 0 && uart.read(MODEM_CONTROL) & REQUEST_TO_SEND != 0
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::thread;
+    use std::time::{Duration, Instant};
+
+    use super::*;
+
+    const LINE_STATUS: u8 = 5;
+
+    #[test]
+    fn early_input_of_many_fifos_arrives_whole() {
+        let (mut host, socket) = UnixStream::pair().unwrap();
+        let port = std::sync::Arc::new(SerialPort::new(socket).unwrap());
+        let sent: Vec<u8> = (0..5000u32).map(|n| (n % 251) as u8).collect();
+        host.write_all(&sent).unwrap();
+        let carrier = port.clone();
+        thread::spawn(move || carrier.carry_input());
+        for _ in 0..1000 {
+            // As a driver does that clears the FIFO.
+            port.read(0);
+            thread::yield_now();
+        }
+        port.write(MODEM_CONTROL, REQUEST_TO_SEND);
+        let (mut received, start) = (Vec::new(), Instant::now());
+        while received.len() < sent.len() && start.elapsed() < Duration::from_secs(30) {
+            match port.read(LINE_STATUS) & 1 {
+                0 => thread::yield_now(),
+                _ => received.push(port.read(0)),
+            }
+        }
+        assert_eq!(received, sent);
+    }
+}

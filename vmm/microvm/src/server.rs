@@ -1,0 +1,117 @@
+//! The VMM's process, whose first thread answers the control socket.
+
+use std::fmt::Display;
+use std::io::{self, IoSlice, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use anyhow::{Context, Result};
+use bellows_virtio::BalloonHandle;
+use nix::errno::Errno;
+use nix::sys::prctl;
+use nix::sys::socket::{ControlMessage, MsgFlags, recv, send, sendmsg};
+
+use crate::devices::Backends;
+use crate::launch::{Named, Parts};
+use crate::machine::Machine;
+use crate::protocol::{MAX_MESSAGE_BYTES, Request, Status, decode, encode};
+use crate::ram::{self, Ram};
+use crate::serial::SerialPort;
+use crate::vcpu::{self, Switchboard};
+use crate::x86::Payload;
+use crate::{PROCESS_NAME, seccomp};
+
+/// Runs the VMM that a [`crate::Launch`] describes, until it is told to quit.
+pub fn main() -> ExitCode {
+    // A panic must end every thread, and a backtrace would need files that seccomp denies.
+    std::panic::set_hook(Box::new(|panic| fail(panic)));
+    match serve() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => fail(error),
+    }
+}
+
+fn fail(cause: impl Display) -> ! {
+    let _ = writeln!(io::stderr(), "{cause:#}");
+    // SAFETY: `_exit` runs no code of ours, so the other threads may be in any state.
+    unsafe { libc::_exit(1) }
+}
+
+/// Starts a thread whose failure ends the process.
+pub(crate) fn spawn(
+    name: &str,
+    work: impl FnOnce() -> Result<()> + Send + 'static,
+) -> Result<JoinHandle<()>> {
+    thread::Builder::new()
+        .name(name.to_owned())
+        .spawn(|| work().unwrap_or_else(|error| fail(error)))
+        .with_context(|| format!("cannot start thread {name}"))
+}
+
+fn serve() -> Result<()> {
+    prctl::set_name(&std::ffi::CString::new(PROCESS_NAME)?)?;
+    let argument = std::env::args_os().nth(1);
+    let argument = argument.context("this process is for Bellows to start; use `bellows run`")?;
+    let parts: Parts = decode(argument.as_bytes())?;
+    let control: OwnedFd = parts.control.claim();
+    // Open to the end: were the last copy to close, evicted pages would read as zeros.
+    let userfaultfd = std::mem::ManuallyDrop::new(ram::create_userfaultfd()?);
+    let (board, balloon) = (Arc::<Switchboard>::default(), BalloonHandle::default());
+    let serial = Arc::new(SerialPort::new(parts.serial.claim())?);
+    let disks = parts.disks.into_iter();
+    let machine = Machine::new(
+        Ram::map(parts.ram.claim())?,
+        parts.cpus,
+        Payload {
+            kernel: parts.kernel.claim(),
+            initrd: parts.initrd.map(Named::claim),
+            cmdline: parts.cmdline,
+        },
+        Backends {
+            serial: Arc::clone(&serial),
+            balloon: balloon.clone(),
+            agent: parts.agent.claim(),
+            net: parts.net.map(|(tap, mac)| (tap.claim(), mac)),
+            disks: disks.map(|(disk, ro)| (disk.claim(), ro)).collect(),
+        },
+        Arc::clone(&board),
+    )?;
+    vcpu::prepare_kicks()?;
+    seccomp::confine()?;
+    spawn("machine", move || machine.run())?;
+    spawn("serial-input", move || serial.carry_input())?;
+
+    let socket = control.as_raw_fd();
+    sendmsg::<()>(
+        socket,
+        &[IoSlice::new(encode(&Status::default())?.as_bytes())],
+        &[ControlMessage::ScmRights(&[userfaultfd.as_raw_fd()])],
+        MsgFlags::MSG_NOSIGNAL,
+        None,
+    )?;
+    let mut buffer = [0; MAX_MESSAGE_BYTES];
+    loop {
+        let length = match recv(socket, &mut buffer, MsgFlags::empty()) {
+            Ok(0) | Err(Errno::ECONNRESET) => return Ok(()),
+            Err(Errno::EINTR) => continue,
+            received => received?,
+        };
+        // The disks have no cache of ours, so there is nothing to write before leaving.
+        let Request::Want(wanted) = decode(&buffer[..length])? else {
+            return Ok(());
+        };
+        board.want_running(wanted.running);
+        balloon.set_target(wanted.balloon_bytes);
+        let report = balloon.report();
+        let status = Status {
+            balloon_bytes: report.size_bytes,
+            available_bytes: report.available_bytes,
+            available_age: report.available_age,
+            ..board.status()
+        };
+        send(socket, encode(&status)?.as_bytes(), MsgFlags::MSG_NOSIGNAL)?;
+    }
+}
