@@ -34,6 +34,7 @@ pub struct Balloon {
     page_numbers: *mut [u32; PAGES_PER_REQUEST],
     statistic_values: *mut [Statistic; 3],
     pages: usize,
+    is_moving: bool,
 }
 
 impl Balloon {
@@ -49,9 +50,10 @@ impl Balloon {
             statistics: (offered & STATISTICS != 0).then(|| device.queue(2, space)),
             reporting: (offered & FREE_PAGE_REPORTING != 0)
                 .then(|| device.queue(reporting_index, space)),
-            page_numbers: space.allocate().cast(),
-            statistic_values: space.allocate().cast(),
+            page_numbers: space.allocate(1).cast(),
+            statistic_values: space.allocate(1).cast(),
             pages: 0,
+            is_moving: false,
             device,
         };
         balloon.device.start();
@@ -64,6 +66,11 @@ impl Balloon {
         self.pages
     }
 
+    /// Whether the last poll ran out of time.
+    pub fn is_moving(&self) -> bool {
+        self.is_moving
+    }
+
     /// Moves towards the host's target, within the last `room` pages of RAM, until the clock reads
     /// `deadline`. Answers a request for statistics.
     pub fn poll(&mut self, ram: &Ram, room: usize, deadline: u64) {
@@ -74,6 +81,7 @@ impl Balloon {
                 break;
             }
         }
+        self.is_moving = self.pages != target;
         self.send_statistics(ram, room - self.pages);
     }
 

@@ -1,6 +1,6 @@
 //! A guest with no operating system that runs the workload. `docs/guests.md` is the reference.
 //!
-//! All Rust code runs in ring 3 on one CPU, with interrupts off, every I/O port open and the first
+//! All Rust code runs in ring 3 on one CPU, with no interrupts, every I/O port open and the first
 //! 4 GiB mapped to themselves. Cargo builds this crate as a library, for lints and unit tests;
 //! `bellows-images` compiles it with `--cfg bootable` into the kernel.
 
@@ -13,7 +13,9 @@ mod boot;
 mod clock;
 mod cmdline;
 mod console;
+mod disk;
 mod histogram;
+mod idle;
 mod memory;
 mod paging;
 mod port;
@@ -30,6 +32,7 @@ use crate::balloon::Balloon;
 use crate::clock::{Clock, KvmClock};
 use crate::cmdline::Cmdline;
 use crate::console::say;
+use crate::disk::Disk;
 use crate::memory::Memory;
 use crate::paging::{AddressSpace, Table};
 use crate::pvh::StartInfo;
@@ -71,7 +74,9 @@ pub unsafe extern "C" fn main(
         ));
     }
     let memory = Memory::new(ram, plan.peak_pages).unwrap_or_else(|e| refuse(e));
-    exit(match runner::run(&plan, clock, memory, balloon) {
+    let disk = (plan.disk_pages > 0).then(|| Disk::open(&mut space, plan.disk_pages));
+    idle::prepare();
+    exit(match runner::run(&plan, clock, memory, balloon, disk) {
         Ok(()) => 0,
         Err(_) => 1,
     })

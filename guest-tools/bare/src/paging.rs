@@ -20,8 +20,8 @@ const ADDRESS: u64 = 0x000f_ffff_ffff_f000;
 const DEVICE_BASE: u64 = 4 << 30;
 /// RAM is mapped from here on, without its holes.
 const RAM_BASE: u64 = 8 << 30;
-/// Pages after the image that are kept for devices' tables and queues, and for RAM's upper tables.
-const SPARE_PAGES: u64 = 64;
+/// Pages after the image that are kept for devices' tables, queues and buffers, and for RAM's upper tables.
+const SPARE_PAGES: u64 = 128;
 
 /// A page table of any level.
 pub type Table = [u64; ENTRIES];
@@ -86,16 +86,16 @@ impl AddressSpace {
         start as usize
     }
 
-    /// A zeroed page whose virtual and physical addresses are the same.
-    pub fn allocate(&mut self) -> *mut Page {
-        if self.spare.is_empty() {
+    /// Zeroed pages whose virtual and physical addresses are the same.
+    pub fn allocate(&mut self, pages: usize) -> *mut Page {
+        let first = self.spare.start as *mut Page;
+        self.spare.start += (pages * PAGE_BYTES) as u64;
+        if self.spare.start > self.spare.end {
             crash("out of pages for tables and queues");
         }
-        let page = self.spare.start as *mut Page;
-        self.spare.start += PAGE_BYTES as u64;
-        // SAFETY: the page was spare, so it is unused RAM in the first 4 GiB.
-        unsafe { page.write_bytes(0, 1) };
-        page
+        // SAFETY: the pages were spare, so they are unused RAM in the first 4 GiB.
+        unsafe { first.write_bytes(0, pages) };
+        first
     }
 
     fn map(&mut self, address: u64, entry: u64) {
@@ -105,7 +105,7 @@ impl AddressSpace {
             for shift in [39, 30] {
                 let slot = &raw mut (*table)[slot_index(address, shift)];
                 if *slot == 0 {
-                    slot.write_volatile(self.allocate() as u64 | TABLE);
+                    slot.write_volatile(self.allocate(1) as u64 | TABLE);
                 }
                 table = (*slot & ADDRESS) as *mut Table;
             }

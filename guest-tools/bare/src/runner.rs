@@ -3,16 +3,17 @@
 use core::ops::Range;
 
 use bellows_workload::{
-    Corruption, Event, Latency, Length, PAGE_BYTES, Plan, Record, Step, StepKind, Task,
+    Corruption, Data, Event, Latency, Length, PAGE_BYTES, Plan, Record, Step, StepKind, Task,
 };
 
 use crate::balloon::Balloon;
 use crate::clock::{Clock, ticks};
 use crate::console::{Input, say};
+use crate::disk::Disk;
 use crate::histogram::Histogram;
 use crate::memory::Memory;
 use crate::paging::Ram;
-use crate::power;
+use crate::{idle, power};
 
 const PROGRESS_INTERVAL_MS: u64 = 500;
 /// Work between looks at the balloon, and the longest that one look goes on for.
@@ -31,27 +32,15 @@ pub fn run<'a>(
     clock: Clock,
     mut memory: Memory,
     mut balloon: Option<Balloon>,
+    mut disk: Option<Disk>,
 ) -> Result<(), Corruption> {
     let mut input = Input::default();
     let (mut visits, mut busy_ticks) = (0, 0);
     for (index, step) in plan.steps().enumerate() {
         let started = ticks();
-        match (step, &mut balloon) {
-            (Step::Fill(pages, data), balloon) => {
-                memory.grow(pages, data);
-                if let Some(balloon) = balloon {
-                    balloon.shrink_to(memory.ram(), memory.unused().len());
-                }
-            }
-            (Step::Free, Some(balloon)) => {
-                let freed = memory.free();
-                balloon.report_free(memory.ram(), freed);
-            }
-            (Step::Free, None) => drop(memory.free()),
-            _ => {}
-        }
+        resize(step, &mut memory, balloon.as_mut());
         let (held, unused) = (memory.held_pages(), memory.unused());
-        let (span, ram) = memory.span(plan.seed);
+        let (mut span, ram) = memory.span(plan.seed);
         let mut meter = Meter::new(clock, ram, &mut balloon, held, unused);
         (meter.step, meter.index) = (step.kind(), index);
         match step {
@@ -59,6 +48,14 @@ pub fn run<'a>(
                 Task::divide(step, index, span, 1)
                     .try_for_each(|task| meter.work(step, task))
                     .inspect_err(|&at| meter.print(Event::Corrupt(at)))?;
+            }
+            Step::Load(pages) => {
+                let disk = disk.as_mut().expect("a plan that loads has a disk");
+                meter.repeat(Length::Passes(1), pages as u64, |count| {
+                    let number = held - pages + count as usize;
+                    span.load(number, disk.page(number));
+                    Ok(())
+                })?;
             }
             Step::Free => meter.busy_ticks = ticks() - started,
             Step::Wait => {
@@ -94,6 +91,22 @@ pub fn run<'a>(
     }
     .print(Event::Intact);
     Ok(())
+}
+
+/// Takes from the balloon what a step is about to fill, or reports what it frees.
+fn resize(step: Step<'_>, memory: &mut Memory, balloon: Option<&mut Balloon>) {
+    let mut freed = 0..0;
+    match step {
+        Step::Fill(pages, data) => memory.grow(pages, data),
+        // Loading a page replaces its state.
+        Step::Load(pages) => memory.grow(pages, Data::Random),
+        Step::Free => freed = memory.free(),
+        _ => {}
+    }
+    if let Some(balloon) = balloon {
+        balloon.shrink_to(memory.ram(), memory.unused().len());
+        balloon.report_free(memory.ram(), freed);
+    }
 }
 
 /// Counts and times one step.
@@ -177,7 +190,7 @@ impl<'a> Meter<'a> {
             (self.visits..end).try_for_each(&mut visit)?;
             self.busy_ticks += ticks() - started;
             self.visits = end;
-            if self.step == StepKind::Fill {
+            if matches!(self.step, StepKind::Fill | StepKind::Load) {
                 self.unfilled_pages = total - end;
             }
             self.tend();
@@ -190,7 +203,10 @@ impl<'a> Meter<'a> {
         let started = ticks();
         while !over(self.busy_ticks) {
             self.tend();
-            core::hint::spin_loop();
+            if !self.balloon.as_ref().is_some_and(Balloon::is_moving) {
+                idle::nap();
+            }
+            self.next_balloon = 0;
             self.busy_ticks = ticks() - started;
         }
     }

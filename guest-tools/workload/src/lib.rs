@@ -30,6 +30,7 @@ macro_rules! worded_enum {
     };
 }
 
+mod checksum;
 mod page;
 mod plan;
 mod record;

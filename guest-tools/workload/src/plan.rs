@@ -14,6 +14,8 @@ pub struct Plan<Words> {
     pub threads: usize,
     /// The most pages held at any time.
     pub peak_pages: usize,
+    /// How many pages of a disk the `load` steps reach.
+    pub disk_pages: usize,
     words: Words,
 }
 
@@ -58,6 +60,7 @@ impl<'a, Words: Iterator<Item = &'a str> + Clone> Plan<Words> {
             seed: 1,
             threads: 1,
             peak_pages: 0,
+            disk_pages: 0,
             words,
         };
         plan.read(refusal).map_err(PlanError)?;
@@ -86,6 +89,9 @@ impl<'a, Words: Iterator<Item = &'a str> + Clone> Plan<Words> {
                         .map_or_else(|| held_after(step, held), Err)
                         .map_err(|why| Problem::Impossible(word, why))?;
                     self.peak_pages = self.peak_pages.max(held);
+                    if let Step::Load(_) = step {
+                        self.disk_pages = self.disk_pages.max(held);
+                    }
                 }
             }
         }
@@ -95,7 +101,7 @@ impl<'a, Words: Iterator<Item = &'a str> + Clone> Plan<Words> {
 
 fn held_after(step: Step<'_>, held: usize) -> Result<usize, &'static str> {
     match step {
-        Step::Fill(pages, _) => Ok(held.saturating_add(pages)),
+        Step::Fill(pages, _) | Step::Load(pages) => Ok(held.saturating_add(pages)),
         Step::Free => Ok(0),
         Step::Verify | Step::Run(..) | Step::Rewrite(_) if held == 0 => {
             Err("nothing is held; a fill must come first")

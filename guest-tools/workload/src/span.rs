@@ -1,18 +1,29 @@
 //! A run of pages in memory, with a record of what each should hold.
 
+use crate::checksum::{self, PROBED_WORD};
 use crate::{Corruption, Data, Header, Page, Place};
 
 /// What a page should hold. It is kept outside the page, so that a stale copy fails its check.
 #[derive(Clone, Copy, Debug)]
-pub struct PageState {
-    version: u32,
-    data: Data,
+pub struct PageState(Contents);
+
+#[derive(Clone, Copy, Debug)]
+enum Contents {
+    Generated { version: u32, data: Data },
+    Loaded { page_sum: u32, word_sum: u16 },
 }
 
 impl PageState {
     /// The state of a page that is about to be filled with `data`.
     pub const fn new(data: Data) -> Self {
-        Self { version: 0, data }
+        Self(Contents::Generated { version: 0, data })
+    }
+
+    fn loaded(page: &Page) -> Self {
+        Self(Contents::Loaded {
+            page_sum: checksum::of_page(page),
+            word_sum: checksum::of_word(page),
+        })
     }
 }
 
@@ -72,37 +83,73 @@ impl<'a> Span<'a> {
             .map(move |left| self.take_front(self.pages() / left))
     }
 
-    /// Writes a page as its state says, without reading it.
+    /// Writes a page as its state says, without reading it. A loaded page is left as it is.
     pub fn fill(&mut self, index: usize) {
-        self.header(index).write(&mut self.pages[index]);
+        if let Contents::Generated { version, data } = self.states[index].0 {
+            self.header(index, version, data)
+                .write(&mut self.pages[index]);
+        }
     }
 
-    /// Checks a page.
+    /// Copies `source` into a page, which is checked against a checksum from then on.
+    pub fn load(&mut self, index: usize, source: &Page) {
+        self.states[index] = PageState::loaded(source);
+        self.pages[index] = *source;
+    }
+
+    /// Checks a page. For a loaded page, the offset of a corruption is unknown and given as 0.
     pub fn check(&self, index: usize) -> Result<(), Corruption> {
-        self.header(index).check(&self.pages[index])
+        let page = &self.pages[index];
+        match self.states[index].0 {
+            Contents::Generated { version, data } => self.header(index, version, data).check(page),
+            Contents::Loaded { page_sum, .. } => {
+                self.verdict(index, checksum::of_page(page) == page_sum)
+            }
+        }
     }
 
     pub(crate) fn check_word(&self, index: usize) -> Result<(), Corruption> {
-        self.header(index).check_word(&self.pages[index])
+        let page = &self.pages[index];
+        match self.states[index].0 {
+            Contents::Generated { version, data } => {
+                self.header(index, version, data).check_word(page)
+            }
+            Contents::Loaded { word_sum, .. } => {
+                self.verdict(index, checksum::of_word(page) == word_sum)
+            }
+        }
     }
 
-    /// Checks a page, then writes its next version, as `data` if that is given.
+    /// Checks a page, then writes its next version, as `data` if that is given. Otherwise a loaded
+    /// page changes in one word only, so that it compresses as before.
     pub fn rewrite(&mut self, index: usize, data: Option<Data>) -> Result<(), Corruption> {
         self.check(index)?;
-        let state = &mut self.states[index];
-        state.version = state.version.wrapping_add(1);
-        state.data = data.unwrap_or(state.data);
+        self.states[index] = match (self.states[index].0, data) {
+            (Contents::Generated { version, data: old }, _) => PageState(Contents::Generated {
+                version: version.wrapping_add(1),
+                data: data.unwrap_or(old),
+            }),
+            (Contents::Loaded { .. }, Some(data)) => PageState::new(data),
+            (Contents::Loaded { .. }, None) => {
+                let page = &mut self.pages[index];
+                page[PROBED_WORD] = page[PROBED_WORD].wrapping_add(1);
+                PageState::loaded(page)
+            }
+        };
         self.fill(index);
         Ok(())
     }
 
-    fn header(&self, index: usize) -> Header {
-        let PageState { version, data } = self.states[index];
+    fn verdict(&self, index: usize, intact: bool) -> Result<(), Corruption> {
         let page = self.first + index as u64;
+        intact.then_some(()).ok_or(Corruption { page, offset: 0 })
+    }
+
+    fn header(&self, index: usize, version: u32, data: Data) -> Header {
         Header {
             place: Place::Memory,
             seed: self.seed,
-            page,
+            page: self.first + index as u64,
             version,
             data,
         }

@@ -9,6 +9,8 @@ worded_enum! {
     StepKind {
         /// [`Step::Fill`].
         Fill = "fill",
+        /// [`Step::Load`].
+        Load = "load",
         /// [`Step::Verify`].
         Verify = "verify",
         /// [`Step::Run`].
@@ -57,6 +59,8 @@ pub struct FileSpec<'a> {
 pub enum Step<'a> {
     /// Add this many pages to those held.
     Fill(usize, Data),
+    /// Add this many pages to those held, each a copy of the disk's page of the same number.
+    Load(usize),
     /// Check all pages.
     Verify,
     /// Visit pages in a pattern.
@@ -105,6 +109,7 @@ impl<'a> Step<'a> {
         let mut keys = Keys::new(keys)?;
         let step = match StepKind::from_word(name) {
             Some(StepKind::Fill) => Self::Fill(keys.require("size", pages)?, keys.data()?),
+            Some(StepKind::Load) => Self::Load(keys.require("size", pages)?),
             Some(StepKind::Verify) => Self::Verify,
             Some(StepKind::Run) => Self::Run(keys.pattern()?, keys.length()?),
             Some(StepKind::Rewrite) => Self::Rewrite(keys.require("data", Data::from_word)?),
@@ -126,6 +131,7 @@ impl<'a> Step<'a> {
     pub fn kind(&self) -> StepKind {
         match self {
             Self::Fill(..) => StepKind::Fill,
+            Self::Load(_) => StepKind::Load,
             Self::Verify => StepKind::Verify,
             Self::Run(..) => StepKind::Run,
             Self::Rewrite(_) => StepKind::Rewrite,

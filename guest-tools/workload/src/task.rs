@@ -14,7 +14,7 @@ enum Work<'a> {
 
 impl<'a> Task<'a> {
     /// Divides the step at position `index` among `threads`. For a fill, `held` already ends with
-    /// the new pages. A step that visits no held pages has no tasks.
+    /// the new pages. Steps other than `fill`, `verify`, `rewrite` and `run` have no tasks.
     pub fn divide(
         step: Step<'_>,
         index: usize,

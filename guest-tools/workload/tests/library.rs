@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use bellows_workload::{
-    Access, Corruption, Data, Event, Header, PAGE_BYTES, Page, PageState, Pattern, Place, Record,
-    Span, Step, StepKind, Walk,
+    Access, Corruption, Data, Event, Header, Latency, PAGE_BYTES, Page, PageState, Pattern, Place,
+    Read, Record, Span, Step, StepKind, Task, Walk,
 };
 
 const BLANK: Page = [0; PAGE_BYTES / 8];
@@ -121,6 +121,8 @@ fn writes_in_a_pass(access: Access, hot_pages: usize) -> Vec<u32> {
         hot_pages,
         outside: 10,
         write_percent: 100,
+        read: Read::Page,
+        timed: false,
     };
     let mut walk = Walk::new(pattern, 1, hot, rest);
     (0..walk.accesses_per_pass()).for_each(|_| walk.access().unwrap());
@@ -198,4 +200,59 @@ fn bad_steps_name_their_fault() {
     ] {
         assert_eq!(Step::parse(word).unwrap_err().to_string(), message);
     }
+}
+
+/// Runs one pass of a step over a single page.
+fn visit(step: &str, page: &mut Page, state: &mut PageState) -> Result<(), Corruption> {
+    let span = Span::new(7, std::slice::from_mut(page), std::slice::from_mut(state));
+    Task::divide(Step::parse(step).unwrap(), 0, span, 1).try_for_each(|mut task| task.visit(0))
+}
+
+#[test]
+fn one_word_tells_a_stale_or_zeroed_page_from_the_right_one() {
+    for loaded in [false, true] {
+        let (mut page, mut state) = ([BLANK], [PageState::new(Data::Compressible)]);
+        let mut span = Span::new(7, &mut page, &mut state);
+        span.fill(0);
+        if loaded {
+            span.load(0, &written(header(Data::Random, 9, 0)));
+        }
+        let ([mut page], [mut state]) = (page, state);
+        let stale = page;
+        visit("run:writes=100", &mut page, &mut state).unwrap();
+        visit("run:read=word", &mut page, &mut state).unwrap();
+        for mut wrong in [stale, BLANK] {
+            assert!(visit("run:read=word", &mut wrong, &mut state).is_err());
+        }
+    }
+}
+
+#[test]
+fn any_flipped_bit_in_a_loaded_page_is_found() {
+    let (mut pages, mut states) = ([BLANK], [PageState::new(Data::Random)]);
+    Span::new(7, &mut pages, &mut states).load(0, &BLANK);
+    visit("verify", &mut pages[0], &mut states[0]).unwrap();
+    for bit in 0..PAGE_BYTES * 8 {
+        let mut page = BLANK;
+        page[bit / 64] ^= 1 << (bit % 64);
+        assert!(
+            visit("verify", &mut page, &mut states[0]).is_err(),
+            "bit {bit}"
+        );
+    }
+}
+
+#[test]
+fn a_latency_line_reads_back_and_is_no_record() {
+    let latency = Latency {
+        index: 2,
+        accesses: 1000,
+        median_ns: 90,
+        p99_ns: 40_000,
+    };
+    let line = format!("{latency}\r");
+    assert_eq!(
+        (Latency::parse(&line), Record::parse(&line)),
+        (Some(latency), None)
+    );
 }

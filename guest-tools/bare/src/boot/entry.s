@@ -8,6 +8,8 @@
 .set TABLE, 0x27                        # present, writable, user, accessed
 .set LARGE_PAGE, TABLE | 0xc0           # and dirty, 2 MiB
 .set EXCEPTIONS, 32
+.set GENERAL_PROTECTION, 13
+.set HLT_OPCODE, 0xf4
 .set STUB_BYTES, 16
 .set TSS_BYTES, 104
 .set PORT_MAP_BYTES, 65536 / 8 + 1
@@ -107,8 +109,26 @@ stubs:
     .set vector, vector + 1
 .endr
 
+# The timer's vector follows the exceptions. It only arrives in `halt`, and returns to ring 3.
+.balign STUB_BYTES
+wake:
+    mov $kernel_stack - 5 * 8, %esp
+    iretq
+
+# Stands in for a HLT instruction in ring 3.
+halt:
+    incq 16(%rsp)
+1:  sti
+    hlt
+    jmp 1b
+
 exception:
-    pop %rdi
+    cmpq $GENERAL_PROTECTION, (%rsp)
+    jne 1f
+    mov 16(%rsp), %rax
+    cmpb $HLT_OPCODE, (%rax)
+    je halt
+1:  pop %rdi
     pop %rsi
     pop %rdx
     mov %cr2, %rcx
@@ -148,7 +168,7 @@ gdt:
 gdt_end:
 
 idt:
-.rept EXCEPTIONS
+.rept EXCEPTIONS + 1
     .word 0, KERNEL_CODE, 0x8e00, 0, 0, 0, 0, 0
 .endr
 idt_end:

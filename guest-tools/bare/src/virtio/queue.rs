@@ -64,7 +64,7 @@ pub struct Queue {
 
 impl Queue {
     pub(super) fn new(transport: &dyn Transport, index: u16, space: &mut AddressSpace) -> Self {
-        let shared = space.allocate().cast::<Shared>();
+        let shared = space.allocate(1).cast::<Shared>();
         // SAFETY: the page is new and zeroed, and the device does not know of it yet.
         unsafe { (*shared).available.flags = NO_INTERRUPT };
         let offsets = [0, offset_of!(Shared, available), offset_of!(Shared, used)];

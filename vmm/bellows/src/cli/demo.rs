@@ -17,7 +17,7 @@ use super::progress::{Frame, Progress, mib, print};
 use super::report::Report;
 use super::{DEFAULT_SPILL_DIR, say, signals};
 use crate::console::Lines;
-use crate::driver::{self, VmmChoice};
+use crate::driver::{self, Needs, VmmChoice};
 use crate::size::{MIB, Size};
 use crate::spec::{Name, VmSpec};
 use crate::status::VmStatus;
@@ -65,7 +65,7 @@ pub(super) struct Args {
 enum Guest {
     /// The default image
     Linux,
-    /// A guest with no operating system (not available yet)
+    /// A guest with no operating system, which also runs on a KVM without hardware support
     Bare,
 }
 
@@ -115,17 +115,17 @@ fn demonstrate(
     status: &mut VmStatus,
     verdict: &mut Verdict,
 ) -> Result<()> {
-    ensure!(
-        args.guest == Guest::Linux,
-        "the bare guest is not available yet; use --guest linux"
-    );
     let Args { memory, dram, .. } = *args;
     ensure!(
         memory.0 >= MIN_MEMORY.0,
         "--memory {memory} is below the demo's minimum of {MIN_MEMORY}"
     );
     let purchase = Purchase::new(memory, dram, None)?;
-    let driver = driver::select(args.vmm, driver::Needs::HardwareKvm)?;
+    let (needs, title) = match args.guest {
+        Guest::Linux => (Needs::HardwareKvm, "Linux"),
+        Guest::Bare => (Needs::AnyKvm, "bare-metal"),
+    };
+    let driver = driver::select(args.vmm, needs)?;
     let workload = workload_bytes(purchase.memory_bytes, dram.0);
     verdict.workload_bytes = workload;
     let mut spec = VmSpec {
@@ -140,7 +140,10 @@ fn demonstrate(
     };
     let backing = Backing::create(&spec, &args.spill_dir, Format::Auto)?;
     let files = backing.memory();
-    spec.fill_in_default_image()?;
+    match args.guest {
+        Guest::Linux => spec.fill_in_default_image()?,
+        Guest::Bare => spec.kernel = Some(bellows_images::bare_image()?),
+    }
 
     let heard = Arc::new(Mutex::new(Heard::default()));
     let listener = Listener {
@@ -152,7 +155,7 @@ fn demonstrate(
         say(notice);
     }
     print(&format!(
-        "A Linux guest with {memory} of memory fills and checks {}, in {dram} of DRAM.\n\n",
+        "A {title} guest with {memory} of memory fills and checks {}, in {dram} of DRAM.\n\n",
         Size(workload)
     ));
     let (started, mut progress) = (Instant::now(), Progress::new());
@@ -221,6 +224,7 @@ fn workload_bytes(memory_bytes: u64, dram_bytes: u64) -> u64 {
     (dram_bytes * 75 / 32).min((memory_bytes - GUEST_RESERVE) * 2 / 3) / MIB * MIB
 }
 
+/// Both guests read the same command line.
 fn cmdline(workload_bytes: u64) -> String {
     let (size, hot) = (workload_bytes / MIB, (workload_bytes / MIB).div_ceil(16));
     format!(

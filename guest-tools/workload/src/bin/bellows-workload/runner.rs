@@ -15,7 +15,7 @@ const BARE_ONLY: &str = "only the bare guest can do this";
 /// Why a step cannot run on Linux.
 pub fn refusal(step: Step<'_>) -> Option<&'static str> {
     match step {
-        Step::Reboot => Some(BARE_ONLY),
+        Step::Load(_) | Step::Reboot => Some(BARE_ONLY),
         Step::Run(pattern, _) if pattern.timed => Some("only the bare guest measures latency"),
         _ => None,
     }
@@ -61,7 +61,7 @@ impl<Words> Runner<'_, Words> {
                 self.visit(step, index, meter)?;
             }
             Step::Verify | Step::Rewrite(_) | Step::Run(..) => self.visit(step, index, meter)?,
-            Step::Reboot => return Err(BARE_ONLY.to_owned().into()),
+            Step::Load(_) | Step::Reboot => return Err(BARE_ONLY.to_owned().into()),
             Step::Free => {
                 // Unmap first: both reservations together might be more than the kernel grants.
                 self.memory = Memory::reserve(0)?;
