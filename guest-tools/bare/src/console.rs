@@ -5,6 +5,8 @@ use core::fmt::{self, Display, Write};
 use crate::port::Port;
 
 const DATA: Port = Port(0x3f8);
+const MODEM_CONTROL: Port = Port(0x3fc);
+const READY_FOR_INPUT: u8 = 0x03;
 const LINE_STATUS: Port = Port(0x3fd);
 const DATA_READY: u8 = 0x01;
 const ROOM_TO_SEND: u8 = 0x20;
@@ -29,12 +31,17 @@ pub fn say(line: impl Display) {
 }
 
 /// Reads lines, which may end with CR, LF or both.
-#[derive(Default)]
 pub struct Input {
     previous: u8,
 }
 
 impl Input {
+    /// Raises DTR and RTS, until which a VMM may hold input back.
+    pub fn open() -> Self {
+        MODEM_CONTROL.write8(READY_FOR_INPUT);
+        Self { previous: 0 }
+    }
+
     /// Reads what has arrived, up to the end of a line, and says whether there was one.
     pub fn line_ended(&mut self) -> bool {
         while LINE_STATUS.read8() & DATA_READY != 0 {

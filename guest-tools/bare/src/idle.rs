@@ -2,6 +2,9 @@
 
 use core::arch::asm;
 
+use crate::port::Port;
+
+const PIC_MASK: Port = Port(0x21);
 const APIC: usize = 0xfee0_0000;
 const END_OF_INTERRUPT: usize = 0x0b0;
 const SPURIOUS: usize = 0x0f0;
@@ -18,6 +21,9 @@ const WAKE_VECTOR: u32 = 32;
 const NAP_NS: u32 = 20_000_000;
 
 pub fn prepare() {
+    // Firmware leaves its timer running. The PIC must withdraw a pending tick while the APIC still
+    // listens to it, or QEMU delivers an interrupt that has no vector.
+    PIC_MASK.write8(u8::MAX);
     write(SPURIOUS, ENABLED | WAKE_VECTOR);
     write(LEGACY_INTERRUPTS, MASKED);
     write(TIMER_DIVISOR, DIVIDE_BY_ONE);

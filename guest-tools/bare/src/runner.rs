@@ -34,7 +34,7 @@ pub fn run<'a>(
     mut balloon: Option<Balloon>,
     mut disk: Option<Disk>,
 ) -> Result<(), Corruption> {
-    let mut input = Input::default();
+    let mut input = Input::open();
     let (mut visits, mut busy_ticks) = (0, 0);
     for (index, step) in plan.steps().enumerate() {
         let started = ticks();
