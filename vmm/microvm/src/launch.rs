@@ -1,5 +1,6 @@
 //! Opening all that a VM is made of, and passing it to the VMM's process.
 
+use std::ffi::CString;
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
@@ -177,6 +178,14 @@ impl Bequest {
     }
 
     fn open_tap(&mut self, Net { tap, mac }: &Net) -> Result<(Inherited, [u8; 6])> {
+        let name = CString::new(tap.as_str())?;
+        // SAFETY: `name` is a terminated string that outlives the call.
+        let index = unsafe { libc::if_nametoindex(name.as_ptr()) };
+        // Opening one that is missing would create it, connected to nothing.
+        ensure!(
+            index != 0,
+            "cannot use tap {tap:?}: there is no such interface; create it with `ip tuntap add`"
+        );
         let file =
             bellows_virtio::open_tap(tap).with_context(|| format!("cannot use tap {tap:?}"))?;
         Ok((self.add(file), *mac))

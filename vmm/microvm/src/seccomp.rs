@@ -123,3 +123,67 @@ fn when(
     };
     values.into_iter().map(rule).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::Command;
+    use std::sync::mpsc;
+    use std::thread;
+
+    use nix::sys::resource::{Resource, setrlimit};
+
+    use super::*;
+
+    const CASE: &str = "BELLOWS_TEST_SYSTEM_CALL";
+    /// Tells a child that lived from one that ran no test.
+    const SURVIVED: i32 = 42;
+
+    /// Makes the call from a thread that is older than the filter.
+    fn call_confined(call: &str) -> ! {
+        let call: [libc::c_long; 4] = serde_json::from_str(call).unwrap();
+        setrlimit(Resource::RLIMIT_CORE, 0, 0).unwrap();
+        let (sender, confined) = mpsc::sync_channel(0);
+        let older = thread::spawn(move || {
+            confined.iter().take(2).for_each(drop);
+            // SAFETY: every pointer among the arguments is null.
+            unsafe { libc::syscall(call[0], call[1], call[2], call[3], 0, 0, 0) };
+        });
+        sender.send(()).unwrap();
+        confine().unwrap();
+        sender.send(()).unwrap();
+        older.join().unwrap();
+        thread::spawn(|| ()).join().unwrap();
+        std::process::exit(SURVIVED)
+    }
+
+    #[test]
+    fn a_call_outside_the_list_kills_the_process() {
+        if let Ok(call) = std::env::var(CASE) {
+            call_confined(&call);
+        }
+        let outcome = |call: [libc::c_long; 4]| {
+            let mut child = Command::new(std::env::current_exe().unwrap());
+            child.arg("a_call_outside_the_list_kills_the_process");
+            let status = child
+                .env(CASE, format!("{call:?}"))
+                .output()
+                .unwrap()
+                .status;
+            (status.code(), status.signal())
+        };
+        let ioctl = |number: u64| [libc::SYS_ioctl, -1, number.cast_signed(), 0];
+        assert_eq!(outcome(ioctl(x86::KVM_IOCTLS[0])), (Some(SURVIVED), None));
+        for call in [
+            [libc::SYS_openat, -1, 0, 0],
+            [libc::SYS_execve, 0, 0, 0],
+            [libc::SYS_socket, -1, 0, 0],
+            [libc::SYS_clone, libc::CLONE_SIGHAND.into(), 0, 0],
+            [libc::SYS_mprotect, 0, 0, libc::PROT_EXEC.into()],
+            [libc::SYS_tgkill, -1, -1, 0],
+            ioctl(libc::TUNSETIFF),
+        ] {
+            assert_eq!(outcome(call), (None, Some(libc::SIGSYS)), "{call:?}");
+        }
+    }
+}
