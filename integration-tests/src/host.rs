@@ -117,7 +117,7 @@ impl Host {
         self.machine.timeout
     }
 
-    /// A Linux guest that sees `memory` bytes and buys `dram` bytes.
+    /// A VM that sees `memory` bytes and buys `dram` bytes.
     pub fn vm(&self, memory: u64, dram: u64) -> VmBuilder<'_> {
         VmBuilder::new(self, memory, dram)
     }

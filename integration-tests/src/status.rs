@@ -14,6 +14,7 @@ use serde::Deserialize;
 pub struct Status {
     pub state: String,
     pub reason: Option<String>,
+    pub uptime_seconds: f64,
     pub reboots: u64,
     pub used_bytes: u64,
     pub peak_used_bytes: u64,

@@ -19,12 +19,34 @@ const QUIET: Duration = Duration::from_secs(1);
 const DRIFT: u64 = MIB / 4;
 const MAX_STAGING: u64 = 2 * MIB;
 
+#[derive(Clone, Copy)]
+enum Guest {
+    Linux,
+    Bare,
+}
+
+impl Guest {
+    fn ready_marker(self) -> &'static str {
+        match self {
+            Self::Linux => READY,
+            Self::Bare => bellows_images::READY_MARKER,
+        }
+    }
+
+    fn exit_marker(self) -> &'static str {
+        match self {
+            Self::Linux => EXIT,
+            Self::Bare => bellows_images::EXIT_MARKER,
+        }
+    }
+}
+
 /// The command line of a VM that has yet to boot.
 pub struct VmBuilder<'a> {
     host: &'a Host,
     command: Command,
     dram: u64,
-    cmdline: String,
+    parameters: String,
 }
 
 impl<'a> VmBuilder<'a> {
@@ -33,16 +55,11 @@ impl<'a> VmBuilder<'a> {
         command.arg("run");
         command.args(["--memory", &format!("{}M", memory / MIB)]);
         command.args(["--dram", &format!("{}M", dram / MIB)]);
-        // Unlike a shell, this loop has no echo, prompt or line editing to tell from the output.
-        let cmdline = format!(
-            "console=ttyS0 quiet panic=-1 bellows.run=\"stty -echo; set -f; echo {READY}; \
-             while read -r line; do eval $line; echo {EXIT}$?; done\""
-        );
         Self {
             host,
             command,
             dram,
-            cmdline,
+            parameters: String::new(),
         }
     }
 
@@ -54,16 +71,37 @@ impl<'a> VmBuilder<'a> {
 
     /// Adds to the guest kernel's command line.
     pub fn kernel_parameter(mut self, parameter: &str) -> Self {
-        self.cmdline = format!("{} {parameter}", self.cmdline);
+        self.parameters += &format!(" {parameter}");
         self
     }
 
-    /// Returns once the guest takes commands.
-    pub fn boot(mut self) -> Result<Vm> {
+    /// Boots Linux, and returns once it takes commands.
+    pub fn boot(self) -> Result<Vm> {
         self.host.require_linux()?;
-        self.command.args(["--cmdline", &self.cmdline]);
+        // Unlike a shell, this loop has no echo, prompt or line editing to tell from the output.
+        self.start(
+            Guest::Linux,
+            &format!(
+                "console=ttyS0 quiet panic=-1 bellows.run=\"stty -echo; set -f; echo {READY}; \
+                 while read -r line; do eval $line; echo {EXIT}$?; done\""
+            ),
+        )
+    }
+
+    /// Boots the bare guest instead of Linux, and returns at the first `wait` of its `steps`.
+    pub fn boot_bare(self, steps: &str) -> Result<Vm> {
+        self.host.require_vmm()?;
+        let kernel = bellows_images::bare_image()?;
+        let mut vm = self.flag("--kernel", kernel).start(Guest::Bare, steps)?;
+        vm.await_event(Event::Waiting)?;
+        Ok(vm)
+    }
+
+    fn start(mut self, guest: Guest, cmdline: &str) -> Result<Vm> {
+        self.command.arg("--cmdline");
+        self.command.arg(format!("{cmdline}{}", self.parameters));
         let run = Run::with_socket(self.host, &mut self.command, self.dram)?;
-        let mut vm = Vm { run };
+        let mut vm = Vm { run, guest };
         vm.await_boot()?;
         Ok(vm)
     }
@@ -72,11 +110,13 @@ impl<'a> VmBuilder<'a> {
 /// A running guest.
 pub struct Vm {
     run: Run,
+    guest: Guest,
 }
 
 impl Vm {
     fn await_boot(&mut self) -> Result<()> {
-        while !self.run.next_line("the guest to boot")?.ends_with(READY) {}
+        let ready = self.guest.ready_marker();
+        while !self.run.next_line("the guest to boot")?.ends_with(ready) {}
         self.run.mark_ready();
         Ok(())
     }
@@ -97,7 +137,7 @@ impl Vm {
         let mut output = String::new();
         loop {
             let line = self.run.next_line("the command to end")?;
-            if let Some((rest, code)) = line.split_once(EXIT) {
+            if let Some((rest, code)) = line.split_once(self.guest.exit_marker()) {
                 ensure!(code == "0", "the command exited with {code}");
                 return Ok((output + rest).trim().to_owned());
             }
@@ -109,6 +149,18 @@ impl Vm {
     pub fn start_workload(&mut self, steps: &str) -> Result<()> {
         self.send(&format!("bellows-workload {steps}"))?;
         self.await_event(Event::Waiting)
+    }
+
+    /// Lets a waiting workload run to its next `wait` step.
+    pub fn advance(&mut self) -> Result<()> {
+        self.send("")?;
+        self.await_event(Event::Waiting)
+    }
+
+    /// Lets the waiting bare guest run to its end, where it powers off with its data intact.
+    pub fn finish_bare(mut self) -> Result<Ending> {
+        self.finish_workload()?;
+        self.finish(0)
     }
 
     /// Lets a waiting workload run to its end, where its data must be intact.
@@ -134,7 +186,10 @@ impl Vm {
         loop {
             let line = self.run.next_line("the workload")?;
             let Some(record) = Record::parse(&line) else {
-                ensure!(!line.contains(EXIT), "the workload ended early: {line}");
+                ensure!(
+                    !line.contains(self.guest.exit_marker()),
+                    "the workload ended early: {line}"
+                );
                 continue;
             };
             match record.event {

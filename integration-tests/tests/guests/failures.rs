@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use bellows_integration_tests::{Ending, Host, PAGE, for_each_page, note};
 use bellows_workload::{Event, Record};
 
-use crate::{DRAM, MEMORY};
+use crate::{MEMORY, SMALL_DRAM};
 
 fn expect_one_error(ending: &Ending, cause: &str) -> Result<()> {
     let [line] = ending.errors.as_slice() else {
@@ -26,23 +26,26 @@ fn expect_one_error(ending: &Ending, cause: &str) -> Result<()> {
 }
 
 pub fn a_killed_vmm_is_one_line_and_a_failure(host: &Host) -> Result<()> {
-    let mut vm = host.vm(MEMORY, DRAM / 2).boot()?;
-    vm.send("bellows-workload fill:size=200M run:seconds=3600")?;
+    let mut vm = host
+        .vm(MEMORY, SMALL_DRAM)
+        .boot_bare("fill:size=128M wait run:seconds=3600")?;
+    vm.send("")?;
     let status = vm.await_status("paging", |status| status.compressed_page_accesses > 1000)?;
     vm.kill(status.vmm_pid)?;
     expect_one_error(&vm.finish(1)?, "the VMM")
 }
 
 pub fn a_damaged_arena_stops_the_vm(host: &Host) -> Result<()> {
-    let mut vm = host.vm(MEMORY, DRAM / 2).boot()?;
-    vm.start_workload("fill:size=200M wait verify")?;
+    let mut vm = host
+        .vm(MEMORY, SMALL_DRAM)
+        .boot_bare("fill:size=128M wait verify")?;
     vm.settle()?;
     let arena = vm.files()?.arena;
     for_each_page::<{ PAGE as usize }>(&arena, |offset, bytes| {
         bytes[2000] ^= 1;
         Ok(arena.write_all_at(&bytes[2000..=2000], offset + 2000)?)
     })?;
-    // The guest's kernel may already have touched a damaged page, which closes the console.
+    // The guest may already have touched a damaged page, which closes the console.
     let _ = vm.send("");
     let ending = vm.finish(1)?;
     for record in ending.console.iter().filter_map(|line| Record::parse(line)) {
@@ -56,13 +59,12 @@ pub fn a_damaged_arena_stops_the_vm(host: &Host) -> Result<()> {
 
 pub fn a_killed_pager_is_replaced(host: &Host) -> Result<()> {
     const KILLS: u64 = 3;
-    let mut vm = host
-        .vm(MEMORY, DRAM / 2)
-        .kernel_parameter("bellows.balloon=off")
-        .boot()?;
-    let rewrites = "wait run:access=uniform,writes=50,seconds=2 ".repeat(KILLS as usize);
+    let rewrites = "wait run:access=uniform,writes=50,seconds=1 ".repeat(KILLS as usize);
     // Mixed data has pages that are resident, compressed and spilled.
-    vm.start_workload(&format!("fill:size=256M,data=mixed {rewrites} wait verify"))?;
+    let mut vm = host
+        .vm(MEMORY, SMALL_DRAM)
+        .kernel_parameter("bellows.balloon=off")
+        .boot_bare(&format!("fill:size=128M,data=mixed {rewrites} wait verify"))?;
     for kill in 1..=KILLS {
         let before = vm.status()?;
         ensure!(before.compressed_bytes > 0 && before.spilled_bytes > 0);
@@ -77,7 +79,6 @@ pub fn a_killed_pager_is_replaced(host: &Host) -> Result<()> {
         vm.await_event(Event::Waiting)?;
     }
     vm.settle()?;
-    vm.finish_workload()?;
-    ensure!(vm.power_off()?.status.pager_restarts == KILLS);
+    ensure!(vm.finish_bare()?.status.pager_restarts == KILLS);
     Ok(())
 }

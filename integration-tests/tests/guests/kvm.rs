@@ -8,9 +8,12 @@ use bellows_integration_tests::{Cgroup, Host, MIB, Skip, Vm, mib, note, scratch,
 use crate::swap::Swap;
 use crate::{disk, tap};
 
-const MEMORY: u64 = 512 * MIB;
-const DRAM: u64 = 128 * MIB;
-const DISK: u64 = 160 * MIB;
+// In the lab a page takes about a millisecond to touch, so the sizes are as small as Linux allows.
+const MEMORY: u64 = 320 * MIB;
+const DRAM: u64 = 80 * MIB;
+const DISK: u64 = 32 * MIB;
+/// In the lab, printing progress records would take much of the CPU.
+const NO_PROGRESS: &str = "| grep -v progress";
 const GRACE: u64 = 10 * MIB;
 /// The heaps, stacks and page tables of the VMM and the pager, and KVM's own tables.
 const PROCESSES: u64 = 16 * MIB;
@@ -29,6 +32,7 @@ pub fn linux_lives_within_its_cgroup(host: &Host) -> Result<()> {
         .flag("--disk", &image)
         .flag("--net", tap::NET)
         .boot()?;
+    note!("booted after {:.0} s", vm.status()?.uptime_seconds);
     ensure!(vm.shell("nproc")? == "2");
     tap::connect(&mut vm)?;
     let booted = vm.status()?;
@@ -40,7 +44,10 @@ pub fn linux_lives_within_its_cgroup(host: &Host) -> Result<()> {
     }
 
     let size = 2 * DRAM / MIB;
-    vm.start_workload(&format!("--threads 2 fill:size={size}M wait verify"))?;
+    let file = format!("path=/dev/vda,size={}M,data=random", DISK / MIB);
+    vm.start_workload(&format!(
+        "--seed 7 fill:size={size}M wait write-file:{file} wait verify {NO_PROGRESS}"
+    ))?;
     let status = vm.settle()?;
     ensure!(status.compressed_original_bytes > DRAM);
     ensure!(status.used_bytes <= DRAM && status.spilled_bytes == 0);
@@ -52,11 +59,12 @@ pub fn linux_lives_within_its_cgroup(host: &Host) -> Result<()> {
         }
     }
     tap::ping_guest(10)?;
-    vm.finish_workload()?;
 
-    let file = |size| format!("path=/dev/vda,size={}M,data=random", size / MIB);
-    vm.start_workload(&format!("--seed 7 write-file:{} wait", file(DISK)))?;
-    vm.await_status("the balloon", |status| status.balloon_bytes > DISK - DRAM)?;
+    // The disk's page cache does not compress, and does not fit beside the data.
+    vm.advance()?;
+    vm.await_status("the balloon", |now| {
+        now.peak_balloon_bytes > status.peak_balloon_bytes
+    })?;
     ensure!(vm.settle()?.compressed_memory_faults > status.compressed_memory_faults);
     if let Some(cgroup) = &cgroup {
         confirm_limit(&mut vm, cgroup)?;
@@ -67,8 +75,7 @@ pub fn linux_lives_within_its_cgroup(host: &Host) -> Result<()> {
     // With its page cache gone, the guest must read the device.
     vm.reboot()?;
     vm.send(&format!(
-        "bellows-workload --seed 7 verify-file:{}",
-        file(DISK / 4)
+        "bellows-workload --seed 7 verify-file:{file} {NO_PROGRESS}"
     ))?;
     vm.await_intact()?;
     let last = vm.status()?;

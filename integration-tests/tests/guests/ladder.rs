@@ -3,19 +3,19 @@
 use std::collections::HashSet;
 use std::fs::File;
 
-use anyhow::{Context, Result, ensure};
-use bellows_integration_tests::{Host, MIB, PAGE, Skip, Vm, for_each_page, mib, note, scratch};
+use anyhow::{Result, ensure};
+use bellows_integration_tests::{Host, MIB, PAGE, Skip, for_each_page, mib, note};
 use bellows_workload::{Event, Header, Place};
 
-use crate::{DRAM, MEMORY};
+use crate::{DRAM, MEMORY, SMALL_DRAM};
 
 pub fn a_guest_that_fits_has_nothing_compressed(host: &Host) -> Result<()> {
-    let mut vm = host.vm(MEMORY, DRAM).boot()?;
-    vm.start_workload("fill:size=64M verify wait verify")?;
+    let mut vm = host
+        .vm(MEMORY, DRAM)
+        .boot_bare("fill:size=64M verify wait verify")?;
     let settled = vm.settle()?;
     ensure!(settled.resident_bytes > 64 * MIB);
-    vm.finish_workload()?;
-    for status in [settled, vm.power_off()?.status] {
+    for status in [settled, vm.finish_bare()?.status] {
         ensure!(status.compressed_original_bytes == 0);
         ensure!(status.compressed_bytes == 0);
         ensure!(status.compressed_page_accesses == 0);
@@ -27,75 +27,64 @@ pub fn a_guest_that_fits_has_nothing_compressed(host: &Host) -> Result<()> {
 }
 
 pub fn compressible_data_is_compressed_no_more_than_needed(host: &Host) -> Result<()> {
-    let mut vm = host.vm(MEMORY, DRAM).boot()?;
-    vm.start_workload("fill:size=600M verify wait run:access=uniform,writes=20,seconds=2 verify")?;
+    let mut vm = host
+        .vm(MEMORY, DRAM)
+        .boot_bare("fill:size=600M wait run:access=uniform,writes=20,seconds=1 verify")?;
     let status = vm.settle()?;
     ensure!(
         (DRAM * 95 / 100..=DRAM).contains(&status.used_bytes),
         "{status:?}"
     );
     ensure!(status.compressed_original_bytes >= 600 * MIB - DRAM);
-    vm.finish_workload()?;
-    ensure!(vm.power_off()?.status.peak_spilled_bytes == 0);
+    ensure!(vm.finish_bare()?.status.peak_spilled_bytes == 0);
     Ok(())
 }
 
-pub fn the_balloon_reclaims_incompressible_page_cache(host: &Host) -> Result<()> {
-    let dir = scratch()?;
-    let disk = dir.path().join("disk.img");
-    File::create(&disk)?.set_len(2 * DRAM)?;
-    let mut vm = host.vm(MEMORY, DRAM).flag("--disk", &disk).boot()?;
-    let file = format!("path=/dev/vda,size={}M,data=random", 2 * DRAM / MIB);
-    vm.start_workload(&format!("write-file:{file} verify-file:{file} wait"))?;
-    vm.await_status("the spill file to empty", |status| {
-        status.spilled_bytes == 0
-    })?;
-    let status = vm.settle()?;
-    note!(
-        "{} compressed-memory faults; spill peaked at {}",
-        status.compressed_memory_faults,
-        mib(status.peak_spilled_bytes)
-    );
+pub fn the_balloon_answers_a_fault_and_deflates_after_it(host: &Host) -> Result<()> {
+    let size = (DRAM + DRAM / 4) / MIB;
+    let mut vm = host.vm(MEMORY, DRAM).boot_bare(&format!(
+        "fill:size={size}M,data=random wait verify free wait fill:size=400M verify"
+    ))?;
+    let status = vm.await_status("the balloon", |status| status.balloon_bytes > 0)?;
     ensure!(status.compressed_memory_faults > 0);
-    ensure!(status.balloon_bytes > DRAM);
-    ensure!(status.balloon_bytes <= MEMORY - DRAM);
-    ensure!(status.spilled_bytes == 0);
+    ensure!(vm.settle()?.balloon_bytes <= MEMORY - DRAM);
 
-    // The guest drops the device's page cache when the workload closes it.
-    vm.finish_workload()?;
+    vm.advance()?;
     vm.await_status("the balloon to deflate", |status| status.balloon_bytes == 0)?;
-    ensure!(vm.settle()?.rung == "within");
-    vm.power_off().map(drop)
+    let status = vm.settle()?;
+    ensure!(status.rung == "within");
+    // The guest has reported its free pages.
+    ensure!(status.used_bytes + status.spilled_bytes < DRAM / 4);
+    vm.finish_bare().map(drop)
 }
 
 pub fn incompressible_memory_spills_without_a_balloon(host: &Host) -> Result<()> {
+    let size = 2 * SMALL_DRAM / MIB;
     let mut vm = host
-        .vm(MEMORY, DRAM)
+        .vm(MEMORY, SMALL_DRAM)
         .kernel_parameter("bellows.balloon=off")
-        .boot()?;
-    let size = 2 * DRAM / MIB;
-    vm.start_workload(&format!("fill:size={size}M,data=random wait verify"))?;
+        .boot_bare(&format!("fill:size={size}M,data=random wait verify"))?;
     let status = vm.settle()?;
-    ensure!(status.spilled_bytes >= DRAM - 10 * MIB);
+    ensure!(status.spilled_bytes >= SMALL_DRAM - 10 * MIB);
     ensure!(status.compressed_memory_faults >= 2);
-    vm.finish_workload()?;
-    ensure!(vm.power_off()?.status.peak_balloon_bytes == 0);
+    ensure!(vm.finish_bare()?.status.peak_balloon_bytes == 0);
     Ok(())
 }
 
 pub fn a_hot_set_that_is_only_read_survives_a_scan(host: &Host) -> Result<()> {
     const SIZE: u64 = 500 * MIB;
     const HOT: u64 = 48 * MIB;
-    let mut vm = host.vm(MEMORY, DRAM).boot()?;
+    // The fill leaves the hot set compressed, and the first scan brings it back.
+    let scan = format!("run:access=scan,hot={}M,passes", HOT / MIB);
+    let steps = format!("fill:size={}M {scan}=1 wait {scan}=3 wait", SIZE / MIB);
+    let mut vm = host.vm(MEMORY, DRAM).boot_bare(&steps)?;
     if vm.status()?.tracking != "reads_and_writes" {
-        vm.power_off()?;
+        vm.interrupt()?;
+        vm.finish(130)?;
         return Err(
             Skip("reads are not tracked: the host has swap, or this is not root".into()).into(),
         );
     }
-    // The fill leaves the hot set compressed, and the first scan brings it back.
-    let scan = format!("run:access=scan,hot={}M,passes", HOT / MIB);
-    vm.start_workload(&format!("fill:size={}M {scan}=1 wait {scan}=3", SIZE / MIB))?;
     let ram = vm.files()?.ram;
     let before = vm.status()?.promoted_pages;
     vm.send("")?;
@@ -114,7 +103,7 @@ pub fn a_hot_set_that_is_only_read_survives_a_scan(host: &Host) -> Result<()> {
             break;
         }
     }
-    vm.await_intact()?;
+    vm.await_event(Event::Waiting)?;
     let promoted = (vm.settle()?.promoted_pages - before) * PAGE;
     let mean = samples.iter().sum::<f64>() / samples.len() as f64;
     note!(
@@ -134,7 +123,7 @@ pub fn a_hot_set_that_is_only_read_survives_a_scan(host: &Host) -> Result<()> {
         "only {:.1}% of the hot set was resident",
         mean * 100.0
     );
-    vm.power_off().map(drop)
+    vm.finish_bare().map(drop)
 }
 
 /// The numbers of the workload's pages that are uncompressed.
@@ -148,52 +137,18 @@ fn resident_pages(ram: &File) -> Result<HashSet<u64>> {
     Ok(pages)
 }
 
-pub fn redis_keeps_its_digest_after_postgres_displaces_it(host: &Host) -> Result<()> {
-    const REDIS: u64 = 64 * MIB;
-    let image = bellows_images::database_image()?;
-    let dir = scratch()?;
-    let disk = dir.path().join("root.img");
-    image.copy_disk_to(&disk)?;
+pub fn memory_above_4_gib_is_paged(host: &Host) -> Result<()> {
+    const GIB: u64 = 1024 * MIB;
+    // The guest fills its RAM from the bottom, and leaves the last pages resident.
     let mut vm = host
-        .vm(MEMORY, DRAM)
-        .flag("--kernel", &image.kernel)
-        .flag("--initrd", &image.initrd)
-        .flag("--disk", &disk)
-        .kernel_parameter("bellows.root=/dev/vda")
-        .boot()?;
-    vm.shell(&format!("redis-start && redis-load {}", REDIS / MIB))?;
-    let digest = answer(&mut vm, "redis-digest")?;
-    // An empty database's digest is all zeros.
-    ensure!(
-        digest.len() == 40 && digest != "0".repeat(40),
-        "{digest:?} is no digest of data"
-    );
-
-    vm.shell("postgres-start && postgres-load 250")?;
-    let table = answer(&mut vm, "postgres-scan")?;
-    let before = vm.status()?;
-    ensure!(answer(&mut vm, "redis-digest")? == digest);
-    let promoted = (vm.status()?.promoted_pages - before.promoted_pages) * PAGE;
-    note!(
-        "{} compressed to {}; digest {digest} brought back {} for Redis's {}",
-        mib(before.compressed_original_bytes),
-        mib(before.compressed_bytes),
-        mib(promoted),
-        mib(REDIS)
-    );
-    ensure!(
-        promoted >= REDIS * 3 / 4,
-        "PostgreSQL did not push Redis into the store"
-    );
-    ensure!(answer(&mut vm, "postgres-scan")? == table);
-    vm.power_off().map(drop)
-}
-
-/// Runs a command that prints `COMMAND: ANSWER`.
-fn answer(vm: &mut Vm, command: &str) -> Result<String> {
-    let (output, prefix) = (vm.shell(command)?, format!("{command}: "));
-    let answer = output.lines().find_map(|line| line.strip_prefix(&prefix));
-    Ok(answer
-        .with_context(|| format!("{command} printed {output:?}"))?
-        .to_owned())
+        .vm(5 * GIB, 3 * GIB / 2)
+        .boot_bare("fill:size=4200M wait verify")?;
+    ensure!(vm.settle()?.compressed_original_bytes > 2 * GIB);
+    let mut high_pages = 0;
+    for_each_page::<{ Header::BYTES }>(&vm.files()?.ram, |offset, bytes| {
+        high_pages += u64::from(offset >= 4 * GIB && Header::parse(bytes).is_some());
+        Ok(())
+    })?;
+    ensure!(high_pages > 0, "no data is beyond 4 GiB of the RAM file");
+    vm.finish_bare().map(drop)
 }

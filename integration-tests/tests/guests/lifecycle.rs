@@ -1,28 +1,62 @@
-//! The ordinary ways in which a run starts again or ends.
+//! The ordinary ways in which a run pauses, starts again or ends.
 
-use anyhow::{Result, ensure};
-use bellows_integration_tests::{Host, MIB, Run};
+use std::process::Command;
 
-use crate::{DRAM, MEMORY};
+use anyhow::{Context, Result, ensure};
+use bellows_integration_tests::{Host, MIB, Run, note, output};
+use bellows_workload::Event;
+
+use crate::{DRAM, MEMORY, SMALL_DRAM};
 
 pub fn a_compressed_guest_reboots(host: &Host) -> Result<()> {
-    let mut vm = host.vm(MEMORY, DRAM).boot()?;
-    // A file in the guest's tmpfs keeps its memory after the workload has gone.
-    vm.send("bellows-workload write-file:path=/tmp/held,size=400M")?;
-    vm.await_intact()?;
-    ensure!(vm.settle()?.compressed_original_bytes > 400 * MIB - DRAM);
-    vm.reboot()?;
-    vm.shell("test ! -e /tmp/held")?;
-    vm.start_workload("--seed 2 fill:size=400M wait verify")?;
-    vm.settle()?;
-    vm.finish_workload()?;
-    ensure!(vm.power_off()?.status.reboots == 1);
+    let mut vm = host
+        .vm(MEMORY, SMALL_DRAM)
+        .boot_bare("fill:size=160M verify wait reboot")?;
+    for reboots in 0..3 {
+        if reboots > 0 {
+            vm.advance()?;
+        }
+        let status = vm.settle()?;
+        ensure!(status.compressed_original_bytes > 160 * MIB - SMALL_DRAM);
+        ensure!(status.reboots == reboots);
+    }
+    // These steps never end by themselves.
+    vm.interrupt()?;
+    vm.finish(130).map(drop)
+}
+
+pub fn a_failing_spill_file_pauses_the_vm_until_it_works(host: &Host) -> Result<()> {
+    let mut vm = host
+        .vm(MEMORY, SMALL_DRAM)
+        .kernel_parameter("bellows.balloon=off")
+        .boot_bare("wait fill:size=128M,data=random wait verify")?;
+    let pager = vm.status()?.pager_pid.context("there is no pager")?;
+    let limit_files = |soft_limit: &str| {
+        let arguments = [format!("--pid={pager}"), format!("--fsize={soft_limit}:")];
+        output(Command::new("prlimit").args(arguments))
+    };
+    limit_files("0")?;
+    vm.send("")?;
+    vm.await_status("a pause", |status| status.state == "paused")?;
+    let status = vm.settle()?;
+    let reason = status.reason.unwrap_or_default();
+    note!("{reason}");
+    ensure!(status.state == "paused" && reason.contains("spill"));
+    ensure!(status.spilled_bytes == 0);
+
+    limit_files("unlimited")?;
+    vm.await_event(Event::Waiting)?;
+    let status = vm.settle()?;
+    ensure!(status.state == "running" && status.spilled_bytes > 0);
+    ensure!(vm.finish_bare()?.status.pager_restarts == 0);
     Ok(())
 }
 
 pub fn ctrl_c_leaves_nothing_behind(host: &Host) -> Result<()> {
-    let mut vm = host.vm(MEMORY, DRAM / 2).boot()?;
-    vm.send("bellows-workload fill:size=256M,data=mixed run:seconds=3600")?;
+    let mut vm = host
+        .vm(MEMORY, SMALL_DRAM)
+        .boot_bare("wait fill:size=160M,data=mixed run:seconds=3600")?;
+    vm.send("")?;
     vm.await_status("pages to spill", |status| status.spilled_bytes > 0)?;
     vm.interrupt()?;
     ensure!(vm.finish(130)?.status.state == "stopped");
@@ -30,7 +64,11 @@ pub fn ctrl_c_leaves_nothing_behind(host: &Host) -> Result<()> {
 }
 
 pub fn the_demo_succeeds(host: &Host) -> Result<()> {
-    let ending = Run::demo(host, "linux", DRAM)?.finish(0)?;
+    expect_demo_to_succeed(host, "bare")
+}
+
+pub fn expect_demo_to_succeed(host: &Host, guest: &str) -> Result<()> {
+    let ending = Run::demo(host, guest, DRAM)?.finish(0)?;
     let report: serde_json::Value = serde_json::from_str(&ending.report)?;
     ensure!(
         report["data_intact"] == true && report["limit_held"] == true,

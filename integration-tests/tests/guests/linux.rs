@@ -1,0 +1,105 @@
+//! What only Linux and its programs can show about memory.
+
+use std::fs::File;
+
+use anyhow::{Context, Result, ensure};
+use bellows_integration_tests::{Host, MIB, PAGE, Vm, mib, note, scratch};
+
+use crate::{DRAM, MEMORY, lifecycle};
+
+pub fn the_demo_succeeds(host: &Host) -> Result<()> {
+    lifecycle::expect_demo_to_succeed(host, "linux")
+}
+
+pub fn a_compressed_guest_reboots(host: &Host) -> Result<()> {
+    let mut vm = host.vm(MEMORY, DRAM).boot()?;
+    // A file in the guest's tmpfs keeps its memory after the workload has gone.
+    vm.send("bellows-workload write-file:path=/tmp/held,size=400M")?;
+    vm.await_intact()?;
+    ensure!(vm.settle()?.compressed_original_bytes > 400 * MIB - DRAM);
+    vm.reboot()?;
+    vm.shell("test ! -e /tmp/held")?;
+    vm.start_workload("--seed 2 fill:size=400M wait verify")?;
+    vm.settle()?;
+    vm.finish_workload()?;
+    ensure!(vm.power_off()?.status.reboots == 1);
+    Ok(())
+}
+
+pub fn the_balloon_reclaims_incompressible_page_cache(host: &Host) -> Result<()> {
+    let dir = scratch()?;
+    let disk = dir.path().join("disk.img");
+    File::create(&disk)?.set_len(2 * DRAM)?;
+    let mut vm = host.vm(MEMORY, DRAM).flag("--disk", &disk).boot()?;
+    let file = format!("path=/dev/vda,size={}M,data=random", 2 * DRAM / MIB);
+    vm.start_workload(&format!("write-file:{file} verify-file:{file} wait"))?;
+    vm.await_status("the spill file to empty", |status| {
+        status.spilled_bytes == 0
+    })?;
+    let status = vm.settle()?;
+    note!(
+        "{} compressed-memory faults; spill peaked at {}",
+        status.compressed_memory_faults,
+        mib(status.peak_spilled_bytes)
+    );
+    ensure!(status.compressed_memory_faults > 0);
+    ensure!(status.balloon_bytes > DRAM);
+    ensure!(status.balloon_bytes <= MEMORY - DRAM);
+    ensure!(status.spilled_bytes == 0);
+
+    // The guest drops the device's page cache when the workload closes it.
+    vm.finish_workload()?;
+    vm.await_status("the balloon to deflate", |status| status.balloon_bytes == 0)?;
+    ensure!(vm.settle()?.rung == "within");
+    vm.power_off().map(drop)
+}
+
+pub fn redis_keeps_its_digest_after_postgres_displaces_it(host: &Host) -> Result<()> {
+    const REDIS: u64 = 64 * MIB;
+    let image = bellows_images::database_image()?;
+    let dir = scratch()?;
+    let disk = dir.path().join("root.img");
+    image.copy_disk_to(&disk)?;
+    let mut vm = host
+        .vm(MEMORY, DRAM)
+        .flag("--kernel", &image.kernel)
+        .flag("--initrd", &image.initrd)
+        .flag("--disk", &disk)
+        .kernel_parameter("bellows.root=/dev/vda")
+        .boot()?;
+    vm.shell(&format!("redis-start && redis-load {}", REDIS / MIB))?;
+    let digest = answer(&mut vm, "redis-digest")?;
+    // An empty database's digest is all zeros.
+    ensure!(
+        digest.len() == 40 && digest != "0".repeat(40),
+        "{digest:?} is no digest of data"
+    );
+
+    vm.shell("postgres-start && postgres-load 250")?;
+    let table = answer(&mut vm, "postgres-scan")?;
+    let before = vm.status()?;
+    ensure!(answer(&mut vm, "redis-digest")? == digest);
+    let promoted = (vm.status()?.promoted_pages - before.promoted_pages) * PAGE;
+    note!(
+        "{} compressed to {}; digest {digest} brought back {} for Redis's {}",
+        mib(before.compressed_original_bytes),
+        mib(before.compressed_bytes),
+        mib(promoted),
+        mib(REDIS)
+    );
+    ensure!(
+        promoted >= REDIS * 3 / 4,
+        "PostgreSQL did not push Redis into the store"
+    );
+    ensure!(answer(&mut vm, "postgres-scan")? == table);
+    vm.power_off().map(drop)
+}
+
+/// Runs a command that prints `COMMAND: ANSWER`.
+fn answer(vm: &mut Vm, command: &str) -> Result<String> {
+    let (output, prefix) = (vm.shell(command)?, format!("{command}: "));
+    let answer = output.lines().find_map(|line| line.strip_prefix(&prefix));
+    Ok(answer
+        .with_context(|| format!("{command} printed {output:?}"))?
+        .to_owned())
+}
