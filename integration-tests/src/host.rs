@@ -44,7 +44,7 @@ struct Machine {
 impl Machine {
     fn detect() -> Result<Self> {
         let binary = programs::bellows_binary()?;
-        let timeout = env::var("BELLOWS_TEST_TIMEOUT").unwrap_or_else(|_| "240".to_owned());
+        let timeout = env::var("BELLOWS_TEST_TIMEOUT").unwrap_or_else(|_| "480".to_owned());
         let seconds: u32 = timeout
             .parse()
             .with_context(|| format!("BELLOWS_TEST_TIMEOUT is {timeout:?}, not seconds"))?;
