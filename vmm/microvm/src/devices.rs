@@ -30,7 +30,7 @@ pub(crate) struct Backends {
 
 /// Dropping them ends their threads.
 pub(crate) struct Devices {
-    pub serial: Arc<SerialPort>,
+    pub ports: x86::Ports,
     virtio: Vec<Mmio>,
 }
 
@@ -38,8 +38,8 @@ impl Devices {
     pub fn start(vm: &VmFd, memory: &GuestMemoryMmap, backends: &Backends) -> Result<Self> {
         let serial = Arc::clone(&backends.serial);
         serial.reset(interrupt_line(vm, SERIAL_IRQ)?)?;
-        let virtio = Vec::new();
-        let mut bus = Self { serial, virtio };
+        let (ports, virtio) = (x86::Ports::new(serial), Vec::new());
+        let mut bus = Self { ports, virtio };
         bus.plug(vm, memory, Balloon::new(backends.balloon.clone()))?;
         bus.plug(vm, memory, Rng::new())?;
         bus.plug(vm, memory, Console::new(backends.agent.try_clone()?)?)?;

@@ -155,9 +155,9 @@ fn kick(thread: &JoinHandle<()>) {
 fn run(vcpu: &mut VcpuFd, devices: &Devices, board: &Switchboard) -> Result<Option<Ending>> {
     while board.state.lock().may_run() {
         match vcpu.run() {
-            Ok(VcpuExit::IoIn(port, data)) => x86::read_port(&devices.serial, port, data),
+            Ok(VcpuExit::IoIn(port, data)) => devices.ports.read(port, data),
             Ok(VcpuExit::IoOut(port, data)) => {
-                if let Some(ending) = x86::write_port(&devices.serial, port, data) {
+                if let Some(ending) = devices.ports.write(port, data) {
                     return Ok(Some(ending));
                 }
             }

@@ -17,7 +17,7 @@ use kvm_ioctls::VmFd;
 
 pub(crate) use boot::{Payload, load};
 pub(crate) use cpu::{create_vcpus, instruction_pointer, note_pause};
-pub(crate) use ports::{read_port, write_port};
+pub(crate) use ports::Ports;
 
 /// APIC ids have eight bits, and the last is the broadcast.
 pub(crate) const MAX_CPUS: usize = 255;
