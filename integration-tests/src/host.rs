@@ -48,24 +48,35 @@ impl Machine {
         let seconds: u32 = timeout
             .parse()
             .with_context(|| format!("BELLOWS_TEST_TIMEOUT is {timeout:?}, not seconds"))?;
-        let doctor = Command::new(&binary)
-            .arg("doctor")
-            .output()
-            .with_context(|| format!("cannot run {binary:?}"))?;
-        // A missing QEMU or scratch folder is a fault of the set-up, and fails the tests instead.
-        let unfit = String::from_utf8_lossy(&doctor.stdout)
-            .lines()
-            .find(|line| {
-                let has = |word| line.split_whitespace().take(2).any(|start| start == word);
-                has("FAIL") && ["kernel", "ptrace", "userfaultfd"].into_iter().any(has)
-            })
-            .map(str::to_owned);
+        // One stray failure must not skip every test.
+        let mut unfit = ask_doctor(&binary)?;
+        for _ in 0..2 {
+            if unfit.is_some() {
+                unfit = ask_doctor(&binary)?;
+            }
+        }
         Ok(Self {
             binary,
             timeout: Duration::from_secs(seconds.into()),
             unfit,
         })
     }
+}
+
+/// The check that fails, if no guest can be paged here.
+fn ask_doctor(binary: &Path) -> Result<Option<String>> {
+    let doctor = Command::new(binary)
+        .arg("doctor")
+        .output()
+        .with_context(|| format!("cannot run {binary:?}"))?;
+    // A missing QEMU or scratch folder is a fault of the set-up, and fails the tests instead.
+    Ok(String::from_utf8_lossy(&doctor.stdout)
+        .lines()
+        .find(|line| {
+            let has = |word| line.split_whitespace().take(2).any(|start| start == word);
+            has("FAIL") && ["kernel", "ptrace", "userfaultfd"].into_iter().any(has)
+        })
+        .map(str::to_owned))
 }
 
 /// The binary and the VMM under test.
