@@ -1,6 +1,11 @@
 //! The ladder: what a block does next to stay inside its DRAM.
 
+use std::time::Duration;
+
 use crate::{BATCH_BYTES, ControlBlock, GRACE_BYTES, MIB, PAGE_BYTES, Pressure, Rung};
+
+/// How long the balloon has to bring a block back inside its purchase.
+const GRACE_PERIOD: Duration = Duration::from_secs(20);
 
 /// Where a block's memory is, as far as the ladder cares. All sizes are bytes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -19,6 +24,8 @@ pub struct Supply {
     pub spilled: u64,
     /// Whether incompressible pages are due a check for new contents.
     pub recheck_due: bool,
+    /// How long the block has been above its purchase.
+    pub overdrawn_for: Duration,
 }
 
 /// One bounded piece of background work.
@@ -72,9 +79,7 @@ impl ControlBlock {
         }
         // Compression is not enough. A batch in flight may yet prove that wrong.
         if supply.in_flight == 0 {
-            while self.rung != Rung::Spilling
-                && balance + self.usable_grace().cast_signed() < (reserve / 2).cast_signed()
-            {
+            while self.rung != Rung::Spilling && self.is_out_of_credit(supply) {
                 self.rung = if self.rung == Rung::Within {
                     Rung::Ballooning
                 } else {
@@ -88,6 +93,11 @@ impl ControlBlock {
         } else {
             Step::Rest
         }
+    }
+
+    fn is_out_of_credit(&self, supply: &Supply) -> bool {
+        let left = self.balance() + self.usable_grace().cast_signed();
+        left < (self.reserve() / 2).cast_signed() || supply.overdrawn_for > GRACE_PERIOD
     }
 
     fn descend(&mut self) {

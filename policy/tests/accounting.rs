@@ -204,3 +204,14 @@ fn min_uncompressed_raises_a_fault_sooner_than_be_broken() {
     assert_eq!(model.block.rung(), Rung::Ballooning);
     assert!(model.supply.listed >= 200 * MIB);
 }
+
+#[test]
+fn a_block_that_the_balloon_cannot_help_does_not_keep_living_on_its_grace() {
+    let mut model = Model::new(Objectives::new(256 * MIB));
+    model.percent = 100;
+    model.touch(256 * MIB);
+    assert!(model.block.used() > 256 * MIB && model.supply.spilled == 0);
+    model.supply.overdrawn_for = std::time::Duration::from_secs(21);
+    model.settle();
+    assert!(model.block.used() <= 256 * MIB);
+}

@@ -7,6 +7,7 @@ mod trace;
 use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -194,7 +195,11 @@ impl Drop for Process {
 /// Tries a traced launch, and hands the new process's id and userfaultfd to `examine`.
 pub(crate) fn probe(examine: impl FnOnce(u32, OwnedFd) -> Result<()>) -> Result<()> {
     let mut command = Command::new("/proc/self/exe");
-    command.arg("--version").stdout(Stdio::null());
+    // A pager with a silent socket does nothing, and does not exit before it has been examined.
+    let (_ours, theirs) = UnixStream::pair()?;
+    command
+        .arg0(bellows_pager::PROCESS_NAME)
+        .stdin(OwnedFd::from(theirs));
     let (process, userfaultfd) = Process::spawn_traced(command, &[])?;
     examine(process.pid(), userfaultfd)
 }

@@ -73,6 +73,8 @@ pub(crate) struct Engine {
     /// A remove event has come since the last pass.
     discarding: bool,
     worked_at: Instant,
+    /// When the block was last inside its purchase, or had no grace.
+    solvent_at: Instant,
     recheck_at: Instant,
     audit_at: Instant,
 }
@@ -96,6 +98,7 @@ impl Engine {
             cornered: false,
             discarding: false,
             worked_at: Instant::now(),
+            solvent_at: Instant::now(),
             recheck_at: Instant::now(),
             audit_at: Instant::now(),
         })
@@ -183,6 +186,9 @@ impl Engine {
         self.collect_batches()?;
         let progress = self.serve_faults().max(self.climb()?).max(self.age());
         self.worked_at = Instant::now();
+        if self.block.grace_lent() == 0 || self.block.used() <= self.block.objectives().dram_bytes {
+            self.solvent_at = self.worked_at;
+        }
         self.audit()?;
         if progress == Progress::Busy {
             let longer = (self.busy_wait * 2).min(BUSY_WAITS.end);
@@ -225,6 +231,7 @@ impl Engine {
             in_flight: self.pipeline.pages_in_flight() * PAGE_BYTES,
             recheck_due: self.recency.count(Place::Incompressible) > 0
                 && Instant::now() >= self.recheck_at,
+            overdrawn_for: self.worked_at - self.solvent_at,
             ..Supply::default()
         };
         for guest in &self.guests {
