@@ -16,6 +16,8 @@ const STEP: u64 = 16 * MIB;
 const STALE: Duration = Duration::from_secs(5);
 /// A balloon that is behind its target and has not grown for this long is stalled, not slow.
 const STALL: Duration = Duration::from_secs(3);
+/// A guest that is stalled on memory for this share of its time has nothing to spare.
+const THRASHING_PERCENT: u8 = 25;
 const DEFLATE_EVERY: Duration = Duration::from_millis(500);
 /// The quiet time before a change of direction. It doubles whenever one proves premature.
 const MIN_HOLD: Duration = Duration::from_secs(3);
@@ -62,6 +64,8 @@ pub struct BalloonReport {
     pub available_bytes: Option<u64>,
     /// How long ago the guest said so.
     pub available_age: Duration,
+    /// The share of recent time that all of the guest's tasks waited for memory, if it says.
+    pub stall_percent: Option<u8>,
 }
 
 /// Why the balloon is not covering a shortfall.
@@ -165,6 +169,11 @@ impl BalloonController {
 
         let limit = self.memory.saturating_sub(pressure.guaranteed_bytes);
         let hindrance = if pressure.shortfall_bytes > 0 {
+            // Page cache counts as available even while the guest thrashes for want of it.
+            let thrashing = report
+                .stall_percent
+                .is_some_and(|percent| percent >= THRASHING_PERCENT);
+            let available = if thrashing { Some(0) } else { available };
             self.inflate(now, pressure.shortfall_bytes, available, limit)
         } else {
             self.deflate(now, pressure.surplus_bytes);

@@ -24,6 +24,8 @@ pub struct Supply {
     pub spilled: u64,
     /// Whether incompressible pages are due a check for new contents.
     pub recheck_due: bool,
+    /// Whether the ring is working off the block's overdraft, at the host's pace.
+    pub paced: bool,
     /// How long the block has been above its purchase.
     pub overdrawn_for: Duration,
 }
@@ -53,7 +55,14 @@ impl ControlBlock {
         self.descend();
         let reserve = self.reserve();
         let balance = self.balance();
-        let short = balance + supply.in_flight.cast_signed() < self.goal(supply).cast_signed();
+        // Until compression runs out, an overdraft is the ring's to work off.
+        let allowance = if supply.paced && self.can_compress(supply) {
+            self.overdraft()
+        } else {
+            0
+        };
+        let short = balance + allowance.cast_signed() + supply.in_flight.cast_signed()
+            < self.goal(supply).cast_signed();
         let tolerated = if short {
             BATCH_BYTES.max(supply.arena / 64)
         } else {
@@ -139,6 +148,15 @@ impl ControlBlock {
 
     fn can_compress(&self, supply: &Supply) -> bool {
         supply.listed >= self.floor(supply) + BATCH_BYTES
+    }
+
+    /// Whether the block belongs on the ring: it is shrinking or short of `keep_unused`, and has
+    /// something left to compress.
+    pub fn wants_visit(&self, supply: &Supply) -> bool {
+        let unused = self.balance() + supply.in_flight.cast_signed();
+        let keep_unused = self.objectives().keep_unused_bytes;
+        let asked = self.overdraft() > 0 || (keep_unused > 0 && unused < keep_unused.cast_signed());
+        asked && self.can_compress(supply)
     }
 
     /// Whether the block is close enough to a limit to find out which pages are cold.

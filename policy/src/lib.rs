@@ -4,6 +4,7 @@
 //! Nothing here does I/O or reads a clock: callers pass in what they saw and carry out the answer.
 //!
 //! - [`ControlBlock`] holds the objectives and the balance, and climbs the ladder.
+//! - [`Ledger`] divides a host's DRAM among blocks, and [`Ring`] its compression time.
 //! - [`Recency`] orders a block's uncompressed pages from hot to cold.
 //! - [`ReadAhead`] guesses which pages a fault announces.
 //! - [`BalloonController`] turns a block's [`Pressure`] into a balloon size.
@@ -13,14 +14,18 @@
 mod balloon;
 mod control_block;
 mod ladder;
+mod ledger;
 mod read_ahead;
 mod recency;
+mod ring;
 
 pub use balloon::{BalloonController, BalloonDecision, BalloonReport, Hindrance, Pressure};
 pub use control_block::{ControlBlock, Objectives, Rung};
 pub use ladder::{Step, Supply};
+pub use ledger::{Claim, Ledger, Shortage};
 pub use read_ahead::ReadAhead;
 pub use recency::{Node, PageId, Place, Recency};
+pub use ring::Ring;
 
 /// Bytes in a guest page.
 pub const PAGE_BYTES: u64 = 4096;

@@ -19,6 +19,7 @@ struct Guest {
     needs: u64,
     reports: bool,
     reported: u64,
+    stall_percent: Option<u8>,
 }
 
 impl Guest {
@@ -31,6 +32,7 @@ impl Guest {
             needs,
             reports: true,
             reported: 0,
+            stall_percent: None,
         }
     }
 
@@ -48,6 +50,7 @@ impl Guest {
                 size_bytes: self.size,
                 available_bytes: self.reports.then_some(self.reported),
                 available_age: Duration::from_millis(self.ticks % 10 * 100),
+                stall_percent: self.stall_percent,
             };
             let decision =
                 self.controller
@@ -113,6 +116,21 @@ fn it_follows_a_guest_that_takes_pages_back_without_statistics() {
 }
 
 #[test]
+fn it_takes_nothing_from_a_guest_that_is_thrashing() {
+    let mut guest = Guest {
+        stall_percent: Some(60),
+        ..Guest::new(100 * MIB)
+    };
+    assert_eq!(
+        guest.run(5, 20 * MIB, 0),
+        BalloonDecision {
+            target_bytes: 0,
+            hindrance: Some(Hindrance::NothingToSpare)
+        }
+    );
+}
+
+#[test]
 fn it_tells_slow_from_stalled_from_absent() {
     let mut guest = Guest::new(100 * MIB);
     guest.speed = 4096;
@@ -158,7 +176,7 @@ proptest! {
         for (tick, (size_bytes, available_bytes, bytes, short)) in (0..).zip(ticks) {
             let (shortfall_bytes, surplus_bytes) = if short { (bytes, 0) } else { (0, bytes) };
             let pressure = Pressure { shortfall_bytes, surplus_bytes, guaranteed_bytes: DRAM };
-            let report = BalloonReport { size_bytes, available_bytes, available_age: Duration::ZERO };
+            let report = BalloonReport { size_bytes, available_bytes, ..BalloonReport::default() };
             prop_assert!(controller.step(Duration::from_secs(tick), pressure, report).target_bytes <= MEMORY - DRAM);
         }
     }

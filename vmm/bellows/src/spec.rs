@@ -11,6 +11,9 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::size::{MIB, Size};
 
+/// `panic=-1` makes a guest reset when it panics, which is how the supervisor learns of it.
+pub const DEFAULT_CMDLINE: &str = "console=ttyS0 quiet panic=-1";
+
 const MIN_MEMORY: u64 = 64 * MIB;
 /// The most memory that a guest can have.
 pub const MAX_MEMORY: u64 = 1 << 40;
@@ -40,38 +43,59 @@ pub struct VmSpec {
     pub tap: Option<Tap>,
 }
 
+/// What is wrong with a VM, and the API's name for the part at fault.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause:#}")]
+pub struct SpecError {
+    pub field: &'static str,
+    pub cause: anyhow::Error,
+}
+
 impl VmSpec {
     /// Checks the numbers, and that every file can be opened as the VMM will open it.
-    pub fn check(&self) -> Result<()> {
-        let bytes = self.memory_bytes;
-        check_memory_range(bytes)?;
-        ensure!(
-            bytes.is_multiple_of(MIB),
-            "memory of {bytes} bytes is not a whole number of MiB"
-        );
-        let cpus = self.cpus;
-        ensure!(
-            (1..=MAX_CPUS).contains(&cpus),
-            "a VM has 1 to {MAX_CPUS} vCPUs, not {cpus}"
-        );
-        let length = self.cmdline.len();
-        ensure!(
-            length <= MAX_CMDLINE_LENGTH,
-            "the kernel command line has {length} bytes, and Linux reads only {MAX_CMDLINE_LENGTH}"
-        );
-        if let Some(kernel) = &self.kernel {
-            check_file(kernel, OpenOptions::new().read(true))
-                .with_context(|| format!("cannot use kernel {kernel:?}"))?;
+    pub fn check(&self) -> Result<(), SpecError> {
+        let field = |field, check: &dyn Fn() -> Result<()>| {
+            check().map_err(|cause| SpecError { field, cause })
+        };
+        let (bytes, cpus, length) = (self.memory_bytes, self.cpus, self.cmdline.len());
+        field("memory", &|| {
+            ensure!(
+                bytes.is_multiple_of(MIB),
+                "memory of {bytes} bytes is not a whole number of MiB"
+            );
+            check_memory_range(bytes)
+        })?;
+        field("cpus", &|| {
+            ensure!(
+                (1..=MAX_CPUS).contains(&cpus),
+                "a VM has 1 to {MAX_CPUS} vCPUs, not {cpus}"
+            );
+            Ok(())
+        })?;
+        field("cmdline", &|| {
+            ensure!(
+                length <= MAX_CMDLINE_LENGTH,
+                "the kernel command line has {length} bytes, and Linux reads only {MAX_CMDLINE_LENGTH}"
+            );
+            ensure!(
+                !self.cmdline.contains('\0'),
+                "the kernel command line has a NUL byte"
+            );
+            Ok(())
+        })?;
+        for (name, path) in [("kernel", &self.kernel), ("initrd", &self.initrd)] {
+            let Some(path) = path else { continue };
+            field(name, &|| {
+                check_file(path, OpenOptions::new().read(true))
+                    .with_context(|| format!("cannot use {name} {path:?}"))
+            })?;
         }
-        if let Some(initrd) = &self.initrd {
-            check_file(initrd, OpenOptions::new().read(true))
-                .with_context(|| format!("cannot use initrd {initrd:?}"))?;
-        }
-        for Disk { path, read_only } in &self.disks {
-            check_file(path, OpenOptions::new().read(true).write(!read_only))
-                .with_context(|| format!("cannot use disk {path:?}"))?;
-        }
-        Ok(())
+        self.disks.iter().try_for_each(|Disk { path, read_only }| {
+            field("disks", &|| {
+                check_file(path, OpenOptions::new().read(true).write(!read_only))
+                    .with_context(|| format!("cannot use disk {path:?}"))
+            })
+        })
     }
 
     /// The network card's address: locally administered, and different for each VM on a bridge.

@@ -27,6 +27,7 @@ pub struct VmStatus {
     pub state: State,
     pub reason: Option<String>,
     pub vmm: Option<&'static str>,
+    pub block: Option<String>,
     pub uptime_seconds: f64,
     pub reboots: u64,
 
@@ -50,6 +51,8 @@ pub struct VmStatus {
     pub balloon_target_bytes: u64,
     pub balloon_reason: Option<String>,
     pub guest_available_bytes: Option<u64>,
+    pub guest_stall_percent: Option<u8>,
+    pub agent_connected: bool,
 
     pub rung: Rung,
     pub tracking: Tracking,

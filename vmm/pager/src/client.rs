@@ -96,6 +96,11 @@ impl Pager {
             .map(drop)
     }
 
+    /// Compresses up to `pages` pages towards `keep_unused` or a lowered purchase.
+    pub fn visit(&mut self, pages: u32) -> Result<BlockStatus> {
+        self.call(&Request::Visit { pages }, &[])
+    }
+
     /// The block and its VMs, now.
     pub fn status(&mut self) -> Result<BlockStatus> {
         self.call(&Request::Status, &[])

@@ -124,6 +124,10 @@ pub struct BlockStatus {
     pub compressed_page_accesses: u64,
     /// Compressed-memory faults raised.
     pub compressed_memory_faults: u64,
+    /// Whether it belongs on the ring.
+    pub wants_visit: bool,
+    /// The CPU time that the latest visit took.
+    pub visit_cpu: Duration,
     /// Its VMs.
     pub vms: Vec<VmUsage>,
 }
@@ -143,6 +147,10 @@ pub(crate) enum Request {
     },
     Detach {
         name: String,
+    },
+    /// Answered when the visit is over.
+    Visit {
+        pages: u32,
     },
     Status,
 }

@@ -42,6 +42,8 @@ struct Server {
     socket: UnixStream,
     epoll: Epoll,
     engine: Engine,
+    /// How the latest request went, until that has been sent.
+    outcome: Option<Result<()>>,
 }
 
 impl Server {
@@ -70,6 +72,7 @@ impl Server {
             socket,
             epoll,
             engine,
+            outcome: None,
         })
     }
 
@@ -77,12 +80,15 @@ impl Server {
         let mut events = [EpollEvent::empty(); 32];
         loop {
             let timeout = self.engine.work()?;
+            if !self.engine.is_visiting() && !self.reply()? {
+                return Ok(());
+            }
             let ready = self
                 .wait(&mut events, TimeSpec::from(timeout))
                 .during("wait for events")?;
             for event in &events[..ready] {
                 match event.data() {
-                    CONTROL if !self.answer()? => return Ok(()),
+                    CONTROL if !self.take_request()? => return Ok(()),
                     CONTROL | WORKER => {}
                     base => self.engine.read_events(base as u32)?,
                 }
@@ -115,22 +121,23 @@ impl Server {
         }
     }
 
-    /// Answers one request. False when the supervisor has gone.
-    fn answer(&mut self) -> Result<bool> {
-        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-        let answered = channel::receive(&self.socket).and_then(|(request, fds)| {
-            let reply: Reply = self
-                .handle(request, fds)
-                .map(|()| self.engine.status())
-                .map_err(|error| error.to_string());
-            channel::send(&self.socket, &reply, &[])
-        });
-        match answered {
-            Err(cause) if matches!(cause.kind(), UnexpectedEof | ConnectionReset | BrokenPipe) => {
-                Ok(false)
-            }
-            other => other.map(|()| true).during("talk to the supervisor"),
-        }
+    /// Carries out one request. False when the supervisor has gone.
+    fn take_request(&mut self) -> Result<bool> {
+        let received = channel::receive(&self.socket);
+        still_connected(
+            received.map(|(request, fds)| self.outcome = Some(self.handle(request, fds))),
+        )
+    }
+
+    /// Answers the latest request, if it is unanswered. False when the supervisor has gone.
+    fn reply(&mut self) -> Result<bool> {
+        let Some(outcome) = self.outcome.take() else {
+            return Ok(true);
+        };
+        let reply: Reply = outcome
+            .map(|()| self.engine.status())
+            .map_err(|error| error.to_string());
+        still_connected(channel::send(&self.socket, &reply, &[]))
     }
 
     fn handle(&mut self, request: Request, fds: Vec<OwnedFd>) -> Result<()> {
@@ -158,8 +165,19 @@ impl Server {
                     .delete(&guest.uffd)
                     .during("stop watching a userfaultfd")?;
             }
+            Request::Visit { pages } => self.engine.start_visit(pages),
             Request::Status => {}
         }
         Ok(())
+    }
+}
+
+fn still_connected(exchange: io::Result<()>) -> Result<bool> {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    match exchange {
+        Err(cause) if matches!(cause.kind(), UnexpectedEof | ConnectionReset | BrokenPipe) => {
+            Ok(false)
+        }
+        other => other.map(|()| true).during("talk to the supervisor"),
     }
 }

@@ -12,14 +12,14 @@ use bellows_workload::{Event, Record, StepKind};
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::foreground::{self, DEFAULT_CMDLINE, Foreground, Purchase};
+use super::foreground::{self, Foreground, Purchase};
 use super::progress::{Frame, Progress, mib, print};
 use super::report::Report;
 use super::{DEFAULT_SPILL_DIR, say, signals};
 use crate::console::Lines;
 use crate::driver::{self, Needs, VmmChoice};
 use crate::size::{MIB, Size};
-use crate::spec::{Name, VmSpec};
+use crate::spec::{DEFAULT_CMDLINE, Name, VmSpec};
 use crate::status::VmStatus;
 use crate::vm::Backing;
 

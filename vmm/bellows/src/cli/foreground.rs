@@ -17,9 +17,6 @@ use crate::spec::{self, VmSpec};
 use crate::status::{State, VmStatus};
 use crate::vm::{Backing, Vm};
 
-/// `panic=-1` makes a guest reset when it panics, which is how the supervisor learns of it.
-pub(super) const DEFAULT_CMDLINE: &str = "console=ttyS0 quiet panic=-1";
-
 const WATCH_INTERVAL: Duration = Duration::from_millis(20);
 
 /// The sizes on a command line, checked against each other.

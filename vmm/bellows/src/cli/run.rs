@@ -7,13 +7,13 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use bellows_pager::Format;
 
-use super::foreground::{self, DEFAULT_CMDLINE, Foreground, Purchase};
+use super::foreground::{self, Foreground, Purchase};
 use super::report::Report;
 use super::{DEFAULT_SPILL_DIR, say, signals, terminal};
 use crate::api::Socket;
 use crate::driver::{self, VmmChoice};
 use crate::size::Size;
-use crate::spec::{Disk, Name, Tap, VmSpec};
+use crate::spec::{DEFAULT_CMDLINE, Disk, Name, Tap, VmSpec};
 use crate::status::{State, VmStatus};
 use crate::vm::Backing;
 

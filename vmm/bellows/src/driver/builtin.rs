@@ -89,6 +89,7 @@ impl Monitor for Control {
                 size_bytes: status.balloon_bytes,
                 available_bytes: status.available_bytes,
                 available_age: status.available_age,
+                stall_percent: None,
             },
             unanswered_for: self.unanswered_for(),
         })

@@ -19,7 +19,10 @@ use crate::process::Process;
 use crate::spec::VmSpec;
 
 /// The operator's choice of VMM.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize,
+)]
+#[serde(rename_all = "kebab-case")]
 pub enum VmmChoice {
     /// The best one that this host can run
     Auto,

@@ -7,10 +7,12 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bellows_pager::{AddressSpace, Format, GuestMemory, VmOptions};
 use parking_lot::Mutex;
 
@@ -20,6 +22,9 @@ use crate::driver::{Driver, Vmm, Wiring};
 use crate::spec::VmSpec;
 use crate::status::{State, VmStatus};
 use supervisor::Supervisor;
+
+const STATE_POLL: Duration = Duration::from_millis(10);
+const STATE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The files behind a VM's memory, and how pages are stored in them.
 pub struct Backing {
@@ -50,6 +55,26 @@ impl Backing {
 pub struct StatusReader(Arc<Mutex<VmStatus>>);
 
 impl StatusReader {
+    /// A status that nothing updates yet.
+    pub fn new(status: VmStatus) -> Self {
+        Self(Arc::new(Mutex::new(status)))
+    }
+
+    /// The state alone.
+    pub fn state(&self) -> State {
+        self.0.lock().state
+    }
+
+    /// Waits a short while for a VM that is alive to reach `state`.
+    pub fn wait_for(&self, state: State) {
+        let deadline = Instant::now() + STATE_TIMEOUT;
+        while ![state, State::Stopped, State::Failed].contains(&self.state())
+            && Instant::now() < deadline
+        {
+            thread::sleep(STATE_POLL);
+        }
+    }
+
     /// A copy of the status.
     pub fn read(&self) -> VmStatus {
         self.0.lock().clone()
@@ -63,6 +88,7 @@ pub struct Vm {
     console_input: UnixStream,
     /// Held open, so that the guest finds its agent's port connected.
     _agent: UnixStream,
+    paused: Arc<AtomicBool>,
     /// Dropped to make the supervisor stop.
     keep_running: Option<Sender<()>>,
     supervisor: Option<JoinHandle<()>>,
@@ -103,7 +129,8 @@ impl Vm {
             .ok()
             .map(|cgroup| cgroup.path().to_string_lossy().into_owned());
         status.cgroup_reason = block.cgroup().err().map(str::to_owned);
-        let status = StatusReader(Arc::new(Mutex::new(status)));
+        let status = StatusReader::new(status);
+        let paused = Arc::<AtomicBool>::default();
         let member = Member {
             name: spec.name.as_str().to_owned(),
             memory,
@@ -117,6 +144,7 @@ impl Vm {
             member,
             Arc::clone(&console),
             status.clone(),
+            Arc::clone(&paused),
         );
         let (keep_running, stop) = mpsc::channel();
         let supervisor = thread::Builder::new()
@@ -127,9 +155,28 @@ impl Vm {
             console,
             console_input,
             _agent: agent,
+            paused,
             keep_running: Some(keep_running),
             supervisor: Some(supervisor),
         })
+    }
+
+    /// Waits until the guest runs, or says why it never will. The supervisor bounds the wait.
+    pub fn wait_until_started(&self) -> Result<()> {
+        while self.status.state() == State::Starting {
+            thread::sleep(STATE_POLL);
+        }
+        let status = self.status.read();
+        ensure!(
+            status.state != State::Failed,
+            status.reason.unwrap_or_default()
+        );
+        Ok(())
+    }
+
+    /// Asks for the vCPUs to stop or to go on.
+    pub fn set_paused(&self, paused: bool) {
+        self.paused.store(paused, Ordering::Relaxed);
     }
 
     /// A handle on the status, which outlives the VM.

@@ -4,6 +4,7 @@
 //! stalled VMM nor a stalled pager can hold up the status or a stop.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
 use std::time::{Duration, Instant};
 
@@ -46,6 +47,8 @@ pub(super) struct Supervisor {
     rebooted_at: Option<Instant>,
     status: VmStatus,
     published: StatusReader,
+    /// The operator wants the VM paused.
+    paused: Arc<AtomicBool>,
 }
 
 impl Supervisor {
@@ -56,6 +59,7 @@ impl Supervisor {
         member: Member,
         console: Arc<Console>,
         published: StatusReader,
+        paused: Arc<AtomicBool>,
     ) -> Self {
         let status = published.read();
         Self {
@@ -71,6 +75,7 @@ impl Supervisor {
             rebooted_at: None,
             status,
             published,
+            paused,
         }
     }
 
@@ -189,8 +194,12 @@ impl Supervisor {
     }
 
     fn steer(&mut self, seen: &Observation, usage: &VmUsage) {
-        let blocked = &usage.blocked;
-        self.wanted.running = blocked.is_none();
+        let pausing = self.paused.load(Ordering::Relaxed);
+        self.wanted.running = usage.blocked.is_none() && !pausing;
+        let blocked = &usage
+            .blocked
+            .clone()
+            .or_else(|| (pausing && !seen.running).then(|| "paused on request".to_owned()));
         let decision = self
             .balloon
             .step(self.started.elapsed(), usage.pressure, seen.balloon);
@@ -200,7 +209,7 @@ impl Supervisor {
         // A blocked guest stands still in its page fault whether or not the VMM has confirmed.
         status.state = match (blocked, status.state) {
             (Some(_), _) => State::Paused,
-            (None, State::Starting) if !seen.running => State::Starting,
+            (None, State::Starting | State::Paused) if !seen.running => status.state,
             (None, _) => State::Running,
         };
         status.reason = blocked.clone().or_else(|| {

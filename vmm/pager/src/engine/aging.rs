@@ -67,8 +67,8 @@ impl Engine {
         arm(&mut self.guests, candidates, ranges);
     }
 
-    /// Fills `picks.chosen` with up to a batch of pages.
-    pub(super) fn choose(&mut self, seeking: Seeking) {
+    /// Fills `picks.chosen` with up to `limit` pages, a batch at most.
+    pub(super) fn choose(&mut self, seeking: Seeking, limit: usize) {
         self.picks.chosen.clear();
         let from = if seeking == Seeking::Cold {
             Place::Watched
@@ -94,8 +94,7 @@ impl Engine {
         for _ in 0..ROUNDS {
             candidates.clear();
             candidates.extend(
-                std::iter::from_fn(|| self.recency.take_oldest(from))
-                    .take(BATCH_PAGES - chosen.len()),
+                std::iter::from_fn(|| self.recency.take_oldest(from)).take(limit - chosen.len()),
             );
             candidates.sort_unstable();
             let mut runs = Runs::default();
@@ -122,7 +121,7 @@ impl Engine {
                     0
                 };
             }
-            if chosen.len() > BATCH_PAGES / 2 {
+            if chosen.len() > limit / 2 {
                 break;
             }
         }

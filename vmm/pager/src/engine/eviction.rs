@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bellows_compressor::{Codec, PageIndex};
-use bellows_policy::{PAGE_BYTES, Place, Supply};
+use bellows_policy::{BATCH_PAGES, PAGE_BYTES, Place, Supply};
 
 use super::aging::Seeking;
 use super::worker::{Batch, Source};
@@ -16,24 +16,53 @@ use crate::{Format, Result, Tracking};
 /// The pause between looks at incompressible pages, while looking finds nothing that compresses.
 const RECHECK_EVERY: Duration = Duration::from_millis(50);
 
+/// Which thread encodes a batch.
+#[derive(Clone, Copy)]
+enum Encode {
+    OnWorker,
+    Here,
+}
+
 impl Engine {
     /// Sends a batch of cold pages on its way to the store.
     pub(super) fn compress(&mut self, supply: &Supply) -> Result<Progress> {
-        self.evict(Seeking::Cold, supply)
+        let Some(encoder) = self.free_encoder() else {
+            return Ok(Progress::Idle);
+        };
+        self.evict(Seeking::Cold, BATCH_PAGES, encoder, supply)
+    }
+
+    /// Compresses up to `pages` cold pages before it returns.
+    pub(super) fn compress_here(&mut self, pages: usize, supply: &Supply) -> Result<Progress> {
+        self.evict(Seeking::Cold, pages, Encode::Here, supply)
     }
 
     /// Tries incompressible pages again, if the guest has touched them.
     pub(super) fn recheck(&mut self, supply: &Supply) -> Result<Progress> {
         self.recheck_at = Instant::now() + RECHECK_EVERY;
-        self.evict(Seeking::Changed, supply).map(|_| Progress::Made)
+        if let Some(encoder) = self.free_encoder() {
+            self.evict(Seeking::Changed, BATCH_PAGES, encoder, supply)?;
+        }
+        Ok(Progress::Made)
     }
 
-    fn evict(&mut self, seeking: Seeking, supply: &Supply) -> Result<Progress> {
-        // With the worker full, this thread encodes only if the guest is waiting anyway.
-        if self.pipeline.is_full() && !(self.faults_waiting() && self.is_short_of_room()) {
-            return Ok(Progress::Idle);
+    /// With the worker full, this thread encodes only if the guest is waiting anyway.
+    fn free_encoder(&self) -> Option<Encode> {
+        if self.pipeline.is_full() {
+            (self.faults_waiting() && self.is_short_of_room()).then_some(Encode::Here)
+        } else {
+            Some(Encode::OnWorker)
         }
-        self.choose(seeking);
+    }
+
+    fn evict(
+        &mut self,
+        seeking: Seeking,
+        pages: usize,
+        encoder: Encode,
+        supply: &Supply,
+    ) -> Result<Progress> {
+        self.choose(seeking, pages);
         let back_to = if seeking == Seeking::Cold {
             Place::Watched
         } else {
@@ -60,8 +89,12 @@ impl Engine {
                 codec,
             });
         }
-        if let Some(batch) = self.pipeline.submit(batch, &mut self.buffer) {
-            self.commit(batch, 0)?;
+        match encoder {
+            Encode::OnWorker => self.pipeline.submit(batch),
+            Encode::Here => {
+                self.pipeline.encode_here(&mut batch, &mut self.buffer);
+                self.commit(batch, 0)?;
+            }
         }
         Ok(Progress::Made)
     }

@@ -15,6 +15,7 @@ mod faults;
 mod guest;
 mod spilling;
 mod status;
+mod visit;
 mod worker;
 
 use std::ops::Range;
@@ -25,6 +26,7 @@ use bellows_policy::{ControlBlock, Objectives, PAGE_BYTES, PageId, Place, Recenc
 
 use self::aging::Picks;
 pub(crate) use self::guest::Guest;
+use self::visit::{RING_TIMEOUT, Visit};
 use self::worker::Pipeline;
 use crate::error::During;
 use crate::sys::buffer::PageBuffer;
@@ -75,6 +77,9 @@ pub(crate) struct Engine {
     worked_at: Instant,
     /// When the block was last inside its purchase, or had no grace.
     solvent_at: Instant,
+    visit: Visit,
+    /// Until then, an overdraft is left to the ring.
+    paced_until: Instant,
     recheck_at: Instant,
     audit_at: Instant,
 }
@@ -99,6 +104,8 @@ impl Engine {
             discarding: false,
             worked_at: Instant::now(),
             solvent_at: Instant::now(),
+            visit: Visit::default(),
+            paced_until: Instant::now(),
             recheck_at: Instant::now(),
             audit_at: Instant::now(),
         })
@@ -110,6 +117,9 @@ impl Engine {
     }
 
     pub fn set_objectives(&mut self, objectives: Objectives) {
+        if self.block.overdraft() == 0 {
+            self.paced_until = Instant::now() + RING_TIMEOUT;
+        }
         self.block.set_objectives(objectives);
     }
 
@@ -175,6 +185,7 @@ impl Engine {
     /// Serves waiting faults and does one step of background work. Returns how long to sleep.
     pub fn work(&mut self) -> Result<Duration> {
         if self.guests.is_empty() {
+            self.visit = Visit::default();
             return Ok(TICK);
         }
         // The VMM waits for us to read each of a balloon's many remove events, and what it frees
@@ -184,7 +195,11 @@ impl Engine {
             return Ok(DISCARD_GAP);
         }
         self.collect_batches()?;
-        let progress = self.serve_faults().max(self.climb()?).max(self.age());
+        let progress = self
+            .serve_faults()
+            .max(self.climb()?)
+            .max(self.continue_visit()?)
+            .max(self.age());
         self.worked_at = Instant::now();
         if self.block.grace_lent() == 0 || self.block.used() <= self.block.objectives().dram_bytes {
             self.solvent_at = self.worked_at;
@@ -231,6 +246,7 @@ impl Engine {
             in_flight: self.pipeline.pages_in_flight() * PAGE_BYTES,
             recheck_due: self.recency.count(Place::Incompressible) > 0
                 && Instant::now() >= self.recheck_at,
+            paced: self.worked_at < self.paced_until,
             overdrawn_for: self.worked_at - self.solvent_at,
             ..Supply::default()
         };

@@ -39,7 +39,7 @@ impl Engine {
 
     fn spill_resident(&mut self) -> Result<Progress> {
         let before = self.recency.count(Place::Incompressible);
-        self.choose(Seeking::ColdIncompressible);
+        self.choose(Seeking::ColdIncompressible, BATCH_PAGES);
         if self.protect_chosen(Place::Incompressible) == Progress::Busy
             && self.picks.chosen.is_empty()
         {

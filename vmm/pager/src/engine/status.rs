@@ -7,7 +7,8 @@ use crate::{BlockStatus, VmUsage};
 
 impl Engine {
     pub fn status(&self) -> BlockStatus {
-        let pressure = self.block.pressure(&self.supply());
+        let supply = self.supply();
+        let pressure = self.block.pressure(&supply);
         let footprints: Vec<_> = self
             .guests
             .iter()
@@ -17,6 +18,8 @@ impl Engine {
         BlockStatus {
             used_bytes: self.block.used(),
             peak_used_bytes: self.peak_used,
+            wants_visit: self.block.wants_visit(&supply),
+            visit_cpu: self.visit.cpu,
             rung: self.block.rung(),
             grace_bytes: self.block.grace_lent(),
             overdraft_bytes: self.block.overdraft(),

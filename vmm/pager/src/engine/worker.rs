@@ -82,7 +82,7 @@ pub(super) struct Pipeline {
     event: Arc<EventFd>,
     tickets: VecDeque<Ticket>,
     spare: Vec<Batch>,
-    /// For a batch that the worker has no room for.
+    /// For batches that the engine encodes itself.
     encoder: Encoder,
 }
 
@@ -145,12 +145,13 @@ impl Pipeline {
         self.spare.push(batch);
     }
 
-    /// Hands a batch to the worker or, if that is full, encodes it here and returns it.
-    pub fn submit(&mut self, mut batch: Batch, buffer: &mut PageBuffer) -> Option<Batch> {
-        if self.is_full() {
-            batch.encode(&mut self.encoder, buffer);
-            return Some(batch);
-        }
+    /// Encodes a batch on the calling thread.
+    pub fn encode_here(&mut self, batch: &mut Batch, buffer: &mut PageBuffer) {
+        batch.encode(&mut self.encoder, buffer);
+    }
+
+    /// Hands a batch to the worker, which is not full.
+    pub fn submit(&mut self, batch: Batch) {
         let mut ticket = Ticket {
             ids: [PageId(0); BATCH_PAGES],
             len: batch.ids.len(),
@@ -161,7 +162,6 @@ impl Pipeline {
         self.to_worker
             .send(batch)
             .expect("the worker outlives the pipeline");
-        None
     }
 
     /// Voids every copy of a page that is in flight.

@@ -154,6 +154,19 @@ pub fn a_lowered_purchase_is_followed() {
     let (vm, mut pager) = start(256, 200);
     vm.fill(0..150 * M, Data::Text(1));
     pager.set_objectives(Objectives::new(64 * MIB)).unwrap();
+    let before = settle(&mut pager);
+    assert!(
+        before.wants_visit && before.used_bytes > 148 * MIB,
+        "it did not wait for the ring: {before:#?}"
+    );
+    let after = pager.visit(100).unwrap();
+    let compressed =
+        after.vms[0].compressed_original_bytes - before.vms[0].compressed_original_bytes;
+    assert!(
+        (1..=100 * 4096).contains(&compressed) && !after.visit_cpu.is_zero(),
+        "{after:#?}"
+    );
+    while pager.visit(256).unwrap().wants_visit {}
     vm.verify(0..150 * M, Data::Text(1));
     let status = settle(&mut pager);
     assert!(status.used_bytes <= 64 * MIB, "{status:#?}");
@@ -161,6 +174,31 @@ pub fn a_lowered_purchase_is_followed() {
         (status.overdraft_bytes, status.compressed_memory_faults),
         (0, 0)
     );
+}
+
+pub fn keep_unused_is_met_as_far_as_it_can_be_and_raises_no_fault() {
+    let (vm, mut pager) = start(256, 128);
+    vm.fill(0..50 * M, Data::Noise(1));
+    vm.fill(50 * M..110 * M, Data::Text(1));
+    for (keep_mib, used_mib) in [(32, 94..=96), (120, 60..=80)] {
+        pager
+            .set_objectives(Objectives {
+                keep_unused_bytes: keep_mib * MIB,
+                ..Objectives::new(128 * MIB)
+            })
+            .unwrap();
+        while pager.visit(256).unwrap().wants_visit {}
+        let status = settle(&mut pager);
+        assert!(used_mib.contains(&(status.used_bytes / MIB)), "{status:#?}");
+        assert_eq!(
+            (
+                status.compressed_memory_faults,
+                status.vms[0].pressure.shortfall_bytes
+            ),
+            (0, 0)
+        );
+    }
+    vm.verify(50 * M..110 * M, Data::Text(1));
 }
 
 pub fn vms_of_one_block_share_its_dram() {

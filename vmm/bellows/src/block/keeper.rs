@@ -1,177 +1,27 @@
-//! A purchase of DRAM and the pager that enforces it, replaced whenever it dies.
-//!
-//! One thread talks to the pager. Everyone else leaves it orders and reads what it last heard.
+//! The thread that talks to a block's pager, and replaces it when it dies.
 
 use std::collections::{HashMap, HashSet};
 use std::process::Command;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::thread::{self, JoinHandle};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail, ensure};
-use bellows_pager::{AddressSpace, Error, GuestMemory, Pager, VmOptions, VmUsage};
-use bellows_policy::{Objectives, Rung};
+use anyhow::{Result, ensure};
+use bellows_pager::{BlockStatus, Error, Pager, VmUsage};
+use bellows_policy::Objectives;
 use parking_lot::Mutex;
 
-use crate::cgroup::{self, Cgroup};
+use super::{Member, Order, Shared};
+use crate::cgroup::Cgroup;
 use crate::host;
 use crate::process::PidFd;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
+const OVERHEAD_INTERVAL: Duration = Duration::from_millis(500);
 /// The block gives up after this many pagers in a row have each died within `SHORT_LIFE`.
 const MAX_SHORT_LIVES: u32 = 8;
 const SHORT_LIFE: Duration = Duration::from_secs(1);
-
-/// All that a pager needs to take a VM over.
-pub struct Member {
-    pub name: String,
-    pub memory: Arc<GuestMemory>,
-    pub address_space: AddressSpace,
-    pub options: VmOptions,
-}
-
-/// The figures that a block's VMs have in common.
-#[derive(Clone, Copy, Default)]
-pub struct Summary {
-    pub dram_bytes: u64,
-    pub rung: Rung,
-    pub grace_bytes: u64,
-    pub compressed_memory_faults: u64,
-    pub pager_pid: u32,
-    pub pager_restarts: u64,
-    /// The fixed cost of the pager and of this process.
-    pub overhead_bytes: u64,
-}
-
-#[derive(Default)]
-struct Shared {
-    summary: Summary,
-    /// Each attached VM's figures, or why the pager refused it.
-    vms: HashMap<String, Result<VmUsage, String>>,
-    /// Why there will be no more pagers.
-    failure: Option<String>,
-    pager: Option<PidFd>,
-}
-
-enum Order {
-    Attach(Member),
-    /// The sender is dropped once the pager has the new mapping.
-    Remap(String, Sender<()>),
-    Detach(String),
-    /// The sender is dropped once the figures are fresh.
-    Refresh(Sender<()>),
-}
-
-/// A running block. Dropping it ends its pager.
-pub struct Block {
-    shared: Arc<Mutex<Shared>>,
-    orders: Option<Sender<Order>>,
-    keeper: Option<JoinHandle<()>>,
-    /// The cgroup, or why there is none.
-    cgroup: Result<Arc<Cgroup>, String>,
-}
-
-impl Block {
-    /// Starts a pager with no VMs.
-    pub fn start(objectives: Objectives) -> Result<Self> {
-        let shared = Arc::<Mutex<Shared>>::default();
-        let cgroup = Cgroup::create()
-            .map(Arc::new)
-            .map_err(|error| format!("{error:#}"));
-        let keeper = Keeper {
-            pager: spawn_pager(objectives, cgroup.as_deref().ok(), &shared)?,
-            cgroup: cgroup.clone().ok(),
-            objectives,
-            shared: Arc::clone(&shared),
-            members: HashMap::new(),
-            unmapped: HashSet::new(),
-            remaps: Vec::new(),
-            earlier_faults: 0,
-            serving_since: Instant::now(),
-            short_lives: 0,
-        };
-        shared.lock().summary.dram_bytes = objectives.dram_bytes;
-        let (orders, inbox) = mpsc::channel();
-        let keeper = thread::Builder::new()
-            .name("block".into())
-            .spawn(move || keeper.run(&inbox))?;
-        Ok(Self {
-            shared,
-            orders: Some(orders),
-            keeper: Some(keeper),
-            cgroup,
-        })
-    }
-
-    /// Has the pager take over a VM. [`Self::usage`] tells when it has.
-    pub fn attach(&self, mut member: Member) {
-        member.options.swap_shielded = self.cgroup.is_ok() || cgroup::own_cannot_swap();
-        self.order(Order::Attach(member));
-    }
-
-    /// Has the pager follow a VMM that has mapped its RAM anew. The receiver hangs up when the
-    /// pager has, or when [`Self::usage`] says why not.
-    pub fn remap(&self, name: &str) -> Receiver<()> {
-        let (pending, done) = mpsc::channel();
-        self.order(Order::Remap(name.to_owned(), pending));
-        done
-    }
-
-    /// The cgroup that the block's VMMs must run in, or why there is none.
-    pub fn cgroup(&self) -> Result<&Cgroup, &str> {
-        self.cgroup.as_deref().map_err(String::as_str)
-    }
-
-    /// Lets go of a VM whose VMM has ended.
-    pub fn detach(&self, name: &str) {
-        self.order(Order::Detach(name.to_owned()));
-    }
-
-    /// Waits a short while for figures newer than this call.
-    pub fn refresh(&self) {
-        let (pending, done) = mpsc::channel();
-        self.order(Order::Refresh(pending));
-        let _ = done.recv_timeout(REFRESH_TIMEOUT);
-    }
-
-    /// The block's latest figures.
-    pub fn summary(&self) -> Summary {
-        self.shared.lock().summary
-    }
-
-    /// A VM's latest figures, or `None` until it is attached. An error means that it has no pager
-    /// and will get none.
-    pub fn usage(&self, name: &str) -> Result<Option<VmUsage>> {
-        let shared = self.shared.lock();
-        if let Some(failure) = &shared.failure {
-            bail!("{failure}");
-        }
-        shared
-            .vms
-            .get(name)
-            .cloned()
-            .transpose()
-            .map_err(|refusal| anyhow!(refusal))
-    }
-
-    fn order(&self, order: Order) {
-        // A keeper that has given up has said why in `failure`.
-        let _ = self.orders.as_ref().map(|orders| orders.send(order));
-    }
-}
-
-impl Drop for Block {
-    fn drop(&mut self) {
-        self.orders = None;
-        // The keeper may be waiting on a pager that is stuck.
-        if let Some(pager) = &self.shared.lock().pager {
-            pager.kill();
-        }
-        let _ = self.keeper.take().map(JoinHandle::join);
-    }
-}
 
 fn spawn_pager(
     objectives: Objectives,
@@ -197,7 +47,7 @@ enum Mapping {
     Unknown,
 }
 
-struct Keeper {
+pub(super) struct Keeper {
     pager: Pager,
     cgroup: Option<Arc<Cgroup>>,
     /// VMs whose VMM has no mapping for a pager to take, since it is in the middle of a reboot.
@@ -209,12 +59,35 @@ struct Keeper {
     /// Each VM, with its figures under earlier pagers: a new pager counts from zero.
     members: HashMap<String, (Member, VmUsage)>,
     earlier_faults: u64,
+    earlier_accesses: u64,
+    measured_at: Option<Instant>,
     serving_since: Instant,
     short_lives: u32,
 }
 
 impl Keeper {
-    fn run(mut self, inbox: &Receiver<Order>) {
+    pub fn start(
+        objectives: Objectives,
+        cgroup: Option<Arc<Cgroup>>,
+        shared: &Arc<Mutex<Shared>>,
+    ) -> Result<Self> {
+        Ok(Self {
+            pager: spawn_pager(objectives, cgroup.as_deref(), shared)?,
+            cgroup,
+            objectives,
+            shared: Arc::clone(shared),
+            members: HashMap::new(),
+            unmapped: HashSet::new(),
+            remaps: Vec::new(),
+            earlier_faults: 0,
+            earlier_accesses: 0,
+            measured_at: None,
+            serving_since: Instant::now(),
+            short_lives: 0,
+        })
+    }
+
+    pub fn run(mut self, inbox: &Receiver<Order>) {
         let mut lost = None;
         loop {
             // Orders come before a replacement, so that a block that is closing starts none.
@@ -242,6 +115,11 @@ impl Keeper {
 
     /// Carries out an order and updates the figures. An error means that the pager is gone.
     fn obey(&mut self, order: Option<Order>) -> Result<(), Error> {
+        let wanted = self.shared.lock().objectives;
+        if let Some(objectives) = wanted.filter(|wanted| *wanted != self.objectives) {
+            self.objectives = objectives;
+            self.pager.set_objectives(objectives)?;
+        }
         match order {
             Some(Order::Attach(member)) => {
                 let name = member.name.clone();
@@ -266,6 +144,14 @@ impl Keeper {
                 }
             }
             Some(Order::Refresh(_pending)) => return self.poll(),
+            Some(Order::Visit(pages, report)) => {
+                let status = self.pager.visit(pages)?;
+                let cpu = status.visit_cpu;
+                self.record(status);
+                // The ring may have stopped waiting.
+                let _ = report.send(cpu);
+                return Ok(());
+            }
             None => {}
         }
         self.poll()
@@ -310,17 +196,41 @@ impl Keeper {
     fn poll(&mut self) -> Result<(), Error> {
         let status = self.pager.status()?;
         self.remaps.clear();
-        let overhead = [self.pager.pid(), std::process::id()].map(host::overhead_bytes);
+        if self
+            .measured_at
+            .is_none_or(|at| at.elapsed() >= OVERHEAD_INTERVAL)
+        {
+            self.measured_at = Some(Instant::now());
+            self.measure_overhead(&status);
+        }
+        self.record(status);
+        Ok(())
+    }
+
+    fn measure_overhead(&self, status: &BlockStatus) {
         // Staging buffers are the pager's own memory, but are already counted as used.
         let staging: u64 = status.vms.iter().map(|vm| vm.staging_bytes).sum();
+        if let [Some(pager), Some(own)] =
+            [self.pager.pid(), std::process::id()].map(host::overhead_bytes)
+        {
+            self.shared.lock().summary.overhead_bytes = pager.saturating_sub(staging) + own;
+        }
+    }
+
+    fn record(&mut self, status: BlockStatus) {
         let mut shared = self.shared.lock();
+        if shared.objectives == Some(self.objectives) {
+            // A pager that took over in mid-shrink knows of no overdraft, only of what is used.
+            let ceiling = self.objectives.dram_bytes + status.overdraft_bytes;
+            shared.held_bytes = ceiling.max(status.used_bytes.saturating_sub(status.grace_bytes));
+        }
         let summary = &mut shared.summary;
+        summary.used_bytes = status.used_bytes;
+        summary.wants_visit = status.wants_visit;
+        summary.compressed_page_accesses = self.earlier_accesses + status.compressed_page_accesses;
         summary.rung = status.rung;
         summary.grace_bytes = status.grace_bytes;
         summary.compressed_memory_faults = self.earlier_faults + status.compressed_memory_faults;
-        if let [Some(pager), Some(own)] = overhead {
-            summary.overhead_bytes = pager.saturating_sub(staging) + own;
-        }
         for usage in status.vms {
             if let Some((_, earlier)) = self.members.get(&usage.name) {
                 shared
@@ -328,11 +238,14 @@ impl Keeper {
                     .insert(usage.name.clone(), Ok(carry_over(earlier, usage)));
             }
         }
-        Ok(())
     }
 
     fn replace_pager(&mut self, mut cause: anyhow::Error) -> Result<()> {
-        self.earlier_faults = self.shared.lock().summary.compressed_memory_faults;
+        let summary = self.shared.lock().summary;
+        (self.earlier_faults, self.earlier_accesses) = (
+            summary.compressed_memory_faults,
+            summary.compressed_page_accesses,
+        );
         for name in self.members.keys().cloned().collect::<Vec<_>>() {
             self.keep_counters(&name);
         }

@@ -1,0 +1,194 @@
+//! A purchase of DRAM and the pager that enforces it, replaced whenever it dies.
+//!
+//! One thread talks to the pager. Everyone else leaves it orders and reads what it last heard.
+
+mod keeper;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use bellows_pager::{AddressSpace, GuestMemory, VmOptions, VmUsage};
+use bellows_policy::{Objectives, Rung};
+use parking_lot::Mutex;
+
+use self::keeper::Keeper;
+use crate::cgroup::{self, Cgroup};
+use crate::process::PidFd;
+
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// All that a pager needs to take a VM over.
+pub struct Member {
+    pub name: String,
+    pub memory: Arc<GuestMemory>,
+    pub address_space: AddressSpace,
+    pub options: VmOptions,
+}
+
+/// The figures that a block's VMs have in common.
+#[derive(Clone, Copy, Default)]
+pub struct Summary {
+    pub dram_bytes: u64,
+    pub used_bytes: u64,
+    pub wants_visit: bool,
+    pub compressed_page_accesses: u64,
+    pub rung: Rung,
+    pub grace_bytes: u64,
+    pub compressed_memory_faults: u64,
+    pub pager_pid: u32,
+    pub pager_restarts: u64,
+    /// The fixed cost of the pager and of this process.
+    pub overhead_bytes: u64,
+}
+
+#[derive(Default)]
+struct Shared {
+    summary: Summary,
+    /// Each attached VM's figures, or why the pager refused it.
+    vms: HashMap<String, Result<VmUsage, String>>,
+    /// Why there will be no more pagers.
+    failure: Option<String>,
+    pager: Option<PidFd>,
+    /// What the pager should enforce, which it may not have been told yet.
+    objectives: Option<Objectives>,
+    /// The purchase, or more while the block may still hold more.
+    held_bytes: u64,
+}
+
+enum Order {
+    Attach(Member),
+    /// The sender is dropped once the pager has the new mapping.
+    Remap(String, Sender<()>),
+    Detach(String),
+    /// The sender is dropped once the figures are fresh.
+    Refresh(Sender<()>),
+    /// The sender gets the CPU time that the visit took.
+    Visit(u32, Sender<Duration>),
+}
+
+/// A running block. Dropping it ends its pager.
+pub struct Block {
+    shared: Arc<Mutex<Shared>>,
+    orders: Option<Sender<Order>>,
+    keeper: Option<JoinHandle<()>>,
+    /// The cgroup, or why there is none.
+    cgroup: Result<Arc<Cgroup>, String>,
+}
+
+impl Block {
+    /// Starts a pager with no VMs.
+    pub fn start(objectives: Objectives) -> Result<Self> {
+        let shared = Arc::<Mutex<Shared>>::default();
+        let cgroup = Cgroup::create()
+            .map(Arc::new)
+            .map_err(|error| format!("{error:#}"));
+        let keeper = Keeper::start(objectives, cgroup.clone().ok(), &shared)?;
+        let (orders, inbox) = mpsc::channel();
+        let keeper = thread::Builder::new()
+            .name("block".into())
+            .spawn(move || keeper.run(&inbox))?;
+        let block = Self {
+            shared,
+            orders: Some(orders),
+            keeper: Some(keeper),
+            cgroup,
+        };
+        block.set_objectives(objectives);
+        Ok(block)
+    }
+
+    /// Changes the objectives. The pager follows within moments.
+    pub fn set_objectives(&self, objectives: Objectives) {
+        let mut shared = self.shared.lock();
+        if shared.objectives.replace(objectives) != Some(objectives) {
+            shared.summary.dram_bytes = objectives.dram_bytes;
+            shared.held_bytes = shared.held_bytes.max(objectives.dram_bytes);
+            self.order(Order::Refresh(mpsc::channel().0));
+        }
+    }
+
+    /// The most that the block can be using, grace apart: its purchase, and what it has not yet
+    /// given back of a larger one.
+    pub fn held_bytes(&self) -> u64 {
+        self.shared.lock().held_bytes
+    }
+
+    /// Has the pager compress up to `pages` pages for the host, and returns the CPU time that it
+    /// took, unless the pager is stuck or gone.
+    pub fn visit(&self, pages: u32) -> Option<Duration> {
+        let (report, cpu) = mpsc::channel();
+        self.order(Order::Visit(pages, report));
+        cpu.recv_timeout(REFRESH_TIMEOUT).ok()
+    }
+
+    /// Has the pager take over a VM. [`Self::usage`] tells when it has.
+    pub fn attach(&self, mut member: Member) {
+        member.options.swap_shielded = self.cgroup.is_ok() || cgroup::own_cannot_swap();
+        self.order(Order::Attach(member));
+    }
+
+    /// Has the pager follow a VMM that has mapped its RAM anew. The receiver hangs up when the
+    /// pager has, or when [`Self::usage`] says why not.
+    pub fn remap(&self, name: &str) -> Receiver<()> {
+        let (pending, done) = mpsc::channel();
+        self.order(Order::Remap(name.to_owned(), pending));
+        done
+    }
+
+    /// The cgroup that the block's VMMs must run in, or why there is none.
+    pub fn cgroup(&self) -> Result<&Cgroup, &str> {
+        self.cgroup.as_deref().map_err(String::as_str)
+    }
+
+    /// Lets go of a VM whose VMM has ended.
+    pub fn detach(&self, name: &str) {
+        self.order(Order::Detach(name.to_owned()));
+    }
+
+    /// Waits a short while for figures newer than this call.
+    pub fn refresh(&self) {
+        let (pending, done) = mpsc::channel();
+        self.order(Order::Refresh(pending));
+        let _ = done.recv_timeout(REFRESH_TIMEOUT);
+    }
+
+    /// The block's latest figures.
+    pub fn summary(&self) -> Summary {
+        self.shared.lock().summary
+    }
+
+    /// A VM's latest figures, or `None` until it is attached. An error means that it has no pager
+    /// and will get none.
+    pub fn usage(&self, name: &str) -> Result<Option<VmUsage>> {
+        let shared = self.shared.lock();
+        if let Some(failure) = &shared.failure {
+            bail!("{failure}");
+        }
+        shared
+            .vms
+            .get(name)
+            .cloned()
+            .transpose()
+            .map_err(|refusal| anyhow!(refusal))
+    }
+
+    fn order(&self, order: Order) {
+        // A keeper that has given up has said why in `failure`.
+        let _ = self.orders.as_ref().map(|orders| orders.send(order));
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        self.orders = None;
+        // The keeper may be waiting on a pager that is stuck.
+        if let Some(pager) = &self.shared.lock().pager {
+            pager.kill();
+        }
+        let _ = self.keeper.take().map(JoinHandle::join);
+    }
+}

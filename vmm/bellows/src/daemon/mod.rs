@@ -1,0 +1,134 @@
+//! A host with many VMs: what `bellows serve` runs, apart from HTTP.
+//!
+//! One lock guards the books. It is held for arithmetic only, so admission is exact and no request
+//! waits on another's VMM, pager or disk. Reading methods never block beyond that lock; those that
+//! create, change or delete may, and belong on a blocking thread.
+
+mod blocks;
+mod serial;
+mod vms;
+mod watch;
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt::Display;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use bellows_policy::{GRACE_BYTES, Ledger};
+use parking_lot::Mutex;
+use tokio::sync::broadcast;
+
+use self::blocks::BlockEntry;
+pub use self::serial::Serial;
+use self::vms::VmEntry;
+use crate::block::Block;
+use crate::model::{Event, HostStatus, IMPLICIT_BLOCK, Refusal};
+
+/// Events that a slow listener may fall behind by.
+const EVENT_BACKLOG: usize = 1024;
+
+/// What the operator has decided.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// The DRAM to sell.
+    pub dram_bytes: u64,
+    /// Set aside for each VM's processes, on top of its grace.
+    pub vm_overhead_bytes: u64,
+    /// The share of one core that the ring may use, from 1 to 100.
+    pub ring_cpu_percent: u32,
+    /// Where spill files go.
+    pub spill_dir: PathBuf,
+}
+
+pub struct Daemon {
+    settings: Settings,
+    books: Mutex<Books>,
+    events: broadcast::Sender<Event>,
+}
+
+struct Books {
+    ledger: Ledger,
+    blocks: HashMap<String, BlockEntry>,
+    /// The blocks that have a pager. Periodic work covers these alone.
+    active: HashMap<String, Arc<Block>>,
+    vms: BTreeMap<String, VmEntry>,
+    /// Sums over the active blocks, as of the last look.
+    used_bytes: u64,
+    borrowed_bytes: u64,
+    ring_visits: u64,
+    ring_cpu_seconds: f64,
+    closing: bool,
+}
+
+impl Daemon {
+    /// A host with no VMs. Its threads end when it is dropped.
+    pub fn start(settings: Settings) -> Result<Arc<Self>> {
+        let books = Books {
+            ledger: Ledger::new(settings.dram_bytes),
+            blocks: HashMap::from([(IMPLICIT_BLOCK.to_owned(), BlockEntry::default())]),
+            active: HashMap::new(),
+            vms: BTreeMap::new(),
+            used_bytes: 0,
+            borrowed_bytes: 0,
+            ring_visits: 0,
+            ring_cpu_seconds: 0.0,
+            closing: false,
+        };
+        let daemon = Arc::new(Self {
+            settings,
+            books: Mutex::new(books),
+            events: broadcast::Sender::new(EVENT_BACKLOG),
+        });
+        watch::start(&daemon)?;
+        Ok(daemon)
+    }
+
+    pub fn host(&self) -> HostStatus {
+        let books = self.books.lock();
+        let claimed = books.ledger.claimed();
+        HostStatus {
+            dram_bytes: books.ledger.dram(),
+            sold_bytes: claimed.sold,
+            reserved_bytes: claimed.reserved,
+            returning_bytes: claimed.returning,
+            unallocated_bytes: books.ledger.unallocated(),
+            available_bytes: books.ledger.available(),
+            borrowed_bytes: books.borrowed_bytes,
+            used_bytes: books.used_bytes,
+            reserved_per_vm_bytes: self.reserved_per_vm(),
+            vms: books.vms.len() as u64,
+            blocks: books.blocks.len() as u64 - 1,
+            ring_visits: books.ring_visits,
+            ring_cpu_seconds: books.ring_cpu_seconds,
+        }
+    }
+
+    /// Events from now on.
+    pub fn subscribe(&self) -> broadcast::Receiver<Event> {
+        self.events.subscribe()
+    }
+
+    fn reserved_per_vm(&self) -> u64 {
+        self.settings.vm_overhead_bytes + GRACE_BYTES
+    }
+
+    fn announce(&self, event: Event) {
+        // This fails only when nobody is listening.
+        let _ = self.events.send(event);
+    }
+}
+
+fn invalid(field: &'static str, detail: impl Display) -> Refusal {
+    Refusal::Invalid {
+        field,
+        detail: format!("{detail:#}"),
+    }
+}
+
+fn conflict(field: impl Into<Option<&'static str>>, detail: impl Display) -> Refusal {
+    Refusal::Conflict {
+        field: field.into(),
+        detail: format!("{detail:#}"),
+    }
+}

@@ -1,0 +1,146 @@
+//! The daemon's two threads: one keeps the books current, and one walks the ring.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use bellows_policy::Ring;
+
+use super::{Books, Daemon};
+use crate::block::{Block, Summary};
+use crate::model::Event;
+
+const TICK: Duration = Duration::from_millis(100);
+
+pub(super) fn start(daemon: &Arc<Daemon>) -> Result<()> {
+    let (for_books, for_ring) = (Arc::downgrade(daemon), Arc::downgrade(daemon));
+    let ring = Ring::new(daemon.settings.ring_cpu_percent);
+    thread::Builder::new()
+        .name("books".into())
+        .spawn(move || keep_books(&for_books))?;
+    thread::Builder::new()
+        .name("ring".into())
+        .spawn(move || walk_ring(&for_ring, ring))?;
+    Ok(())
+}
+
+fn keep_books(daemon: &Weak<Daemon>) {
+    let mut seen = HashMap::new();
+    while let Some(daemon) = daemon.upgrade() {
+        let mut books = daemon.books.lock();
+        let idle = retire_idle_pagers(&mut books);
+        review_blocks(&daemon, &mut books, &mut seen);
+        for (name, entry) in &mut books.vms {
+            if entry.is_settled() && entry.state() != entry.announced {
+                let status = entry.status();
+                entry.announced = status.state;
+                daemon.announce(Event::VmState {
+                    vm: name.clone(),
+                    state: status.state,
+                    reason: status.reason,
+                });
+            }
+        }
+        drop(books);
+        drop((idle, daemon));
+        thread::sleep(TICK);
+    }
+}
+
+/// Takes out the pagers that no VM holds any more. Drop them after the lock.
+fn retire_idle_pagers(books: &mut Books) -> Vec<Arc<Block>> {
+    let idle: Vec<_> = books
+        .active
+        .extract_if(|_, block| Arc::strong_count(block) == 1)
+        .collect();
+    idle.into_iter()
+        .map(|(name, block)| {
+            books.collect_returns(&name);
+            block
+        })
+        .collect()
+}
+
+fn review_blocks(daemon: &Daemon, books: &mut Books, seen: &mut HashMap<String, Summary>) {
+    let now: HashMap<_, _> = books
+        .active
+        .iter()
+        .map(|(name, block)| (name.clone(), block.summary()))
+        .collect();
+    books.used_bytes = now.values().map(|summary| summary.used_bytes).sum();
+    books.borrowed_bytes = now
+        .values()
+        .map(|summary| summary.used_bytes.saturating_sub(summary.dram_bytes))
+        .sum();
+    for (name, summary) in &now {
+        books.collect_returns(name);
+        books.push_objectives(name);
+        let (before, block) = (seen.get(name).copied().unwrap_or_default(), || name.clone());
+        if summary.compressed_memory_faults > before.compressed_memory_faults {
+            daemon.announce(Event::CompressedMemoryFault {
+                block: block(),
+                count: summary.compressed_memory_faults,
+            });
+        }
+        if summary.rung != before.rung {
+            daemon.announce(Event::Rung {
+                block: block(),
+                rung: summary.rung,
+            });
+        }
+        if summary.pager_restarts > before.pager_restarts {
+            daemon.announce(Event::PagerRestarted { block: block() });
+        }
+    }
+    *seen = now;
+}
+
+fn walk_ring(daemon: &Weak<Daemon>, mut ring: Ring<String>) {
+    let epoch = Instant::now();
+    let mut surveyed: Option<Instant> = None;
+    while let Some(daemon) = daemon.upgrade() {
+        if surveyed.is_none_or(|at| at.elapsed() >= TICK) {
+            surveyed = Some(Instant::now());
+            let books = daemon.books.lock();
+            let wanting = books
+                .active
+                .iter()
+                .filter(|(_, block)| block.summary().wants_visit);
+            wanting.for_each(|(name, _)| ring.join(name.clone()));
+        }
+        let started = epoch.elapsed();
+        match ring.next(started) {
+            Ok(name) => {
+                let Some((block, cpu)) = visit(&daemon, &name) else {
+                    continue;
+                };
+                ring.spend(started, cpu);
+                if block.summary().wants_visit {
+                    ring.join(name);
+                }
+            }
+            Err(rest) => {
+                drop(daemon);
+                thread::sleep(rest.unwrap_or(TICK));
+            }
+        }
+    }
+}
+
+fn visit(daemon: &Daemon, name: &str) -> Option<(Arc<Block>, Duration)> {
+    let (block, pages) = {
+        let books = daemon.books.lock();
+        (
+            Arc::clone(books.active.get(name)?),
+            books.blocks.get(name)?.terms.pages_per_visit,
+        )
+    };
+    let cpu = block.visit(pages)?;
+    let mut books = daemon.books.lock();
+    books.ring_visits += 1;
+    books.ring_cpu_seconds += cpu.as_secs_f64();
+    drop(books);
+    Some((block, cpu))
+}

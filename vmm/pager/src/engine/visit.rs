@@ -1,0 +1,58 @@
+//! A visit of the ring: compression that the host has asked for, and pays for in CPU time.
+
+use std::time::{Duration, Instant};
+
+use bellows_policy::BATCH_PAGES;
+use nix::time::{ClockId, clock_gettime};
+
+use super::{Engine, Progress};
+use crate::Result;
+use crate::error::During;
+
+/// A shrinking block that the ring has left alone for this long goes on by itself.
+pub(super) const RING_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(super) struct Visit {
+    pages_left: usize,
+    /// What the visit has cost so far.
+    pub cpu: Duration,
+}
+
+impl Engine {
+    pub fn start_visit(&mut self, pages: u32) {
+        self.visit = Visit {
+            pages_left: pages as usize,
+            cpu: Duration::ZERO,
+        };
+        self.paced_until = Instant::now() + RING_TIMEOUT;
+    }
+
+    pub fn is_visiting(&self) -> bool {
+        self.visit.pages_left > 0
+    }
+
+    /// Does one batch of a visit, all on this thread so that its cost can be read off.
+    pub(super) fn continue_visit(&mut self) -> Result<Progress> {
+        if !self.is_visiting() {
+            return Ok(Progress::Idle);
+        }
+        let supply = self.supply();
+        if !self.block.wants_visit(&supply) {
+            self.visit.pages_left = 0;
+            return Ok(Progress::Made);
+        }
+        let cpu = || {
+            clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID)
+                .map(Duration::from)
+                .during("read the CPU clock")
+        };
+        let before = cpu()?;
+        let progress = self.compress_here(self.visit.pages_left.min(BATCH_PAGES), &supply)?;
+        // A search that finds nothing cold counts for something too, so that every visit ends.
+        self.visit.pages_left -= self.picks.chosen.len().max(1);
+        self.age();
+        self.visit.cpu += cpu()? - before;
+        Ok(progress)
+    }
+}
