@@ -4,8 +4,10 @@ use std::path::PathBuf;
 
 use bellows_policy::Rung;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::driver::VmmChoice;
+use crate::schema;
 use crate::size::Size;
 use crate::status::State;
 
@@ -13,7 +15,7 @@ use crate::status::State;
 pub const IMPLICIT_BLOCK: &str = "implicit";
 
 /// A host's DRAM: `dram_bytes` is sold, reserved, returning and unallocated together.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, ToSchema)]
 pub struct HostStatus {
     /// The DRAM that the daemon manages.
     pub dram_bytes: u64,
@@ -44,9 +46,10 @@ pub struct HostStatus {
 }
 
 /// A control block.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct BlockStatus {
     /// Its name.
+    #[schema(value_type = schema::Name)]
     pub name: String,
     /// Total Allocation: the purchase.
     pub dram_bytes: u64,
@@ -65,6 +68,7 @@ pub struct BlockStatus {
     /// The grace, while it is lent.
     pub grace_bytes: u64,
     /// Its place on the ladder.
+    #[schema(value_type = schema::Rung)]
     pub rung: Rung,
     /// Faults on compressed pages since its pager started.
     pub compressed_page_accesses: u64,
@@ -75,10 +79,11 @@ pub struct BlockStatus {
 }
 
 /// A VM to create. With neither `dram` nor `block` it joins the implicit block.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewVm {
     /// Its name.
+    #[schema(value_type = schema::Name)]
     pub name: String,
     /// Memory that the guest sees.
     pub memory: Size,
@@ -89,12 +94,16 @@ pub struct NewVm {
     /// `min_uncompressed` of the block that `dram` makes.
     pub min_uncompressed: Option<Size>,
     /// The number of vCPUs; 1 if absent.
+    #[schema(minimum = 1, maximum = 255)]
     pub cpus: Option<u32>,
     /// The VMM; `auto` if absent.
+    #[schema(value_type = Option<schema::Vmm>)]
     pub vmm: Option<VmmChoice>,
     /// The kernel's absolute path; the default image if absent.
+    #[schema(value_type = Option<String>, pattern = "^/")]
     pub kernel: Option<PathBuf>,
     /// The initial RAM disk's absolute path.
+    #[schema(value_type = Option<String>, pattern = "^/")]
     pub initrd: Option<PathBuf>,
     /// The kernel's whole command line.
     pub cmdline: Option<String>,
@@ -104,14 +113,16 @@ pub struct NewVm {
     /// A network card, as `tap=NAME`.
     pub net: Option<String>,
     /// How pages are compressed; `auto` if absent.
+    #[schema(value_type = Option<schema::Format>)]
     pub format: Option<bellows_pager::Format>,
 }
 
 /// A block to create.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewBlock {
     /// Its name.
+    #[schema(value_type = schema::Name)]
     pub name: String,
     /// DRAM to buy.
     pub dram: Size,
@@ -120,11 +131,12 @@ pub struct NewBlock {
     /// Recently used memory that stays uncompressed; 0 if absent.
     pub min_uncompressed: Option<Size>,
     /// Pages compressed in one visit of the ring, 1 to 4096; 256 if absent.
+    #[schema(minimum = 1, maximum = 4096)]
     pub pages_per_visit: Option<u32>,
 }
 
 /// New objectives for a block. Those that are absent stay as they are.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct BlockPatch {
     /// DRAM to buy. The implicit block has none to set.
@@ -134,11 +146,12 @@ pub struct BlockPatch {
     /// Recently used memory that stays uncompressed.
     pub min_uncompressed: Option<Size>,
     /// Pages compressed in one visit of the ring, 1 to 4096.
+    #[schema(minimum = 1, maximum = 4096)]
     pub pages_per_visit: Option<u32>,
 }
 
 /// Something that happened on the host.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
     VmCreated {
@@ -148,6 +161,7 @@ pub enum Event {
     VmState {
         vm: String,
         state: State,
+        #[schema(required)]
         reason: Option<String>,
     },
     VmDeleted {
@@ -174,6 +188,7 @@ pub enum Event {
     },
     Rung {
         block: String,
+        #[schema(value_type = schema::Rung)]
         rung: Rung,
     },
     PagerRestarted {

@@ -3,12 +3,14 @@
 use bellows_pager::{FaultLatency, Tracking, VmUsage};
 use bellows_policy::Rung;
 use serde::Serialize;
+use utoipa::ToSchema;
 
 use crate::block::Summary;
+use crate::schema;
 use crate::spec::Name;
 
 /// Where a VM is in its life.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     #[default]
@@ -21,7 +23,8 @@ pub enum State {
     Failed,
 }
 
-#[derive(Clone, Debug, Default, Serialize)]
+/// A VM's state, and where its memory is.
+#[derive(Clone, Debug, Default, Serialize, ToSchema)]
 pub struct VmStatus {
     pub name: String,
     pub state: State,
@@ -54,11 +57,14 @@ pub struct VmStatus {
     pub guest_stall_percent: Option<u8>,
     pub agent_connected: bool,
 
+    #[schema(value_type = schema::Rung)]
     pub rung: Rung,
+    #[schema(value_type = schema::Tracking)]
     pub tracking: Tracking,
     pub compressed_page_accesses: u64,
     pub compressed_memory_faults: u64,
     pub promoted_pages: u64,
+    #[schema(value_type = schema::FaultLatency)]
     pub fault_latency: FaultLatency,
 
     pub vmm_pid: Option<u32>,

@@ -1,28 +1,20 @@
-//! The REST API, on a Unix socket that only its owner can open.
+//! A Unix socket that only its owner can open, until it is shared with a group.
 
-use std::fs;
-use std::io::ErrorKind;
+use std::fs::{self, Permissions};
+use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, lchown};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::thread;
 
 use anyhow::{Context, Result, bail, ensure};
-use axum::extract::{self, State};
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
-use axum::routing::get;
-use axum::{Json, Router};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
 use nix::sys::stat::{Mode, fchmod};
-use serde_json::json;
+use nix::unistd::Gid;
 
+use super::routes;
+use super::server::{Closing, Server};
 use crate::status::VmStatus;
-
-/// Lists the VMs. It runs on the server's only thread, so it must not wait on a VMM or a pager.
-type Vms = Arc<dyn Fn() -> Vec<VmStatus> + Send + Sync>;
 
 /// A listening socket. Dropping it removes its file.
 pub struct Socket {
@@ -67,20 +59,22 @@ impl Socket {
         Ok(bound)
     }
 
-    /// Answers requests on a thread of its own for the rest of the process's life.
+    /// Opens the socket to its group, which becomes `group` if one is given.
+    pub fn share(&self, group: Option<Gid>) -> Result<()> {
+        let path = &self.path;
+        lchown(path, None, group.map(Gid::as_raw))
+            .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o660)))
+            .with_context(|| format!("cannot open {path:?} to its group"))
+    }
+
+    /// Serves the read-only routes for the rest of the process's life. `vms` runs on the server's
+    /// only thread, so it must not wait on a VMM or a pager.
     pub fn serve(&self, vms: impl Fn() -> Vec<VmStatus> + Send + Sync + 'static) -> Result<()> {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
-        let listener = {
-            let _inside = runtime.enter();
-            tokio::net::UnixListener::from_std(self.listener.try_clone()?)?
-        };
-        let server = axum::serve(listener, router(Arc::new(vms))).into_future();
-        thread::Builder::new()
-            .name("api".into())
-            .spawn(move || runtime.block_on(server))?;
-        Ok(())
+        Server::start(self, None, routes::read_only(vms), Closing::default()).map(drop)
+    }
+
+    pub(super) fn listener(&self) -> io::Result<tokio::net::UnixListener> {
+        tokio::net::UnixListener::from_std(self.listener.try_clone()?)
     }
 }
 
@@ -94,36 +88,4 @@ impl Drop for Socket {
             let _ = fs::remove_file(&self.path);
         }
     }
-}
-
-fn router(vms: Vms) -> Router {
-    Router::new()
-        .route("/v1/vms", get(async |State(vms): State<Vms>| Json(vms())))
-        .route("/v1/vms/{name}", get(show_vm))
-        .fallback(async || problem(StatusCode::NOT_FOUND, "there is no such route"))
-        .method_not_allowed_fallback(async || {
-            problem(StatusCode::METHOD_NOT_ALLOWED, "this socket is read-only")
-        })
-        .with_state(vms)
-}
-
-async fn show_vm(State(vms): State<Vms>, extract::Path(name): extract::Path<String>) -> Response {
-    match vms().into_iter().find(|vm| vm.name == name) {
-        Some(vm) => Json(vm).into_response(),
-        None => problem(
-            StatusCode::NOT_FOUND,
-            &format!("there is no VM named {name:?}"),
-        ),
-    }
-}
-
-fn problem(status: StatusCode, detail: &str) -> Response {
-    let body =
-        json!({"title": status.canonical_reason(), "status": status.as_u16(), "detail": detail});
-    (
-        status,
-        [(header::CONTENT_TYPE, "application/problem+json")],
-        Json(body),
-    )
-        .into_response()
 }

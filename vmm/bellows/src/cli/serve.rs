@@ -1,0 +1,161 @@
+//! `bellows serve`.
+
+mod config;
+mod log;
+mod state;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, thread};
+
+use anyhow::{Context, Result, ensure};
+use bellows_pager::GuestMemory;
+use bellows_policy::PAGE_BYTES;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::{Gid, Group};
+
+use self::config::Options;
+use super::signals;
+use crate::api::{self, Socket, Tcp, TcpSettings};
+use crate::daemon::{Daemon, Settings};
+use crate::host;
+use crate::size::{MIB, Size};
+
+const DEFAULT_SOCKET: &str = "/run/bellows/bellows.sock";
+const DEFAULT_STATE_DIR: &str = "/var/lib/bellows";
+const DEFAULT_VM_OVERHEAD: u64 = 16 * MIB;
+const DEFAULT_RING_CPU_PERCENT: u32 = 50;
+const SIGNAL_POLL: Duration = Duration::from_millis(50);
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    options: Box<Options>,
+    /// A TOML file with any of these options, such as dram = "64G"; flags override it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+pub(super) fn run(args: &Args) -> Result<()> {
+    signals::catch()?;
+    let mut options = Options::clone(&args.options);
+    if let Some(path) = &args.config {
+        options = options.over_file(path)?;
+    }
+    let dram = options
+        .dram
+        .context("say how much DRAM to sell, with --dram or the file's dram key")?;
+    ensure!(dram.0 > 0, "dram cannot be 0");
+    let group = options
+        .socket_group
+        .as_deref()
+        .map(find_group)
+        .transpose()?;
+    log::start(options.log_format.unwrap_or_default());
+    let state_dir = options
+        .state_dir
+        .as_deref()
+        .unwrap_or(Path::new(DEFAULT_STATE_DIR));
+    let tcp = bind_tcp(&options)?;
+    let _lock = state::claim(state_dir)?;
+    let settings = Settings {
+        dram_bytes: dram.0 / PAGE_BYTES * PAGE_BYTES,
+        vm_overhead_bytes: options.vm_overhead.map_or(DEFAULT_VM_OVERHEAD, |amount| {
+            amount.0.next_multiple_of(PAGE_BYTES)
+        }),
+        ring_cpu_percent: options
+            .ring_cpu_percent
+            .map_or(DEFAULT_RING_CPU_PERCENT, |percent| percent.0),
+        spill_dir: spill_dir(&options, state_dir)?,
+    };
+    let path = options
+        .socket
+        .as_deref()
+        .unwrap_or(Path::new(DEFAULT_SOCKET));
+    state::create_parent(path)?;
+    let socket = Socket::bind(path)?;
+    socket.share(group)?;
+    raise_file_limit();
+    warn_if_oversold(Size(dram.0));
+
+    let daemon = Daemon::start(settings)?;
+    log::follow(daemon.subscribe())?;
+    let url = tcp.as_ref().map(Tcp::url).transpose()?;
+    let server = api::serve(Arc::clone(&daemon), &socket, tcp)?;
+    tracing::info!(
+        socket = &*path.to_string_lossy(),
+        url,
+        dram_bytes = daemon.host().dram_bytes,
+        "listening"
+    );
+
+    while signals::check().is_ok() {
+        thread::sleep(SIGNAL_POLL);
+    }
+    tracing::info!("stopping");
+    drop(socket);
+    daemon.shut_down();
+    server.stop();
+    // For a VM whose creation was under way the first time.
+    daemon.shut_down();
+    tracing::info!("stopped");
+    Ok(())
+}
+
+fn bind_tcp(options: &Options) -> Result<Option<Tcp>> {
+    let Some(address) = options.listen else {
+        ensure!(
+            options.token_file.is_none() && options.tls_cert.is_none() && options.tls_key.is_none(),
+            "token_file, tls_cert and tls_key protect TCP alone, and listen is not set"
+        );
+        return Ok(None);
+    };
+    Tcp::bind(&TcpSettings {
+        address,
+        token_file: options.token_file.clone(),
+        tls_cert: options.tls_cert.clone(),
+        tls_key: options.tls_key.clone(),
+    })
+    .map(Some)
+}
+
+fn find_group(name: &str) -> Result<Gid> {
+    let group =
+        Group::from_name(name).with_context(|| format!("cannot look up the group {name:?}"))?;
+    group
+        .map(|group| group.gid)
+        .or_else(|| name.parse().ok().map(Gid::from_raw))
+        .with_context(|| format!("socket_group: there is no group named {name:?}"))
+}
+
+/// Tries the directory now, so that the first VM is not the one to find it unfit.
+fn spill_dir(options: &Options, state_dir: &Path) -> Result<PathBuf> {
+    let dir = options
+        .spill_dir
+        .clone()
+        .unwrap_or_else(|| state_dir.join("spill"));
+    state::create_private(&dir)?;
+    GuestMemory::create("probe", 64 * MIB, &dir)
+        .map_err(|error| anyhow::anyhow!("{error} (set it with --spill-dir)"))?;
+    Ok(dir)
+}
+
+/// Each VM takes a dozen descriptors or so, and each client one.
+fn raise_file_limit() {
+    let raised = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    if let Err(error) = raised {
+        tracing::warn!(%error, "cannot raise the limit on open files");
+    }
+}
+
+fn warn_if_oversold(dram: Size) {
+    let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    if let Some(ram) = host::bytes_field(&meminfo, "MemTotal:").filter(|&ram| ram < dram.0) {
+        tracing::warn!(
+            "dram of {dram} is more than this host's {} of RAM, so purchases cannot all be honoured",
+            Size(ram)
+        );
+    }
+}

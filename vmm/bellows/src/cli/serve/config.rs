@@ -1,0 +1,173 @@
+//! The daemon's options. Each is a flag, and a key of the same name in the configuration file.
+
+use std::fs::File;
+use std::io::Read;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Deserialize;
+
+use crate::size::{MIB, Size};
+
+const MAX_FILE_BYTES: u64 = MIB;
+/// Far above any host, and far below where the books' sums overflow.
+const MAX_AMOUNT: Size = Size(1 << 50);
+
+#[derive(Clone, Debug, Default, clap::Args, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Options {
+    /// DRAM to sell, such as 64G
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    pub dram: Option<Amount>,
+    /// The API's Unix socket; access to it amounts to root [default: /run/bellows/bellows.sock]
+    #[arg(long, value_name = "PATH", env = "BELLOWS_SOCKET")]
+    pub socket: Option<PathBuf>,
+    /// The group that may open the socket [default: the daemon's own]
+    #[arg(long, value_name = "GROUP")]
+    pub socket_group: Option<String>,
+    /// The daemon's own directory [default: /var/lib/bellows]
+    #[arg(long, value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
+    /// Where spill files go; it must be on a disk [default: spill, in the state directory]
+    #[arg(long, value_name = "DIR")]
+    pub spill_dir: Option<PathBuf>,
+    /// DRAM to set aside for each VM's processes [default: 16M]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    pub vm_overhead: Option<Amount>,
+    /// The share of one core for compression that the host asks for [default: 50]
+    #[arg(long, value_name = "1..100")]
+    pub ring_cpu_percent: Option<Percent>,
+    /// Also listen on TCP; needs a token, and TLS off loopback
+    #[arg(long, value_name = "IP:PORT")]
+    pub listen: Option<SocketAddr>,
+    /// The file that holds the bearer token for TCP
+    #[arg(long, value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+    /// The certificate chain for TLS, in PEM
+    #[arg(long, value_name = "FILE")]
+    pub tls_cert: Option<PathBuf>,
+    /// The certificate's private key, in PEM
+    #[arg(long, value_name = "FILE")]
+    pub tls_key: Option<PathBuf>,
+    /// How the log on standard error is written [default: text]
+    #[arg(long, value_name = "FORMAT", value_enum)]
+    pub log_format: Option<LogFormat>,
+}
+
+#[derive(Clone, Copy, Debug, Default, clap::ValueEnum, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+/// Bytes of the host's DRAM.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "Size")]
+pub struct Amount(pub u64);
+
+impl TryFrom<Size> for Amount {
+    type Error = anyhow::Error;
+
+    fn try_from(size: Size) -> Result<Self> {
+        ensure!(
+            size.0 == 0 || size.0 >= MIB,
+            "{size} is less than 1 MiB; write a size with its unit, such as \"64G\""
+        );
+        ensure!(size.0 <= MAX_AMOUNT.0, "{size} is more than {MAX_AMOUNT}");
+        Ok(Self(size.0))
+    }
+}
+
+impl FromStr for Amount {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        text.parse::<Size>()?.try_into()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "u32")]
+pub struct Percent(pub u32);
+
+impl TryFrom<u32> for Percent {
+    type Error = anyhow::Error;
+
+    fn try_from(percent: u32) -> Result<Self> {
+        ensure!(
+            (1..=100).contains(&percent),
+            "a share is 1 to 100, not {percent}"
+        );
+        Ok(Self(percent))
+    }
+}
+
+impl FromStr for Percent {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        text.parse::<u32>()?.try_into()
+    }
+}
+
+impl Options {
+    /// These options, with those that are absent taken from a file.
+    pub fn over_file(self, path: &Path) -> Result<Self> {
+        let text = read(path).with_context(|| format!("cannot read {path:?}"))?;
+        let file = parse(&text).map_err(|error| anyhow!("{path:?}, {error}"))?;
+        let directory = path.parent().unwrap_or(path);
+        let beside = |path: Option<PathBuf>| path.map(|path| directory.join(path));
+        Ok(Self {
+            dram: self.dram.or(file.dram),
+            socket: self.socket.or(beside(file.socket)),
+            socket_group: self.socket_group.or(file.socket_group),
+            state_dir: self.state_dir.or(beside(file.state_dir)),
+            spill_dir: self.spill_dir.or(beside(file.spill_dir)),
+            vm_overhead: self.vm_overhead.or(file.vm_overhead),
+            ring_cpu_percent: self.ring_cpu_percent.or(file.ring_cpu_percent),
+            listen: self.listen.or(file.listen),
+            token_file: self.token_file.or(beside(file.token_file)),
+            tls_cert: self.tls_cert.or(beside(file.tls_cert)),
+            tls_key: self.tls_key.or(beside(file.tls_key)),
+            log_format: self.log_format.or(file.log_format),
+        })
+    }
+}
+
+fn read(path: &Path) -> Result<String> {
+    let mut text = String::new();
+    File::open(path)?
+        .take(MAX_FILE_BYTES + 1)
+        .read_to_string(&mut text)?;
+    ensure!(
+        text.len() as u64 <= MAX_FILE_BYTES,
+        "it is over {}",
+        Size(MAX_FILE_BYTES)
+    );
+    Ok(text)
+}
+
+/// An error names the line and its key. toml's own would quote the line, which might hold a secret.
+fn parse(text: &str) -> Result<Options> {
+    let text = text.trim_start_matches('\u{feff}');
+    toml::from_str(text).map_err(|error| {
+        let offset = error.span().map_or(0, |span| span.start);
+        let index = text
+            .bytes()
+            .take(offset)
+            .filter(|&byte| byte == b'\n')
+            .count();
+        let key = text
+            .lines()
+            .nth(index)
+            .and_then(|line| line.split_once('='));
+        let key = key
+            .map(|(key, _)| format!(", key {}", key.trim()))
+            .unwrap_or_default();
+        anyhow!("line {}{key}: {}", index + 1, error.message())
+    })
+}
