@@ -1,5 +1,6 @@
 //! A VM's memfds, reached through its pager's entry in `/proc`.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
@@ -32,6 +33,27 @@ pub struct Reading {
 }
 
 impl Reading {
+    /// The files of all the VMs that a pager serves now, read in the same way as by
+    /// [`VmFiles::read`]. It opens none, so it keeps no VM's memory alive.
+    pub fn of_pager(pager: u32) -> Result<Self> {
+        let memfds = memfds(pager)?;
+        let held = |kind: &str| -> u64 {
+            let by_inode: HashMap<_, _> = memfds
+                .iter()
+                .filter(|(name, _)| name.starts_with(kind))
+                .filter_map(|(_, path)| fs::metadata(path).ok())
+                .map(|metadata| (metadata.ino(), metadata.blocks() * 512))
+                .collect();
+            by_inode.values().sum()
+        };
+        let (before, arena) = (held("bellows-ram"), held("bellows-arena"));
+        Ok(Self {
+            ram: before.min(held("bellows-ram")),
+            arena,
+            metadata: held("bellows-table") + held("bellows-recency"),
+        })
+    }
+
     /// All files together.
     pub fn total(&self) -> u64 {
         self.ram + self.arena + self.metadata
@@ -65,12 +87,21 @@ impl VmFiles {
     }
 }
 
+/// The name and the path of each memfd that a process has open.
+pub(crate) fn memfds(pid: u32) -> Result<Vec<(String, PathBuf)>> {
+    let named = |fd: PathBuf| {
+        let target = fs::read_link(&fd).ok()?;
+        Some((target.to_str()?.strip_prefix("/memfd:")?.to_owned(), fd))
+    };
+    Ok(fs::read_dir(format!("/proc/{pid}/fd"))?
+        .filter_map(|entry| named(entry.ok()?.path()))
+        .collect())
+}
+
 fn memfd_path(pid: u32, name: &str) -> Result<PathBuf> {
-    let prefix = format!("/memfd:{name}");
-    fs::read_dir(format!("/proc/{pid}/fd"))?
-        .flatten()
-        .map(|entry| entry.path())
-        .find(|fd| fs::read_link(fd).is_ok_and(|to| to.to_string_lossy().starts_with(&prefix)))
+    memfds(pid)?
+        .into_iter()
+        .find_map(|(found, path)| found.starts_with(name).then_some(path))
         .with_context(|| format!("process {pid} has no memfd named {name}"))
 }
 

@@ -24,6 +24,20 @@ pub enum Vmm {
 }
 
 impl Vmm {
+    /// The built-in VMM where it can run the bare guest, else QEMU.
+    pub fn for_bare() -> Self {
+        open_kvm().map_or(Self::Qemu, |_| Self::Builtin)
+    }
+
+    /// The built-in VMM where it can run Linux, else QEMU.
+    pub fn for_linux() -> Self {
+        if has_hardware_kvm() {
+            Self::for_bare()
+        } else {
+            Self::Qemu
+        }
+    }
+
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Builtin => "builtin",
@@ -31,6 +45,16 @@ impl Vmm {
             Self::Qemu => "qemu",
         }
     }
+}
+
+fn open_kvm() -> std::io::Result<File> {
+    File::options().read(true).write(true).open("/dev/kvm")
+}
+
+fn has_hardware_kvm() -> bool {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let mut words = cpuinfo.split_whitespace();
+    words.any(|flag| flag == "vmx" || flag == "svm")
 }
 
 /// What is the same for every test.
@@ -86,7 +110,8 @@ pub struct Host {
 }
 
 impl Host {
-    pub(crate) fn new(vmm: Vmm) -> Result<Self> {
+    /// Fails with [`Skip`] if the VMM is not installed.
+    pub fn new(vmm: Vmm) -> Result<Self> {
         static MACHINE: OnceLock<Result<Machine>> = OnceLock::new();
         let machine = MACHINE.get_or_init(Machine::detect).as_ref();
         let machine = machine.map_err(|error| anyhow!("{error:#}"))?;
@@ -103,8 +128,7 @@ impl Host {
             return Err(Skip(reason.clone()));
         }
         if self.vmm != Vmm::Qemu {
-            let kvm = File::options().read(true).write(true).open("/dev/kvm");
-            kvm.map_err(|error| Skip(format!("cannot open /dev/kvm: {error}")))?;
+            open_kvm().map_err(|error| Skip(format!("cannot open /dev/kvm: {error}")))?;
         }
         Ok(())
     }
@@ -112,9 +136,7 @@ impl Host {
     /// Succeeds if the VMM can run a stock kernel here, which not every `/dev/kvm` can.
     pub(crate) fn require_linux(&self) -> Result<(), Skip> {
         self.require_vmm()?;
-        let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        let mut words = cpuinfo.split_whitespace();
-        if self.vmm == Vmm::Qemu || words.any(|flag| flag == "vmx" || flag == "svm") {
+        if self.vmm == Vmm::Qemu || has_hardware_kvm() {
             return Ok(());
         }
         Err(Skip("the CPU has no vmx or svm flag".into()))

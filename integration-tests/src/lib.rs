@@ -5,6 +5,8 @@
 //! its settings.
 
 mod cgroup;
+mod client;
+mod daemon;
 mod files;
 mod host;
 mod lab;
@@ -15,9 +17,12 @@ mod programs;
 mod run;
 mod status;
 mod suite;
+mod tenant;
 mod vm;
 
 pub use cgroup::{Cgroup, Charge, counter};
+pub use client::{Client, Response, number};
+pub use daemon::Daemon;
 pub use files::{Reading, VmFiles, for_each_page};
 pub use host::{Host, Vmm, scratch};
 pub use lab::{LAB_KERNELS, Lab, swap_device};
@@ -26,12 +31,17 @@ pub use programs::{bellows_binary, output};
 pub use run::{Ending, Run};
 pub use status::Status;
 pub use suite::{Skip, Suite, Test};
+pub use tenant::Tenant;
 pub use vm::{Vm, VmBuilder};
 
 /// Bytes in a page.
 pub const PAGE: u64 = 4096;
 /// Bytes in a mebibyte.
 pub const MIB: u64 = 1 << 20;
+/// What a block may use above its DRAM.
+pub const GRACE: u64 = 10 * MIB;
+/// What a daemon sets aside for each VM's grace and processes.
+pub const RESERVED_PER_VM: u64 = GRACE + 16 * MIB;
 
 /// A size as it is printed.
 pub fn mib(bytes: u64) -> String {

@@ -1,7 +1,9 @@
 //! Samples a run's DRAM from the kernel's own figures, asking the product nothing.
 
+use std::collections::HashMap;
 use std::fs;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -70,6 +72,47 @@ impl Meter {
         self.thread
             .join()
             .map_err(|_| anyhow!("the meter panicked"))?
+    }
+}
+
+/// The most that a daemon's blocks have taken, each by its pager's id and all together.
+#[derive(Default)]
+pub(crate) struct Peaks {
+    pub pagers: HashMap<u32, u64>,
+    pub host: u64,
+}
+
+/// Samples every pager that is added to its [`Peaks`], until it is dropped.
+pub(crate) struct HostMeter(Arc<Mutex<Peaks>>);
+
+impl HostMeter {
+    pub fn start(interval: Duration) -> Self {
+        let peaks = Arc::<Mutex<Peaks>>::default();
+        let shared = Arc::downgrade(&peaks);
+        thread::spawn(move || {
+            while let Some(meter) = shared.upgrade().map(Self) {
+                meter.sample();
+                thread::sleep(interval);
+            }
+        });
+        Self(peaks)
+    }
+
+    pub fn peaks(&self) -> MutexGuard<'_, Peaks> {
+        self.0.lock().expect("the meter does not panic")
+    }
+
+    fn sample(&self) {
+        let mut peaks = self.peaks();
+        let mut together = 0;
+        for (&pager, peak) in &mut peaks.pagers {
+            // A pager that has ended holds nothing.
+            let files = Reading::of_pager(pager).unwrap_or_default();
+            let held = files.total() + rss_anon(pager).unwrap_or(0);
+            *peak = held.max(*peak);
+            together += held;
+        }
+        peaks.host = together.max(peaks.host);
     }
 }
 

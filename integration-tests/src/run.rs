@@ -14,9 +14,9 @@ use tempfile::TempDir;
 
 use crate::lines::Lines;
 use crate::meter::{self, Meter};
-use crate::{Host, MIB, Status, mib, note, scratch, status};
+use crate::vm::Link;
+use crate::{Client, GRACE, Host, MIB, Status, mib, note, scratch};
 
-const GRACE: u64 = 10 * MIB;
 const MAX_OVERHEAD: u64 = 16 * MIB;
 const POLL: Duration = Duration::from_millis(50);
 const TAIL_LINES: usize = 15;
@@ -116,43 +116,6 @@ impl Run {
             self.timeout
         );
         Ok(())
-    }
-
-    /// Fails if there is no point in waiting any longer.
-    pub(crate) fn keep_waiting(&mut self, awaited: &str) -> Result<()> {
-        if let Some(exit) = self.child.try_wait()? {
-            bail!("bellows ended ({exit}) before {awaited}");
-        }
-        self.check_deadline(awaited)
-    }
-
-    /// Notes the processes and the notices of a guest that has just become ready.
-    pub(crate) fn mark_ready(&mut self) {
-        self.errors.drain(Duration::ZERO);
-        self.notices = self.errors.seen.len();
-        self.children.extend(meter::children(self.child.id()));
-    }
-
-    pub(crate) fn next_line(&mut self, awaited: &str) -> Result<String> {
-        loop {
-            self.check_deadline(awaited)?;
-            if let Some(line) = self.console.next(4 * POLL) {
-                return Ok(line);
-            }
-            self.keep_waiting(awaited)?;
-            // Samples the overhead. There is no socket while the image is being built.
-            let _ = self.status();
-        }
-    }
-
-    pub(crate) fn send(&mut self, line: &str) -> Result<()> {
-        let stdin = self.child.stdin.as_mut().expect("it is piped");
-        writeln!(stdin, "{line}").context("cannot write to the console")
-    }
-
-    pub(crate) fn status(&mut self) -> Result<Status> {
-        let json = status::fetch(&self.socket())?;
-        self.record_status(json)
     }
 
     fn record_status(&mut self, json: String) -> Result<Status> {
@@ -271,6 +234,43 @@ impl Run {
         let words: Vec<_> = status.split_whitespace().collect();
         note!("--- status");
         note!("{}", words.join(" "));
+    }
+}
+
+impl Link for Run {
+    fn keep_waiting(&mut self, awaited: &str) -> Result<()> {
+        if let Some(exit) = self.child.try_wait()? {
+            bail!("bellows ended ({exit}) before {awaited}");
+        }
+        self.check_deadline(awaited)
+    }
+
+    fn mark_ready(&mut self) {
+        self.errors.drain(Duration::ZERO);
+        self.notices = self.errors.seen.len();
+        self.children.extend(meter::children(self.child.id()));
+    }
+
+    fn next_line(&mut self, awaited: &str) -> Result<String> {
+        loop {
+            self.check_deadline(awaited)?;
+            if let Some(line) = self.console.next(4 * POLL) {
+                return Ok(line);
+            }
+            self.keep_waiting(awaited)?;
+            // Samples the overhead. There is no socket while the image is being built.
+            let _ = self.status();
+        }
+    }
+
+    fn send(&mut self, line: &str) -> Result<()> {
+        let stdin = self.child.stdin.as_mut().expect("it is piped");
+        writeln!(stdin, "{line}").context("cannot write to the console")
+    }
+
+    fn status(&mut self) -> Result<Status> {
+        let json = Client::new(self.socket()).text("/v1/vms/vm")?;
+        self.record_status(json)
     }
 }
 

@@ -33,9 +33,19 @@ impl std::error::Error for Skip {}
 #[must_use]
 pub struct Suite {
     trials: Vec<Trial>,
+    left_out: Option<fn(&str) -> bool>,
 }
 
 impl Suite {
+    /// A suite that ignores the tests whose names `is_repeat` picks, unless `BELLOWS_TEST_FULL` is 1.
+    pub fn leaving_out(is_repeat: fn(&str) -> bool) -> Self {
+        let full = env::var_os("BELLOWS_TEST_FULL").is_some_and(|value| value == "1");
+        Self {
+            trials: Vec::new(),
+            left_out: (!full).then_some(is_repeat),
+        }
+    }
+
     /// Adds tests that run on this machine, as `VMM::TEST`. Inside the lab it adds nothing.
     pub fn direct(mut self, vmms: &[Vmm], tests: &[Test]) -> Self {
         if lab::swap_device().is_none() {
@@ -65,7 +75,13 @@ impl Suite {
     }
 
     fn add(&mut self, name: String, test: impl FnOnce() -> Result<()> + Send + 'static) {
+        let left_out = self.left_out.is_some_and(|is_repeat| is_repeat(&name));
         let trial = Trial::ignorable_test(name.clone(), move || {
+            if left_out {
+                return Ok(Completion::ignored_with(
+                    "a slow repeat; `make test-full` runs it",
+                ));
+            }
             // A thread of its own takes the test's network namespace and processes with it.
             let outcome = thread::spawn(move || run_trial(&name, test)).join();
             outcome.map_err(|_| "the test panicked")?

@@ -1,4 +1,4 @@
-//! A guest under `bellows run`, driven through its serial console.
+//! A guest, driven through its serial console.
 
 use std::ffi::OsStr;
 use std::process::Command;
@@ -20,7 +20,7 @@ const DRIFT: u64 = MIB / 4;
 const MAX_STAGING: u64 = 2 * MIB;
 
 #[derive(Clone, Copy)]
-enum Guest {
+pub(crate) enum Guest {
     Linux,
     Bare,
 }
@@ -39,6 +39,28 @@ impl Guest {
             Self::Bare => bellows_images::EXIT_MARKER,
         }
     }
+}
+
+/// Unlike a shell, this loop has no echo, prompt or line editing to tell from the output.
+pub(crate) fn linux_cmdline() -> String {
+    format!(
+        "console=ttyS0 quiet panic=-1 bellows.run=\"stty -echo; set -f; echo {READY}; \
+         while read -r line; do eval $line; echo {EXIT}$?; done\""
+    )
+}
+
+/// The way to a guest's console and status: through `bellows run`, or through a daemon.
+pub trait Link {
+    /// Fails if there is no point in waiting any longer.
+    fn keep_waiting(&mut self, awaited: &str) -> Result<()>;
+    /// Takes note that the guest has just become ready.
+    fn mark_ready(&mut self) {}
+    /// The console's next line.
+    fn next_line(&mut self, awaited: &str) -> Result<String>;
+    /// Types a line.
+    fn send(&mut self, line: &str) -> Result<()>;
+    /// The live status.
+    fn status(&mut self) -> Result<Status>;
 }
 
 /// The command line of a VM that has yet to boot.
@@ -78,14 +100,7 @@ impl<'a> VmBuilder<'a> {
     /// Boots Linux, and returns once it takes commands.
     pub fn boot(self) -> Result<Vm> {
         self.host.require_linux()?;
-        // Unlike a shell, this loop has no echo, prompt or line editing to tell from the output.
-        self.start(
-            Guest::Linux,
-            &format!(
-                "console=ttyS0 quiet panic=-1 bellows.run=\"stty -echo; set -f; echo {READY}; \
-                 while read -r line; do eval $line; echo {EXIT}$?; done\""
-            ),
-        )
+        self.start(Guest::Linux, &linux_cmdline())
     }
 
     /// Boots the bare guest instead of Linux, and returns at the first `wait` of its `steps`.
@@ -101,19 +116,23 @@ impl<'a> VmBuilder<'a> {
         self.command.arg("--cmdline");
         self.command.arg(format!("{cmdline}{}", self.parameters));
         let run = Run::with_socket(self.host, &mut self.command, self.dram)?;
-        let mut vm = Vm { run, guest };
-        vm.await_boot()?;
-        Ok(vm)
+        Vm::booted(run, guest)
     }
 }
 
 /// A running guest.
-pub struct Vm {
-    run: Run,
+pub struct Vm<L = Run> {
+    pub(crate) run: L,
     guest: Guest,
 }
 
-impl Vm {
+impl<L: Link> Vm<L> {
+    pub(crate) fn booted(run: L, guest: Guest) -> Result<Self> {
+        let mut vm = Self { run, guest };
+        vm.await_boot()?;
+        Ok(vm)
+    }
+
     fn await_boot(&mut self) -> Result<()> {
         let ready = self.guest.ready_marker();
         while !self.run.next_line("the guest to boot")?.ends_with(ready) {}
@@ -155,12 +174,6 @@ impl Vm {
     pub fn advance(&mut self) -> Result<()> {
         self.send("")?;
         self.await_event(Event::Waiting)
-    }
-
-    /// Lets the waiting bare guest run to its end, where it powers off with its data intact.
-    pub fn finish_bare(mut self) -> Result<Ending> {
-        self.finish_workload()?;
-        self.finish(0)
     }
 
     /// Lets a waiting workload run to its end, where its data must be intact.
@@ -229,6 +242,7 @@ impl Vm {
     }
 
     /// Waits until the VM's memory is still, then checks the status against the kernel's figures.
+    /// The VM must be alone in its block.
     pub fn settle(&mut self) -> Result<Status> {
         let files = self.files()?;
         let (mut anchor, mut since) = ([0; 5], Instant::now());
@@ -287,6 +301,30 @@ impl Vm {
         Ok(status)
     }
 
+    /// Resets the guest at once, with its memory as it is, and waits for it to boot again.
+    pub fn reboot(&mut self) -> Result<()> {
+        self.send("reboot -f")?;
+        self.await_boot()
+    }
+
+    /// Checks that the guest's kernel has killed nothing for want of memory.
+    pub fn expect_no_oom_kill(&mut self) -> Result<()> {
+        let kills = self.shell("grep oom_kill /proc/vmstat")?;
+        ensure!(
+            kills.contains("oom_kill 0"),
+            "the guest ran out of memory: {kills}"
+        );
+        Ok(())
+    }
+}
+
+impl Vm {
+    /// Lets the waiting bare guest run to its end, where it powers off with its data intact.
+    pub fn finish_bare(mut self) -> Result<Ending> {
+        self.finish_workload()?;
+        self.finish(0)
+    }
+
     /// Sends `bellows` the signal of Ctrl-C.
     pub fn interrupt(&mut self) -> Result<()> {
         self.run.signal(None, Signal::SIGINT)
@@ -298,19 +336,9 @@ impl Vm {
         self.run.signal(Some(pid), Signal::SIGKILL)
     }
 
-    /// Resets the guest at once, with its memory as it is, and waits for it to boot again.
-    pub fn reboot(&mut self) -> Result<()> {
-        self.send("reboot -f")?;
-        self.await_boot()
-    }
-
     /// Checks that the guest's kernel killed nothing for want of memory, then powers it off.
     pub fn power_off(mut self) -> Result<Ending> {
-        let kills = self.shell("grep oom_kill /proc/vmstat")?;
-        ensure!(
-            kills.contains("oom_kill 0"),
-            "the guest ran out of memory: {kills}"
-        );
+        self.expect_no_oom_kill()?;
         self.send("exit")?;
         self.finish(0)
     }

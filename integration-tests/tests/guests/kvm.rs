@@ -3,7 +3,9 @@
 use std::fs::File;
 
 use anyhow::{Result, bail, ensure};
-use bellows_integration_tests::{Cgroup, Host, MIB, Skip, Vm, mib, note, scratch, swap_device};
+use bellows_integration_tests::{
+    Cgroup, GRACE, Host, MIB, Skip, Vm, mib, note, scratch, swap_device,
+};
 
 use crate::swap::Swap;
 use crate::{disk, tap};
@@ -14,7 +16,6 @@ const DRAM: u64 = 80 * MIB;
 const DISK: u64 = 16 * MIB;
 /// In the lab, printing progress records would take much of the CPU.
 const NO_PROGRESS: &str = "| grep -v progress";
-const GRACE: u64 = 10 * MIB;
 /// The heaps, stacks and page tables of the VMM and the pager, and KVM's own tables.
 const PROCESSES: u64 = 16 * MIB;
 /// The kernel gathers a cgroup's counters in batches.

@@ -1,5 +1,6 @@
 //! Boots guests under `bellows`. Each test also holds its VM to the DRAM plus the grace throughout.
 
+mod blocks;
 mod devices;
 mod disk;
 mod failures;
@@ -7,14 +8,18 @@ mod kvm;
 mod ladder;
 mod lifecycle;
 mod linux;
+mod objectives;
+mod selling;
 mod settings;
 mod swap;
 mod tap;
+mod tenants;
 
+use std::fs;
 use std::process::ExitCode;
 
 use bellows_integration_tests::Vmm::{Builtin, CloudHypervisor, Qemu};
-use bellows_integration_tests::{MIB, Suite, Test};
+use bellows_integration_tests::{MIB, Suite, Test, Vmm};
 
 const MEMORY: u64 = 1024 * MIB;
 const DRAM: u64 = 256 * MIB;
@@ -57,13 +62,54 @@ const BARE: &[Test] = tests![
     failures::a_killed_pager_is_replaced,
 ];
 
+const DAEMON_LINUX: &[Test] =
+    tests![tenants::each_gets_what_it_bought_and_together_they_hold_thrice_the_host,];
+
+const DAEMON_BARE: &[Test] = tests![
+    objectives::a_vm_follows_its_dram_down_and_up,
+    objectives::keep_unused_compresses_and_never_faults,
+    objectives::min_uncompressed_raises_a_fault_and_the_balloon,
+    objectives::the_ring_is_fair_and_keeps_to_its_budget,
+    blocks::vms_in_one_block_share_its_limit,
+    blocks::the_implicit_block_shrinks_when_dram_is_sold,
+    selling::a_vm_pauses_resumes_and_leaves_nothing,
+    selling::a_refused_vm_changes_nothing,
+    selling::racing_buyers_get_exactly_16384_blocks,
+];
+
+/// The bare guest's tests that are slowest under emulation.
+const SLOW_UNDER_QEMU: [&str; 5] = [
+    "ladder::memory_above_4_gib_is_paged",
+    "ladder::compressible_data_is_compressed_no_more_than_needed",
+    "ladder::a_hot_set_that_is_only_read_survives_a_scan",
+    "lifecycle::a_compressed_guest_reboots",
+    "lifecycle::the_demo_succeeds",
+];
+
+/// Whether a test is slow, and another kernel or VMM runs the same body on this machine.
+fn is_repeat(name: &str) -> bool {
+    let Some((place, test)) = name.split_once("::") else {
+        return false;
+    };
+    // Only Debian 12 has both kernels. There the settings run on 6.1, and Linux on 6.12.
+    let has_both = fs::read_to_string("/etc/debian_version").is_ok_and(|v| v.starts_with("12."));
+    match place {
+        "lab-6.1" => has_both && test.contains("::kvm::"),
+        "lab-6.12" => has_both && test.contains("::settings::"),
+        "qemu" => Vmm::for_bare() != Qemu && SLOW_UNDER_QEMU.contains(&test),
+        _ => false,
+    }
+}
+
 /// The longest tests come first, so that none is left to run alone at the end.
 fn main() -> ExitCode {
-    Suite::default()
+    Suite::leaving_out(is_repeat)
         .in_lab(&[Builtin, CloudHypervisor], KVM)
         .direct(&[Builtin, CloudHypervisor], KVM)
         .direct(&[Qemu, Builtin, CloudHypervisor], LINUX)
         .in_lab(&[Builtin], SETTINGS)
+        .direct(&[Vmm::for_linux()], DAEMON_LINUX)
+        .direct(&[Vmm::for_bare()], DAEMON_BARE)
         .direct(&[Qemu, Builtin, CloudHypervisor], BARE)
         .run()
 }

@@ -1,0 +1,115 @@
+//! A daemon's VM, reached through the API.
+
+use std::io::{self, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tungstenite::protocol::Role;
+use tungstenite::{Message, WebSocket};
+
+use crate::lines::Lines;
+use crate::vm::Link;
+use crate::{Daemon, GRACE, Reading, Status, Vm, mib, note};
+
+const POLL: Duration = Duration::from_millis(200);
+
+/// The console and the status of a daemon's VM.
+pub struct Tenant<'a> {
+    daemon: &'a Daemon<'a>,
+    name: String,
+    keyboard: WebSocket<UnixStream>,
+    console: Lines,
+}
+
+impl<'a> Tenant<'a> {
+    pub(crate) fn connect(daemon: &'a Daemon<'a>, name: &str) -> Result<Self> {
+        let stream = daemon.api().connect()?;
+        let keyboard = WebSocket::from_raw_socket(stream.try_clone()?, Role::Client, None);
+        let (mut screen, _) =
+            tungstenite::client(format!("ws://localhost/v1/vms/{name}/console"), stream)
+                .map_err(|error| anyhow!("cannot open the console of {name}: {error}"))?;
+        let (reader, mut writer) = io::pipe()?;
+        thread::spawn(move || {
+            while let Ok(message) = screen.read() {
+                if message.is_binary() && writer.write_all(&message.into_data()).is_err() {
+                    break;
+                }
+            }
+        });
+        Ok(Self {
+            daemon,
+            name: name.to_owned(),
+            keyboard,
+            console: Lines::follow(reader),
+        })
+    }
+}
+
+impl Link for Tenant<'_> {
+    fn keep_waiting(&mut self, awaited: &str) -> Result<()> {
+        self.daemon.check_deadline(awaited)?;
+        let Status { state, reason, .. } = self.status()?;
+        ensure!(
+            state != "failed" && state != "stopped",
+            "{} has {state} before {awaited}: {reason:?}",
+            self.name
+        );
+        Ok(())
+    }
+
+    fn next_line(&mut self, awaited: &str) -> Result<String> {
+        loop {
+            self.daemon.check_deadline(awaited)?;
+            if let Some(line) = self.console.next(POLL) {
+                return Ok(line);
+            }
+            if let Err(error) = self.keep_waiting(awaited) {
+                // A guest's last lines may arrive after the news that it has powered off.
+                return self.console.next(5 * POLL).ok_or(error);
+            }
+        }
+    }
+
+    fn send(&mut self, line: &str) -> Result<()> {
+        let sent = self.keyboard.send(Message::binary(format!("{line}\n")));
+        sent.context("cannot write to the console")
+    }
+
+    fn status(&mut self) -> Result<Status> {
+        let json = self.daemon.api().get(&format!("/v1/vms/{}", self.name))?;
+        Ok(serde_json::from_value(json)?)
+    }
+}
+
+impl Drop for Tenant<'_> {
+    fn drop(&mut self) {
+        let _ = self.keyboard.get_ref().shutdown(Shutdown::Both);
+    }
+}
+
+impl Vm<Tenant<'_>> {
+    fn pager(&mut self) -> Result<u32> {
+        self.status()?.pager_pid.context("there is no pager")
+    }
+
+    /// What the kernel counts now in the files of the VM's whole block.
+    pub fn block_reading(&mut self) -> Result<Reading> {
+        Reading::of_pager(self.pager()?)
+    }
+
+    /// Checks that the VM's block has stayed within `dram` and the grace since the last check.
+    pub fn expect_peak_within(&mut self, dram: u64) -> Result<()> {
+        let pager = self.pager()?;
+        let (peak, name) = (self.run.daemon.take_peak(pager)?, &self.run.name);
+        note!("{name}: peak {} of {}", mib(peak), mib(dram));
+        ensure!(peak > 0, "the meter never saw the block of {name}");
+        ensure!(
+            peak <= dram + GRACE,
+            "the block of {name} went over its limit"
+        );
+        Ok(())
+    }
+}
