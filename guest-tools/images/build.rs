@@ -10,23 +10,35 @@ use std::process::Command;
 fn main() {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("Cargo sets OUT_DIR"));
     let (workload, bare) = (Path::new("../workload/src"), Path::new("../bare/src"));
-    for source in [workload, bare] {
+    let agent = Path::new("../agent/src");
+    for source in [workload, bare, agent] {
         println!("cargo::rerun-if-changed={}", source.display());
     }
 
-    let rlib = out.join("libbellows_workload.rlib");
-    run(rustc(&workload.join("lib.rs"), &rlib)
-        .args(["--crate-type=rlib", "--crate-name=bellows_workload"]));
+    let libraries =
+        [(workload, "bellows_workload"), (agent, "bellows_guest")].map(|(source, name)| {
+            let rlib = out.join(format!("lib{name}.rlib"));
+            run(rustc(&source.join("lib.rs"), &rlib).args([
+                "--crate-type=rlib",
+                "--crate-name",
+                name,
+            ]));
+            format!("--extern={name}={}", rlib.display())
+        });
     let program = |source: &Path, name: &str| {
         let mut command = rustc(source, &out.join(name));
         command
             .args(["-Clto=fat", "-Cstrip=symbols", "-Crelocation-model=static"])
-            .arg(format!("--extern=bellows_workload={}", rlib.display()));
+            .args(&libraries);
         command
     };
     run(&mut program(
         &workload.join("bin/bellows-workload/main.rs"),
         "bellows-workload",
+    ));
+    run(&mut program(
+        &agent.join("bin/bellows-guest/main.rs"),
+        "bellows-guest",
     ));
     run(program(&bare.join("lib.rs"), "bellows-bare")
         .args([

@@ -44,14 +44,23 @@ while read -r module; do
     [ "$module" = "$skip" ] || insmod /lib/modules/*/"$module.ko"
 done </etc/modules
 
+mkdir /run/bellows-guest
+parameter bellows.agent
+case $value in
+off) ;;
+on | "") setsid bellows-guest agent </dev/null >/run/bellows-guest/log 2>&1 & ;;
+*) fail "bellows.agent is on or off, not $value" ;;
+esac
+
 parameter bellows.root
 if [ -n "$value" ]; then
     mkdir /disk
     mount -t ext4 -o noatime "$value" /disk || fail "cannot mount $value"
     mount_system /disk || fail "cannot mount the system folders on $value"
     # This puts the workload, poweroff and the rest of /bin at the end of the path.
-    mkdir -p /disk/opt/bellows
+    mkdir -p /disk/opt/bellows /disk/run/bellows-guest
     mount -o bind /bin /disk/opt/bellows
+    mount -o bind /run/bellows-guest /disk/run/bellows-guest
     [ -e /disk/bin/busybox ] || ln -sf /opt/bellows/busybox /disk/bin/busybox
 fi
 

@@ -12,6 +12,7 @@ use crate::scratch::Scratch;
 use crate::{Image, Kernel, apt};
 
 const WORKLOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bellows-workload"));
+const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bellows-guest"));
 
 const VIRTIO_MODULES: [&str; 7] = [
     "virtio_pci",
@@ -23,7 +24,7 @@ const VIRTIO_MODULES: [&str; 7] = [
     "virtio_rng",
 ];
 
-/// A recipe for an initramfs. It starts with busybox, init, the workload and the virtio drivers.
+/// A recipe for an initramfs. It starts with busybox, init, the guest tools and the virtio drivers.
 #[derive(Clone, Hash)]
 #[must_use]
 pub struct Initramfs {
@@ -45,6 +46,7 @@ impl Initramfs {
         .file("/etc/inittab", 0o644, include_bytes!("../guest/inittab"))
         .file("/etc/session", 0o755, include_bytes!("../guest/session.sh"))
         .file("/bin/bellows-workload", 0o755, WORKLOAD)
+        .file("/bin/bellows-guest", 0o755, AGENT)
     }
 
     /// Adds modules with their dependencies. Init loads them in this order.

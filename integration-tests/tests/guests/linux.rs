@@ -4,6 +4,7 @@ use std::fs::File;
 
 use anyhow::{Context, Result, ensure};
 use bellows_integration_tests::{Host, MIB, PAGE, Vm, mib, note, scratch};
+use serde_json::Value;
 
 use crate::{DRAM, MEMORY, lifecycle};
 
@@ -17,12 +18,54 @@ pub fn a_compressed_guest_reboots(host: &Host) -> Result<()> {
     vm.send("bellows-workload write-file:path=/tmp/held,size=400M")?;
     vm.await_intact()?;
     ensure!(vm.settle()?.compressed_original_bytes > 400 * MIB - DRAM);
+    expect_the_agent_to_report(&mut vm)?;
     vm.reboot()?;
     vm.shell("test ! -e /tmp/held")?;
     vm.start_workload("--seed 2 fill:size=400M wait verify")?;
     vm.settle()?;
     vm.finish_workload()?;
+    tenant_status(&mut vm)?;
     ensure!(vm.power_off()?.status.reboots == 1);
+    Ok(())
+}
+
+/// What `bellows-guest status` says, once its figures are current.
+fn tenant_status(vm: &mut Vm) -> Result<Value> {
+    let output = vm.shell(
+        "for _ in $(seq 30); do bellows-guest status --json >/tmp/status && break; sleep 1; done; \
+         cat /tmp/status",
+    )?;
+    let json = output.lines().last().unwrap_or_default();
+    let status: Value = serde_json::from_str(json).with_context(|| output.clone())?;
+    ensure!(status["state"] == "current", "{status}");
+    Ok(status)
+}
+
+fn expect_the_agent_to_report(vm: &mut Vm) -> Result<()> {
+    // The host sends figures only in answer to a report.
+    let tenant = tenant_status(vm)?;
+    ensure!(
+        tenant["memory_bytes"] == MEMORY && tenant["dram_bytes"] == DRAM,
+        "{tenant}"
+    );
+    for (key, least) in [
+        ("compression_ratio", 2.0),
+        ("faults", 1.0),
+        ("stalled_ns", 1.0),
+    ] {
+        ensure!(tenant[key].as_f64() >= Some(least), "{key} in {tenant}");
+    }
+    note!("{}", vm.shell("bellows-guest status")?);
+    ensure!(
+        vm.shell("cat /proc/$(pidof bellows-guest)/oom_score_adj")?
+            .ends_with("-1000")
+    );
+
+    vm.shell("kill $(pidof bellows-guest); while pidof bellows-guest; do sleep 1; done")?;
+    ensure!(
+        vm.shell("! bellows-guest status")?
+            .contains("the agent is not running")
+    );
     Ok(())
 }
 
@@ -76,6 +119,7 @@ pub fn redis_keeps_its_digest_after_postgres_displaces_it(host: &Host) -> Result
     );
 
     vm.shell("postgres-start && postgres-load 250")?;
+    tenant_status(&mut vm)?;
     let table = answer(&mut vm, "postgres-scan")?;
     let before = vm.status()?;
     ensure!(answer(&mut vm, "redis-digest")? == digest);

@@ -1,5 +1,6 @@
 //! One guest: its VMM, its memory, and the thread that watches over both.
 
+mod agent;
 mod supervisor;
 
 use std::io::Write;
@@ -21,7 +22,8 @@ use crate::console::Console;
 use crate::driver::{Driver, Vmm, Wiring};
 use crate::spec::VmSpec;
 use crate::status::{State, VmStatus};
-use supervisor::Supervisor;
+use agent::Agent;
+use supervisor::{Ports, Supervisor};
 
 const STATE_POLL: Duration = Duration::from_millis(10);
 const STATE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -86,8 +88,6 @@ pub struct Vm {
     status: StatusReader,
     console: Arc<Console>,
     console_input: UnixStream,
-    /// Held open, so that the guest finds its agent's port connected.
-    _agent: UnixStream,
     paused: Arc<AtomicBool>,
     /// Dropped to make the supervisor stop.
     keep_running: Option<Sender<()>>,
@@ -106,6 +106,7 @@ impl Vm {
     ) -> Result<Self> {
         let (console_input, serial_port) = UnixStream::pair()?;
         let (agent, agent_port) = UnixStream::pair()?;
+        let agent = Agent::new(agent)?;
         let wiring = Wiring {
             ram: memory.ram().as_fd(),
             console: serial_port.into(),
@@ -142,7 +143,10 @@ impl Vm {
             monitor,
             block,
             member,
-            Arc::clone(&console),
+            Ports {
+                console: Arc::clone(&console),
+                agent,
+            },
             status.clone(),
             Arc::clone(&paused),
         );
@@ -154,7 +158,6 @@ impl Vm {
             status,
             console,
             console_input,
-            _agent: agent,
             paused,
             keep_running: Some(keep_running),
             supervisor: Some(supervisor),
@@ -172,6 +175,11 @@ impl Vm {
             status.reason.unwrap_or_default()
         );
         Ok(())
+    }
+
+    /// Records which of a host's blocks the VM is in, which decides what its agent is told.
+    pub fn set_block_name(&self, name: &str) {
+        self.status.0.lock().block = Some(name.to_owned());
     }
 
     /// Asks for the vCPUs to stop or to go on.

@@ -13,6 +13,7 @@ use bellows_pager::VmUsage;
 use bellows_policy::BalloonController;
 
 use super::StatusReader;
+use super::agent::Agent;
 use crate::block::{Block, Member};
 use crate::console::Console;
 use crate::driver::{GuestEnd, Monitor, Observation, Wanted};
@@ -32,6 +33,12 @@ const PANIC_WINDOW: Duration = Duration::from_secs(5);
 /// A guest that reboots this often within `START_TIMEOUT`, in silence, cannot boot.
 const BOOT_LOOP_REBOOTS: u64 = 5;
 
+/// The two ways in which a guest speaks.
+pub(super) struct Ports {
+    pub console: Arc<Console>,
+    pub agent: Agent,
+}
+
 pub(super) struct Supervisor {
     process: Process,
     monitor: Box<dyn Monitor>,
@@ -41,6 +48,7 @@ pub(super) struct Supervisor {
     /// Hangs up when the pager has followed the VMM's latest mapping.
     remap: Option<Receiver<()>>,
     console: Arc<Console>,
+    agent: Agent,
     balloon: BalloonController,
     wanted: Wanted,
     started: Instant,
@@ -57,7 +65,7 @@ impl Supervisor {
         monitor: Box<dyn Monitor>,
         block: Arc<Block>,
         member: Member,
-        console: Arc<Console>,
+        Ports { console, agent }: Ports,
         published: StatusReader,
         paused: Arc<AtomicBool>,
     ) -> Self {
@@ -69,6 +77,7 @@ impl Supervisor {
             member: Some(member),
             remap: None,
             console,
+            agent,
             balloon: BalloonController::new(status.memory_bytes),
             wanted: Wanted::default(),
             started: Instant::now(),
@@ -100,6 +109,7 @@ impl Supervisor {
             Err(error) => (State::Failed, format!("{error:#}")),
         };
         (self.status.state, self.status.reason) = (state, Some(reason));
+        (self.status.agent_connected, self.status.guest_stall_percent) = (false, None);
         self.publish();
     }
 
@@ -130,11 +140,13 @@ impl Supervisor {
 
     fn publish(&mut self) {
         self.status.uptime_seconds = self.started.elapsed().as_secs_f64();
-        self.published.0.lock().clone_from(&self.status);
+        let mut published = self.published.0.lock();
+        self.status.block = published.block.take();
+        published.clone_from(&self.status);
     }
 
     fn tick(&mut self) -> Result<Option<GuestEnd>> {
-        let seen = self.monitor.poll(self.wanted)?;
+        let mut seen = self.monitor.poll(self.wanted)?;
         if seen.end.is_some() {
             return Ok(seen.end);
         }
@@ -165,7 +177,11 @@ impl Supervisor {
             );
             self.rebooted_at = Some(Instant::now());
             self.balloon = BalloonController::new(self.status.memory_bytes);
+            self.agent.forget();
         }
+        seen.balloon = self
+            .agent
+            .tick(Instant::now(), &mut self.status, seen.balloon);
         // The verdict on a remap is in the usage, so that is read after.
         self.follow_remap(&seen);
         self.status.record_block(self.block.summary());
@@ -224,7 +240,6 @@ impl Supervisor {
         status.peak_balloon_bytes = status.peak_balloon_bytes.max(status.balloon_bytes);
         status.balloon_target_bytes = decision.target_bytes;
         status.balloon_reason = decision.hindrance.map(|hindrance| hindrance.to_string());
-        status.guest_available_bytes = seen.balloon.available_bytes;
         if let Some(bytes) = host::overhead_bytes(self.process.pid()) {
             status.vmm_overhead_bytes = bytes;
         }

@@ -1,0 +1,137 @@
+//! The agent's loop. Every turn ends in a sleep, so nothing that the host does can make it spin.
+
+use std::convert::Infallible;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, IsTerminal, Read, Write};
+use std::path::Path;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use bellows_guest::{Decoder, Message};
+
+use crate::gauge::Gauge;
+use crate::pace::Pace;
+use crate::state::{self, Writer};
+use crate::{sys, warn};
+
+const REOPEN_EVERY: Duration = Duration::from_secs(1);
+const SAVE_EVERY: Duration = Duration::from_millis(500);
+
+pub fn run(path: &Path, dir: &Path) -> Result<Infallible, String> {
+    let unusable = |error| format!("cannot use {}: {error}", dir.display());
+    if state::agent_is_running(dir).map_err(unusable)? {
+        return Err(format!("an agent already runs in {}", dir.display()));
+    }
+    let mut agent = Agent {
+        gauge: Gauge::open()?,
+        state: Writer::claim(dir).map_err(unusable)?,
+        pace: Pace::default(),
+        decoder: Decoder::default(),
+        save_after: Instant::now(),
+        complaint: String::new(),
+    };
+    if let Err(error) = sys::refuse_oom_kill() {
+        warn(&format!("the OOM killer may end the agent: {error}"));
+    }
+    if let Err(error) = sys::lock_memory() {
+        warn(&format!("cannot lock the agent's memory: {error}"));
+    }
+    loop {
+        let error = match sys::open_terminal(path) {
+            Ok(port) => {
+                check(&port, path)?;
+                agent.serve(&port)?
+            }
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                return Err(format!("cannot open {}: {error}", path.display()));
+            }
+            // The driver may not have found the port yet.
+            Err(error) => error,
+        };
+        agent.complain(format!("waiting for {}: {error}", path.display()));
+        thread::sleep(REOPEN_EVERY);
+    }
+}
+
+/// Refuses a port that the agent's lines would damage.
+fn check(port: &File, path: &Path) -> Result<(), String> {
+    let consoles = fs::read_to_string("/sys/class/tty/console/active").unwrap_or_default();
+    let real = path.canonicalize().unwrap_or_default();
+    let is_console = |name| real == Path::new("/dev").join(name);
+    let problem = if !port.is_terminal() {
+        "is not a terminal"
+    } else if consoles.split_whitespace().any(is_console) {
+        "is the kernel's console; boot with console=ttyS0"
+    } else if port.try_lock().is_err() {
+        "is in use by another agent"
+    } else {
+        return Ok(());
+    };
+    Err(format!("{} {problem}", path.display()))
+}
+
+struct Agent {
+    gauge: Gauge,
+    state: Writer,
+    pace: Pace,
+    decoder: Decoder,
+    save_after: Instant,
+    complaint: String,
+}
+
+impl Agent {
+    /// Runs until the port fails, and returns how it did.
+    fn serve(&mut self, mut port: &File) -> Result<io::Error, String> {
+        let mut outcome = sys::make_raw(port);
+        while outcome.is_ok() {
+            let sample = self.gauge.sample()?;
+            if self.pace.admit(Instant::now(), sample) {
+                // The host drops a line that is cut short, and the next one replaces it.
+                let line = Message::Report(sample).encode();
+                outcome = unless_busy(port.write(line.as_bytes())).map(drop);
+            }
+            thread::sleep(self.pace.rest());
+            outcome = outcome.and_then(|()| self.receive(port));
+        }
+        Ok(outcome.unwrap_err())
+    }
+
+    fn receive(&mut self, mut port: &File) -> io::Result<()> {
+        let mut buffer = [0; 4096];
+        let len = match unless_busy(port.read(&mut buffer))? {
+            Some(0) => return Err(io::Error::other("the host hung up")),
+            len => len.unwrap_or(0),
+        };
+        let mut latest = None;
+        for &byte in &buffer[..len] {
+            if let Some(Message::Figures(figures)) = self.decoder.push(byte) {
+                self.pace.answered();
+                latest = Some(figures);
+            }
+        }
+        if let Some(figures) = latest.filter(|_| Instant::now() >= self.save_after) {
+            self.save_after = Instant::now() + SAVE_EVERY;
+            if let Err(error) = self.state.save(figures) {
+                self.complain(format!("cannot save the host's figures: {error}"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Says it once, however often it happens in a row.
+    fn complain(&mut self, complaint: String) {
+        if complaint != self.complaint {
+            warn(&complaint);
+            self.complaint = complaint;
+        }
+    }
+}
+
+fn unless_busy(result: io::Result<usize>) -> io::Result<Option<usize>> {
+    match result {
+        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+            Ok(None)
+        }
+        other => other.map(Some),
+    }
+}

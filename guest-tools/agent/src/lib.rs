@@ -1,0 +1,10 @@
+//! The lines that a guest's agent and its host exchange. `docs/agent.md` specifies them.
+//!
+//! The channel may lose, split or echo bytes, and neither end trusts the other. Every message is
+//! therefore complete in itself, and one that is damaged is dropped.
+
+mod frame;
+mod message;
+
+pub use frame::Decoder;
+pub use message::{Figures, Message, Report};
