@@ -1,23 +1,33 @@
 //! The command line.
 
+mod blocks;
+mod client;
+mod console;
 mod demo;
 mod doctor;
 mod foreground;
+mod machine;
+mod output;
 mod progress;
 mod report;
 mod run;
+mod serve;
 mod signals;
 mod terminal;
+mod top;
+mod view;
+mod vms;
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// On a disk on most hosts, unlike `/tmp`.
 const DEFAULT_SPILL_DIR: &str = "/var/tmp";
+const DEFAULT_SOCKET: &str = "/run/bellows/bellows.sock";
 const USAGE_EXIT_CODE: u8 = 2;
 
 #[derive(Parser)]
@@ -35,6 +45,35 @@ enum Command {
     Demo(demo::Args),
     /// Check that this host can run Bellows, and say how to fix what is missing
     Doctor(doctor::Args),
+    /// Run the host daemon, which manages many VMs through a REST API
+    Serve(serve::Args),
+    /// Start a VM on the daemon's host
+    Create(Box<vms::Create>),
+    /// List the VMs, and sum up the host's DRAM
+    Ls(vms::All),
+    /// Show the status of a VM, or of a block
+    Show(vms::One),
+    /// Change the objectives of a running VM, or of a block
+    #[command(group = blocks::any_objective())]
+    Set(blocks::Objectives),
+    /// Stop a VM's vCPUs
+    Pause(vms::One),
+    /// Restart a paused VM's vCPUs
+    Resume(vms::One),
+    /// Pull the plug on VMs and delete them
+    Rm(vms::Several),
+    /// Attach to a VM's serial console; Ctrl-] detaches
+    Console(console::Args),
+    /// Watch each VM's memory and faults
+    Top(top::Args),
+    /// Manage blocks, which are purchases of DRAM that VMs can share
+    #[command(subcommand)]
+    Block(blocks::Command),
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 /// Runs the command in the process's arguments.
@@ -47,16 +86,38 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Demo(args) => demo::run(&args),
         Command::Doctor(args) => doctor::run(&args),
+        Command::Serve(args) => serve::run(&args),
+        Command::Create(args) => vms::create(&args),
+        Command::Ls(args) => vms::list(&args),
+        Command::Show(args) => vms::show(&args),
+        Command::Set(args) => blocks::set(&args),
+        Command::Pause(args) => vms::pause(&args),
+        Command::Resume(args) => vms::resume(&args),
+        Command::Rm(args) => vms::remove(&args),
+        Command::Console(args) => console::run(&args),
+        Command::Top(args) => top::run(&args),
+        Command::Block(command) => blocks::run(&command),
+        Command::Completions { shell } => completions(shell),
     };
     let Err(error) = result else {
         return ExitCode::SUCCESS;
     };
+    if error.is::<output::Closed>() {
+        return ExitCode::SUCCESS;
+    }
     if let Some(interrupted) = error.downcast_ref::<signals::Interrupted>() {
         say(interrupted);
         return interrupted.exit_code().into();
     }
     say(format_args!("error: {error:#}"));
     ExitCode::FAILURE
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    // The generator panics on a failed write, so it gets a buffer.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "bellows", &mut script);
+    output::write(&script)
 }
 
 /// Prints help as it is, and a mistake as one line like any other error.

@@ -1,60 +1,31 @@
 //! `bellows run`.
 
-use std::ffi::OsString;
 use std::io;
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
-use bellows_pager::Format;
+use anyhow::Result;
 
 use super::foreground::{self, Foreground, Purchase};
+use super::machine::Machine;
 use super::report::Report;
 use super::{DEFAULT_SPILL_DIR, say, signals, terminal};
 use crate::api::Socket;
-use crate::driver::{self, VmmChoice};
+use crate::driver;
 use crate::size::Size;
-use crate::spec::{DEFAULT_CMDLINE, Disk, Name, Tap, VmSpec};
+use crate::spec::{Disk, Name, VmSpec};
 use crate::status::{State, VmStatus};
 use crate::vm::Backing;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// Memory that the guest sees, such as 4G
-    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
-    memory: Size,
+    #[command(flatten)]
+    machine: Machine,
     /// DRAM that the VM may take on the host, such as 1G
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     dram: Size,
     /// The VM's name in its status
     #[arg(long, default_value = "vm")]
     name: Name,
-    /// Number of vCPUs
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    cpus: u32,
-    /// The VMM that runs the guest
-    #[arg(long, value_enum, default_value_t = VmmChoice::Auto)]
-    vmm: VmmChoice,
-    /// Kernel to boot [default: the default image's, with its initrd]
-    #[arg(long, value_name = "FILE")]
-    kernel: Option<PathBuf>,
-    /// Initial RAM disk
-    #[arg(long, value_name = "FILE")]
-    initrd: Option<PathBuf>,
-    /// The kernel's whole command line
-    #[arg(long, value_name = "TEXT", default_value = DEFAULT_CMDLINE, allow_hyphen_values = true)]
-    cmdline: String,
-    /// A raw disk image or block device; may be repeated
-    #[arg(long, value_name = "PATH[,readonly=on]")]
-    disk: Vec<OsString>,
-    /// A network card on this tap device
-    #[arg(long, value_name = "tap=NAME")]
-    net: Option<Tap>,
-    /// DRAM to keep for uncompressed pages, by ballooning if need be
-    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
-    min_uncompressed: Option<Size>,
-    /// How pages are compressed
-    #[arg(long, value_enum, default_value_t = FormatChoice::Auto)]
-    format: FormatChoice,
     /// Where the spill file goes; it must be on a disk
     #[arg(long, value_name = "DIR", default_value = DEFAULT_SPILL_DIR)]
     spill_dir: PathBuf,
@@ -66,49 +37,20 @@ pub(super) struct Args {
     report: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum FormatChoice {
-    /// Let the pager choose
-    Auto,
-    /// The fastest
-    Lz4,
-    /// The densest
-    Zstd,
-    /// Not available yet
-    Mxt,
-    /// Not available yet
-    Compresso,
-}
-
-impl FormatChoice {
-    fn resolve(self) -> Result<Format> {
-        Ok(match self {
-            Self::Auto => Format::Auto,
-            Self::Lz4 => Format::Lz4,
-            Self::Zstd => Format::Zstd,
-            Self::Mxt => bail!("the mxt format is not available yet; use auto, lz4 or zstd"),
-            Self::Compresso => {
-                bail!("the compresso format is not available yet; use auto, lz4 or zstd")
-            }
-        })
-    }
-}
-
 pub(super) fn run(args: &Args) -> Result<()> {
     signals::catch()?;
-    let disks: Result<Vec<_>> = args.disk.iter().map(|text| Disk::parse(text)).collect();
-    let disks = disks?;
+    let disks = args.machine.disks()?;
     let inputs = disks
         .iter()
         .map(|disk| &disk.path)
-        .chain(&args.kernel)
-        .chain(&args.initrd);
+        .chain(&args.machine.kernel)
+        .chain(&args.machine.initrd);
     let report = args
         .report
         .as_deref()
         .map(|path| Report::prepare(path, inputs))
         .transpose()?;
-    let mut status = VmStatus::new(&args.name, args.memory.0, args.dram.0);
+    let mut status = VmStatus::new(&args.name, args.machine.memory.0, args.dram.0);
     let result = boot(args, disks, &mut status);
     foreground::conclude(result, &mut status, |status| {
         report.map_or(Ok(()), |report| report.write(status))
@@ -116,19 +58,23 @@ pub(super) fn run(args: &Args) -> Result<()> {
 }
 
 fn boot(args: &Args, disks: Vec<Disk>, status: &mut VmStatus) -> Result<()> {
-    let purchase = Purchase::new(args.memory, args.dram, args.min_uncompressed)?;
-    let format = args.format.resolve()?;
-    let driver = driver::select(args.vmm, driver::Needs::HardwareKvm)?;
+    let purchase = Purchase::new(
+        args.machine.memory,
+        args.dram,
+        args.machine.min_uncompressed,
+    )?;
+    let format = args.machine.format.resolve()?;
+    let driver = driver::select(args.machine.vmm, driver::Needs::HardwareKvm)?;
     // The default image can take a minute to build, so it comes after every other check.
     let mut spec = VmSpec {
         name: args.name.clone(),
         memory_bytes: purchase.memory_bytes,
-        cpus: args.cpus,
-        kernel: args.kernel.clone(),
-        initrd: args.initrd.clone(),
-        cmdline: args.cmdline.clone(),
+        cpus: args.machine.cpus,
+        kernel: args.machine.kernel.clone(),
+        initrd: args.machine.initrd.clone(),
+        cmdline: args.machine.cmdline.clone(),
         disks,
-        tap: args.net.clone(),
+        tap: args.machine.net.clone(),
     };
     spec.check()?;
     let backing = Backing::create(&spec, &args.spill_dir, format)?;

@@ -13,15 +13,29 @@ use nix::unistd::{getpgrp, tcgetpgrp};
 /// Keeps a terminal raw until it is dropped.
 pub(super) struct RawTerminal(Termios);
 
+/// What Ctrl-C does on a raw terminal.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum CtrlC {
+    Interrupts,
+    IsInput,
+}
+
 impl RawTerminal {
-    fn enter() -> nix::Result<Self> {
+    /// Does nothing if standard input is not a terminal.
+    pub(super) fn enter(ctrl_c: CtrlC) -> Result<Option<Self>> {
+        let raw = io::stdin().is_terminal().then(|| Self::try_enter(ctrl_c));
+        raw.transpose()
+            .context("cannot put the terminal in raw mode")
+    }
+
+    fn try_enter(ctrl_c: CtrlC) -> nix::Result<Self> {
         let saved = termios::tcgetattr(io::stdin())?;
         let mut raw = saved.clone();
         termios::cfmakeraw(&mut raw);
         // Our own messages end in a bare newline.
         raw.output_flags = saved.output_flags;
-        // Ctrl-C ends the run; every other key is the guest's.
-        raw.local_flags.insert(LocalFlags::ISIG);
+        raw.local_flags
+            .set(LocalFlags::ISIG, ctrl_c == CtrlC::Interrupts);
         for key in [
             SpecialCharacterIndices::VSUSP,
             SpecialCharacterIndices::VQUIT,
@@ -42,16 +56,18 @@ impl Drop for RawTerminal {
 
 /// Sends standard input to `console` from now on. Its end does not end the guest.
 pub(super) fn forward_input(mut console: UnixStream) -> Result<Option<RawTerminal>> {
-    let mut raw = None;
-    if io::stdin().is_terminal() {
-        // A background job that touches its terminal is stopped, supervisor and all.
-        if tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != getpgrp()) {
-            return Ok(None);
-        }
-        raw = Some(RawTerminal::enter().context("cannot put the terminal in raw mode")?);
+    // A background job that touches its terminal is stopped, supervisor and all.
+    if in_background() {
+        return Ok(None);
     }
+    let raw = RawTerminal::enter(CtrlC::Interrupts)?;
     thread::Builder::new()
         .name("stdin".into())
         .spawn(move || io::copy(&mut io::stdin(), &mut console))?;
     Ok(raw)
+}
+
+/// Whether standard input is a terminal that another job has.
+pub(super) fn in_background() -> bool {
+    tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != getpgrp())
 }

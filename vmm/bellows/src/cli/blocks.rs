@@ -1,0 +1,161 @@
+//! `bellows block`, and `bellows set`, which also finds a block by its VM.
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::ArgGroup;
+
+use super::client::{Client, Reply, Route};
+use super::output::Column::{Left, Right};
+use super::output::{self, Output, size};
+use super::view::{Block, Vm};
+use super::vms::{All, One, Several};
+use crate::model::{BlockPatch, IMPLICIT_BLOCK, NewBlock};
+use crate::size::Size;
+use crate::spec::Name;
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Buy DRAM that VMs can then share
+    #[command(mut_arg("dram", |dram| dram.required(true)))]
+    Create(Objectives),
+    /// List the blocks
+    Ls(All),
+    /// Show a block's status
+    Show(One),
+    /// Change a block's objectives, for all of its VMs
+    #[command(group = any_objective())]
+    Set(Objectives),
+    /// Delete blocks that have no VMs
+    Rm(Several),
+}
+
+#[derive(clap::Args)]
+pub(super) struct Objectives {
+    /// Its name
+    name: Name,
+    /// DRAM to buy, such as 1G
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    dram: Option<Size>,
+    /// DRAM to keep free by compressing, as far as that goes
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    keep_unused: Option<Size>,
+    /// Recently used memory that stays uncompressed, by ballooning if need be
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    min_uncompressed: Option<Size>,
+    /// Pages compressed in one visit of the ring
+    #[arg(long, value_name = "N")]
+    pages_per_visit: Option<u32>,
+    #[command(flatten)]
+    client: Client,
+    #[command(flatten)]
+    output: Output,
+}
+
+/// Refuses a `set` that sets nothing.
+pub(super) fn any_objective() -> ArgGroup {
+    ArgGroup::new("objective")
+        .args(["dram", "keep_unused", "min_uncompressed", "pages_per_visit"])
+        .required(true)
+        .multiple(true)
+}
+
+impl Objectives {
+    fn create(&self) -> Result<()> {
+        let request = NewBlock {
+            name: self.name.as_str().to_owned(),
+            dram: self.dram.context("a block needs --dram")?,
+            keep_unused: self.keep_unused,
+            min_uncompressed: self.min_uncompressed,
+            pages_per_visit: self.pages_per_visit,
+        };
+        self.print(&self.client.post(Route::Blocks, &request)?)
+    }
+
+    fn apply_to(&self, block: &Name) -> Result<()> {
+        let patch = BlockPatch {
+            dram: self.dram,
+            keep_unused: self.keep_unused,
+            min_uncompressed: self.min_uncompressed,
+            pages_per_visit: self.pages_per_visit,
+        };
+        self.print(&self.client.patch(Route::Block(block), &patch)?)
+    }
+
+    fn print(&self, reply: &Reply) -> Result<()> {
+        self.output
+            .print(reply, |block: Block| Ok(vec![block.to_string()]))
+    }
+}
+
+pub(super) fn run(command: &Command) -> Result<()> {
+    match command {
+        Command::Create(args) => args.create(),
+        Command::Ls(args) => list(args),
+        Command::Show(args) => {
+            let reply = args.client.get(Route::Block(&args.name))?;
+            args.output.print(&reply, output::fields)
+        }
+        Command::Set(args) => args.apply_to(&args.name),
+        Command::Rm(args) => args.delete(|name| Route::Block(name)),
+    }
+}
+
+pub(super) fn set(args: &Objectives) -> Result<()> {
+    args.apply_to(&block_meant_by(&args.client, &args.name)?)
+}
+
+/// A VM's name stands for its block only if that is no other VM's.
+fn block_meant_by(client: &Client, name: &Name) -> Result<Name> {
+    let text = name.as_str();
+    let namesake = client.find(Route::Block(name))?;
+    let Some(vm) = client.find(Route::Vm(name))? else {
+        ensure!(namesake.is_some(), "there is no VM or block named {text:?}");
+        return Ok(name.clone());
+    };
+    let block = vm.parse::<Vm>()?.block;
+    let block = block.context("this socket is read-only")?;
+    ensure!(
+        namesake.is_none() || block == text,
+        "{text:?} is both a block and a VM in block {block:?}; \
+         use `bellows block set` with the block that you mean"
+    );
+    ensure!(
+        block != IMPLICIT_BLOCK,
+        "VM {text:?} bought no DRAM and shares the implicit block; \
+         `bellows block set {IMPLICIT_BLOCK}` changes that for every such VM"
+    );
+    let own: Name = block.parse()?;
+    let sharers = client.get(Route::Block(&own))?.parse::<Block>()?.vms;
+    if let Some(other) = sharers.iter().find(|vm| *vm != text) {
+        bail!(
+            "VM {text:?} shares block {block:?} with other VMs, such as {other:?}; \
+             `bellows block set {block}` changes it for all of them"
+        );
+    }
+    Ok(own)
+}
+
+fn list(All { client, output }: &All) -> Result<()> {
+    let columns = [
+        Left("NAME"),
+        Right("DRAM"),
+        Right("USED"),
+        Right("KEEP-UNUSED"),
+        Right("MIN-UNCOMPRESSED"),
+        Left("RUNG"),
+        Right("VMS"),
+    ];
+    let row = |block: Block| {
+        [
+            block.name,
+            size(block.dram_bytes),
+            size(block.used_bytes),
+            size(block.keep_unused_bytes),
+            size(block.min_uncompressed_bytes),
+            block.rung,
+            block.vms.len().to_string(),
+        ]
+    };
+    output.print(&client.get(Route::Blocks)?, |blocks: Vec<Block>| {
+        Ok(output::table(columns, blocks.into_iter().map(row)))
+    })
+}

@@ -1,0 +1,198 @@
+//! Requests to a daemon's REST API.
+
+use std::io::{ErrorKind, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tungstenite::{HandshakeError, WebSocket};
+
+use super::DEFAULT_SOCKET;
+use crate::spec::Name;
+
+/// For reading only: a change may wait for an image to be built or for DRAM to come back.
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_RESPONSE_BYTES: u64 = 256 << 20;
+
+#[derive(Clone, clap::Args)]
+pub(super) struct Client {
+    /// The daemon's socket
+    #[arg(long, value_name = "PATH", env = "BELLOWS_SOCKET", default_value = DEFAULT_SOCKET)]
+    socket: PathBuf,
+}
+
+/// A path in the API. Only a checked [`Name`] can become part of one.
+#[derive(Clone, Copy)]
+pub(super) enum Route<'a> {
+    Host,
+    Vms,
+    Vm(&'a Name),
+    Pause(&'a Name),
+    Resume(&'a Name),
+    Console(&'a Name),
+    Blocks,
+    Block(&'a Name),
+}
+
+impl Route<'_> {
+    fn path(self) -> String {
+        match self {
+            Self::Host => "/v1/host".into(),
+            Self::Vms => "/v1/vms".into(),
+            Self::Vm(name) => format!("/v1/vms/{}", name.as_str()),
+            Self::Pause(name) => format!("/v1/vms/{}/pause", name.as_str()),
+            Self::Resume(name) => format!("/v1/vms/{}/resume", name.as_str()),
+            Self::Console(name) => format!("/v1/vms/{}/console", name.as_str()),
+            Self::Blocks => "/v1/blocks".into(),
+            Self::Block(name) => format!("/v1/blocks/{}", name.as_str()),
+        }
+    }
+}
+
+/// The body of an answer, as it came.
+pub(super) struct Reply(pub(super) String);
+
+impl Reply {
+    pub(super) fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_str(&self.0).context("cannot understand the daemon's answer")
+    }
+}
+
+/// The daemon understood a request and said no.
+#[derive(Debug, thiserror::Error)]
+#[error("{detail}")]
+pub(super) struct Refused {
+    status: u16,
+    detail: String,
+}
+
+impl Refused {
+    fn new(status: u16, body: &[u8]) -> Self {
+        let problem: Value = serde_json::from_slice(body).unwrap_or_default();
+        let detail = match (problem["detail"].as_str(), problem["field"].as_str()) {
+            (Some(detail), Some(field)) if !detail.contains(field) => {
+                format!("{detail} (field: {field})")
+            }
+            (Some(detail), _) => detail.to_owned(),
+            (None, _) => format!("the daemon answered with HTTP status {status}"),
+        };
+        Self { status, detail }
+    }
+}
+
+impl Client {
+    pub(super) fn get(&self, route: Route) -> Result<Reply> {
+        self.call("GET", route, "")
+    }
+
+    /// Like [`Self::get`], for something that need not exist.
+    pub(super) fn find(&self, route: Route) -> Result<Option<Reply>> {
+        match self.get(route) {
+            Err(error) if matches!(error.downcast_ref(), Some(Refused { status: 404, .. })) => {
+                Ok(None)
+            }
+            result => result.map(Some),
+        }
+    }
+
+    pub(super) fn post(&self, route: Route, body: &impl Serialize) -> Result<Reply> {
+        self.call("POST", route, &serde_json::to_string(body)?)
+    }
+
+    /// A POST with no body.
+    pub(super) fn trigger(&self, route: Route) -> Result<Reply> {
+        self.call("POST", route, "")
+    }
+
+    pub(super) fn patch(&self, route: Route, body: &impl Serialize) -> Result<Reply> {
+        self.call("PATCH", route, &serde_json::to_string(body)?)
+    }
+
+    pub(super) fn delete(&self, route: Route) -> Result<()> {
+        self.call("DELETE", route, "").map(drop)
+    }
+
+    pub(super) fn upgrade(&self, route: Route) -> Result<WebSocket<UnixStream>> {
+        let stream = self.connect()?;
+        stream.set_read_timeout(Some(READ_TIMEOUT))?;
+        match tungstenite::client(format!("ws://localhost{}", route.path()), stream) {
+            Ok((socket, _)) => Ok(socket),
+            Err(HandshakeError::Failure(tungstenite::Error::Http(response))) => {
+                let body = response.body().as_deref().unwrap_or_default();
+                bail!(Refused::new(response.status().as_u16(), body))
+            }
+            Err(HandshakeError::Failure(error)) => bail!("cannot open the console: {error}"),
+            Err(HandshakeError::Interrupted(_)) => Err(self.silent()),
+        }
+    }
+
+    fn connect(&self) -> Result<UnixStream> {
+        let path = &self.socket;
+        UnixStream::connect(path).map_err(|error| match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => anyhow!(
+                "no daemon is listening on {path:?}; start `bellows serve`, \
+                 or name its socket with --socket or BELLOWS_SOCKET"
+            ),
+            ErrorKind::PermissionDenied => {
+                anyhow!("permission denied on {path:?}; only its owner and its group may use it")
+            }
+            _ => anyhow!("cannot connect to {path:?}: {error}"),
+        })
+    }
+
+    fn silent(&self) -> anyhow::Error {
+        let (path, seconds) = (&self.socket, READ_TIMEOUT.as_secs());
+        anyhow!("the daemon on {path:?} did not answer within {seconds} s")
+    }
+
+    fn call(&self, method: &str, route: Route, body: &str) -> Result<Reply> {
+        let mut stream = self.connect()?;
+        stream.set_read_timeout((method == "GET").then_some(READ_TIMEOUT))?;
+        let request = format!(
+            "{method} {} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\
+             Content-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
+            route.path(),
+            body.len()
+        );
+        // A daemon may refuse a request and hang up before it has read all of it, so a failure
+        // here matters only if no whole answer came.
+        let _ = stream.write_all(request.as_bytes());
+        let mut response = Vec::new();
+        let read = stream.take(MAX_RESPONSE_BYTES).read_to_end(&mut response);
+        let path = &self.socket;
+        match parse(&response).with_context(|| format!("{path:?} is not a Bellows daemon"))? {
+            Some((200..300, body)) => Ok(Reply(String::from_utf8_lossy(body).into_owned())),
+            Some((status, body)) => bail!(Refused::new(status, body)),
+            None if read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) => {
+                Err(self.silent())
+            }
+            None => bail!("the daemon on {path:?} hung up before it had answered"),
+        }
+    }
+}
+
+/// The status and body of a response, unless it was cut short.
+fn parse(bytes: &[u8]) -> Result<Option<(u16, &[u8])>> {
+    let mut headers = [httparse::EMPTY_HEADER; 64];
+    let mut response = httparse::Response::new(&mut headers);
+    let httparse::Status::Complete(start) = response.parse(bytes)? else {
+        return Ok(None);
+    };
+    let header = |name| {
+        let mut headers = response.headers.iter();
+        headers.find(|header| header.name.eq_ignore_ascii_case(name))
+    };
+    ensure!(
+        header("transfer-encoding").is_none(),
+        "its answer is chunked"
+    );
+    let body = &bytes[start..];
+    let length = header("content-length").map_or(Ok(body.len()), |header| {
+        String::from_utf8_lossy(header.value).parse()
+    })?;
+    Ok(response.code.zip(body.get(..length)))
+}

@@ -1,0 +1,79 @@
+//! The flags that describe a VM, which `run` and `create` share.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use bellows_pager::Format;
+
+use crate::driver::VmmChoice;
+use crate::size::Size;
+use crate::spec::{DEFAULT_CMDLINE, Disk, Tap};
+
+#[derive(clap::Args)]
+pub(super) struct Machine {
+    /// Memory that the guest sees, such as 4G
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    pub memory: Size,
+    /// Number of vCPUs
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    pub cpus: u32,
+    /// The VMM that runs the guest
+    #[arg(long, value_enum, default_value_t = VmmChoice::Auto)]
+    pub vmm: VmmChoice,
+    /// Kernel to boot [default: the default image's, with its initrd]
+    #[arg(long, value_name = "FILE")]
+    pub kernel: Option<PathBuf>,
+    /// Initial RAM disk
+    #[arg(long, value_name = "FILE")]
+    pub initrd: Option<PathBuf>,
+    /// The kernel's whole command line
+    #[arg(long, value_name = "TEXT", default_value = DEFAULT_CMDLINE, allow_hyphen_values = true)]
+    pub cmdline: String,
+    /// A raw disk image or block device; may be repeated
+    #[arg(long, value_name = "PATH[,readonly=on]")]
+    disk: Vec<OsString>,
+    /// A network card on this tap device
+    #[arg(long, value_name = "tap=NAME")]
+    pub net: Option<Tap>,
+    /// DRAM to keep for uncompressed pages, by ballooning if need be
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    pub min_uncompressed: Option<Size>,
+    /// How pages are compressed
+    #[arg(long, value_enum, default_value_t = FormatChoice::Auto)]
+    pub format: FormatChoice,
+}
+
+impl Machine {
+    pub(super) fn disks(&self) -> Result<Vec<Disk>> {
+        self.disk.iter().map(|text| Disk::parse(text)).collect()
+    }
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub(super) enum FormatChoice {
+    /// Let the pager choose
+    Auto,
+    /// The fastest
+    Lz4,
+    /// The densest
+    Zstd,
+    /// Not available yet
+    Mxt,
+    /// Not available yet
+    Compresso,
+}
+
+impl FormatChoice {
+    pub(super) fn resolve(self) -> Result<Format> {
+        Ok(match self {
+            Self::Auto => Format::Auto,
+            Self::Lz4 => Format::Lz4,
+            Self::Zstd => Format::Zstd,
+            Self::Mxt => bail!("the mxt format is not available yet; use auto, lz4 or zstd"),
+            Self::Compresso => {
+                bail!("the compresso format is not available yet; use auto, lz4 or zstd")
+            }
+        })
+    }
+}

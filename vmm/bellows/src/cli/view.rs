@@ -1,0 +1,106 @@
+//! The parts of the API's answers that commands show. Other fields and new states are no error, so
+//! that a daemon may be newer than its client.
+
+use std::fmt;
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use super::client::{Client, Route};
+use crate::size::Size;
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Vm {
+    pub name: String,
+    pub state: String,
+    pub reason: Option<String>,
+    pub block: Option<String>,
+    pub uptime_seconds: f64,
+    pub memory_bytes: u64,
+    pub dram_bytes: u64,
+    pub used_bytes: u64,
+    pub resident_bytes: u64,
+    pub compressed_bytes: u64,
+    pub compressed_original_bytes: u64,
+    pub spilled_bytes: u64,
+    pub balloon_bytes: u64,
+    pub compressed_page_accesses: u64,
+    pub compressed_memory_faults: u64,
+}
+
+impl Vm {
+    /// The compression ratio, if anything is compressed.
+    pub(super) fn ratio(&self) -> String {
+        match (self.compressed_original_bytes, self.compressed_bytes) {
+            (0, _) | (_, 0) => "-".into(),
+            (original, taken) => format!("{:.1}x", original as f64 / taken as f64),
+        }
+    }
+
+    /// Its state, with the reason if there is one.
+    pub(super) fn headline(&self) -> String {
+        let Self { name, state, .. } = self;
+        match &self.reason {
+            Some(reason) => format!("{name}: {state}: {reason}"),
+            None => format!("{name}: {state}"),
+        }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Block {
+    pub name: String,
+    pub dram_bytes: u64,
+    pub keep_unused_bytes: u64,
+    pub min_uncompressed_bytes: u64,
+    pub pages_per_visit: u32,
+    pub used_bytes: u64,
+    pub rung: String,
+    pub vms: Vec<String>,
+}
+
+impl fmt::Display for Block {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{}: dram {}, keep unused {}, min uncompressed {}, {} pages per visit",
+            self.name,
+            Size(self.dram_bytes),
+            Size(self.keep_unused_bytes),
+            Size(self.min_uncompressed_bytes),
+            self.pages_per_visit
+        )
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Host {
+    pub dram_bytes: u64,
+    pub sold_bytes: u64,
+    pub available_bytes: u64,
+    pub used_bytes: u64,
+}
+
+impl Host {
+    /// The socket of a `bellows run` has a VM and no host.
+    pub(super) fn fetch(client: &Client) -> Result<Option<Self>> {
+        let reply = client.find(Route::Host)?;
+        reply.map(|reply| reply.parse()).transpose()
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "host: {} of DRAM, {} used, {} sold, {} for sale",
+            Size(self.dram_bytes),
+            Size(self.used_bytes),
+            Size(self.sold_bytes),
+            Size(self.available_bytes)
+        )
+    }
+}
