@@ -42,14 +42,7 @@ pub struct Image {
 
 /// Debian's cloud kernel with busybox and the workload, built on first use.
 pub fn default_image() -> Result<Image> {
-    let image = Initramfs::new(&Kernel::from_package(DEFAULT_KERNEL_PACKAGE)?).build();
-    // glibc would keep the megabytes that building freed, and they count as a VM's overhead.
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it takes no pointer, and releases only free memory, under the allocator's own locks.
-    unsafe {
-        nix::libc::malloc_trim(0);
-    }
-    image
+    Initramfs::new(&Kernel::from_package(DEFAULT_KERNEL_PACKAGE)?).build()
 }
 
 /// The bare-metal guest, an ELF kernel with a PVH entry. It needs no initrd, apt or network.
