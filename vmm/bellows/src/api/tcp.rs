@@ -16,6 +16,7 @@ use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
@@ -86,7 +87,12 @@ fn acceptor(cert: &Path, key: &Path) -> Result<TlsAcceptor> {
     let secret = PrivateKeyDer::from_pem_slice(&pem)
         .ok()
         .with_context(|| format!("tls_key {key:?} holds no unencrypted PEM key"))?;
-    let config = ServerConfig::builder()
+    #[allow(
+        deprecated,
+        reason = "ring has no post-quantum key exchange, but is a far lighter build"
+    )]
+    let config = ServerConfig::builder_with_provider(ring::default_provider().into())
+        .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(chain, secret)
         .with_context(|| format!("cannot use tls_cert {cert:?} with tls_key {key:?}"))?;

@@ -1,0 +1,69 @@
+//! `bellows serve`, as its operator and its clients meet it. Only those in `guests` start a VM.
+
+mod docs;
+mod guests;
+mod host;
+mod network;
+mod requests;
+mod startup;
+
+use std::process::Command;
+
+use libtest_mimic::{Arguments, Trial};
+
+macro_rules! trials {
+    ($obstacle:expr; $($test:path),* $(,)?) => {{
+        let obstacle: Option<&String> = $obstacle;
+        [$({
+            let name = stringify!($test);
+            if let Some(obstacle) = obstacle {
+                eprintln!("ignoring {name}: {obstacle}");
+            }
+            let run = || {
+                $test();
+                Ok(())
+            };
+            Trial::test(name, run).with_ignored_flag(obstacle.is_some())
+        }),*]
+    }};
+}
+
+fn main() -> std::process::ExitCode {
+    let disk = host::obstacle();
+    let missing = |program: &str| {
+        let output = Command::new(program).arg("--version").output();
+        disk.clone().or(output
+            .err()
+            .map(|error| format!("cannot run {program}: {error}")))
+    };
+    let (curl, promtool) = (missing("curl"), missing("promtool"));
+    let guest = missing("qemu-system-x86_64").or_else(guests::obstacle);
+    let mut trials = Vec::new();
+    trials.extend(trials![None;
+        startup::file_errors_name_the_line_and_key,
+        network::unsafe_listeners_are_refused,
+    ]);
+    trials.extend(trials![disk.as_ref();
+        startup::flags_override_the_file,
+        startup::the_socket_and_state_are_private,
+        startup::signals_end_streams_and_remove_the_socket,
+        requests::a_block_lives_and_is_announced,
+        requests::bad_requests_name_the_field_and_change_nothing,
+        requests::names_cannot_escape_a_path_or_break_a_metric,
+        requests::concurrent_admission_is_exact,
+        requests::bodies_and_heads_are_bounded,
+        requests::the_schema_is_whole,
+        network::every_route_needs_the_token,
+        network::tls_carries_the_api,
+    ]);
+    trials.extend(trials![curl.as_ref(); docs::the_examples_without_a_guest_work]);
+    trials.extend(trials![guest.as_ref();
+        guests::the_console_goes_both_ways_and_closes,
+        guests::a_client_that_hangs_up_leaves_the_books_right,
+    ]);
+    trials.extend(trials![guest.as_ref().or(curl.as_ref()); docs::the_examples_with_a_guest_work]);
+    trials.extend(
+        trials![guest.as_ref().or(promtool.as_ref()); guests::promtool_accepts_the_metrics],
+    );
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
