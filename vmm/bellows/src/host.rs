@@ -55,13 +55,16 @@ fn is_executable(path: &Path) -> bool {
     path.is_file() && access(path, AccessFlags::X_OK).is_ok()
 }
 
-/// A process's resident memory apart from shared memory, where guest RAM and the store live.
-pub(crate) fn overhead_bytes(pid: u32) -> Option<u64> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    ["RssAnon:", "RssFile:", "VmPTE:"]
-        .iter()
-        .map(|key| bytes_field(&status, key))
-        .sum()
+/// The resident memory of processes that run one program, apart from shared memory, where guest RAM
+/// and the store live. The host has one copy of the program, so that counts once.
+pub(crate) fn overhead_bytes(pids: &[u32]) -> Option<u64> {
+    let (mut private, mut code) = (0, 0);
+    for pid in pids {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        private += bytes_field(&status, "RssAnon:")? + bytes_field(&status, "VmPTE:")?;
+        code = code.max(bytes_field(&status, "RssFile:")?);
+    }
+    Some(private + code)
 }
 
 /// Reads a `Key: 123 kB` line of a file in `/proc`.
@@ -91,6 +94,6 @@ mod tests {
             bytes_field("A:\t1 kB\nRssAnon:\t  12 kB\n", "RssAnon:"),
             Some(12 * 1024)
         );
-        assert!(overhead_bytes(std::process::id()).unwrap() > 0);
+        assert!(overhead_bytes(&[std::process::id()]).unwrap() > 0);
     }
 }

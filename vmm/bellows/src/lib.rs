@@ -14,6 +14,7 @@ mod driver;
 mod host;
 mod model;
 mod process;
+mod rodata;
 mod schema;
 mod size;
 mod spec;

@@ -70,6 +70,8 @@ impl Socket {
     /// Serves the read-only routes for the rest of the process's life. `vms` runs on the server's
     /// only thread, so it must not wait on a VMM or a pager.
     pub fn serve(&self, vms: impl Fn() -> Vec<VmStatus> + Send + Sync + 'static) -> Result<()> {
+        // The VM has started, and the server's own pages need the room in its overhead.
+        crate::rodata::release();
         Server::start(self, None, routes::read_only(vms), Closing::default()).map(drop)
     }
 

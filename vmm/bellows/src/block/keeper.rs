@@ -210,10 +210,8 @@ impl Keeper {
     fn measure_overhead(&self, status: &BlockStatus) {
         // Staging buffers are the pager's own memory, but are already counted as used.
         let staging: u64 = status.vms.iter().map(|vm| vm.staging_bytes).sum();
-        if let [Some(pager), Some(own)] =
-            [self.pager.pid(), std::process::id()].map(host::overhead_bytes)
-        {
-            self.shared.lock().summary.overhead_bytes = pager.saturating_sub(staging) + own;
+        if let Some(bytes) = host::overhead_bytes(&[self.pager.pid(), std::process::id()]) {
+            self.shared.lock().summary.overhead_bytes = bytes.saturating_sub(staging);
         }
     }
 

@@ -16,13 +16,12 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::{Gid, Group};
 
 use self::config::Options;
-use super::signals;
+use super::{DEFAULT_SOCKET, signals};
 use crate::api::{self, Socket, Tcp, TcpSettings};
 use crate::daemon::{Daemon, Settings};
 use crate::host;
 use crate::size::{MIB, Size};
 
-const DEFAULT_SOCKET: &str = "/run/bellows/bellows.sock";
 const DEFAULT_STATE_DIR: &str = "/var/lib/bellows";
 const DEFAULT_VM_OVERHEAD: u64 = 16 * MIB;
 const DEFAULT_RING_CPU_PERCENT: u32 = 50;

@@ -308,6 +308,7 @@ impl Daemon {
             // What a VMM turns down is in the request: its kernel, a disk, its tap.
             let vm = Vm::start(&*driver, &spec, backing, pager, Box::new(output))
                 .map_err(|error| invalid("vmm", error))?;
+            vm.set_block_name(&block);
             serial.connect(vm.console_input().map_err(failed)?);
             vm.wait_until_started()
                 .map_err(|error| invalid("vmm", error))?;

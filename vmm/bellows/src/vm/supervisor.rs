@@ -240,7 +240,7 @@ impl Supervisor {
         status.peak_balloon_bytes = status.peak_balloon_bytes.max(status.balloon_bytes);
         status.balloon_target_bytes = decision.target_bytes;
         status.balloon_reason = decision.hindrance.map(|hindrance| hindrance.to_string());
-        if let Some(bytes) = host::overhead_bytes(self.process.pid()) {
+        if let Some(bytes) = host::overhead_bytes(&[self.process.pid()]) {
             status.vmm_overhead_bytes = bytes;
         }
     }
