@@ -111,6 +111,8 @@ impl Lab {
         command
             // With two CPUs, QEMU's emulation of nested paging crashes now and then.
             .args(["-M", "q35", "-accel", "tcg", "-cpu", "max", "-smp", "1"])
+            // On the host's clock, nested guests' timer ticks alone can take up the whole CPU.
+            .args(["-icount", "shift=1"])
             .args(["-m", "2G", "-nodefaults", "-no-reboot"])
             .args(["-display", "none", "-serial", "stdio"])
             .arg("-kernel")
