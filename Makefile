@@ -3,8 +3,9 @@ CARGO := scripts/cargo.sh
 # Paging a guest needs root, so cargo starts programs through sudo. Compiling does not.
 AS_ROOT := --config 'target."cfg(all())".runner="scripts/as-root.sh"'
 TARGET_DIR = $(shell $(CARGO) metadata --no-deps --format-version 1 | sed 's/.*"target_directory":"\([^"]*\)".*/\1/')
+API_TOOLS = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bellows-api-tools
 
-.PHONY: build demo test lint deps
+.PHONY: build demo test test-full bench-host check-api images lint deps
 
 build: deps
 	$(CARGO) build --release --locked -p bellows
@@ -14,6 +15,24 @@ demo: deps
 
 test: deps
 	BELLOWS_BIN="$${BELLOWS_BIN:-$(TARGET_DIR)/debug/bellows}" $(CARGO) test $(AS_ROOT) --workspace --locked --no-fail-fast
+
+test-full:
+	BELLOWS_TEST_FULL=1 $(MAKE) test
+
+bench-host: build
+	BELLOWS_BIN="$(TARGET_DIR)/release/bellows" $(CARGO) run $(AS_ROOT) --release --locked -p bellows-integration-tests --bin bench-host
+
+check-api: deps
+	scripts/install-deps.sh curl python3-venv
+	scripts/install-api-tools.sh "$(API_TOOLS)"
+	$(CARGO) build --locked -p bellows
+	guest=$$($(CARGO) run --quiet --locked -p bellows-images --example bare-image) && \
+	    scripts/as-root.sh scripts/check-api.sh "$(TARGET_DIR)/debug/bellows" "$$guest" "$(API_TOOLS)"
+
+# Fills the image cache that the tests use. They would otherwise do so themselves.
+images: deps
+	dir=$$(mktemp -d) && trap 'rm -rf "$$dir"' EXIT && \
+	    $(CARGO) run $(AS_ROOT) --quiet --locked -p bellows-images --example build-image -- "$$dir/disk"
 
 lint: deps
 	$(CARGO) fmt --check

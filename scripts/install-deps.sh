@@ -1,13 +1,13 @@
 #!/bin/sh
-# Installs what building and testing need on Debian 12 or 13. With nothing missing it needs neither
-# root nor a network.
+# Installs what building and testing need on Debian 12 or 13, and any packages given as arguments.
+# With nothing missing it needs neither root nor a network.
 set -eu
 scripts=$(dirname "$0")
 # shellcheck source=scripts/rust.sh
 . "$scripts/rust.sh"
 
 packages="ca-certificates gcc libc6-dev qemu-system-x86 xz-utils mmdebstrap e2fsprogs iproute2
-    iputils-ping shellcheck"
+    iputils-ping shellcheck $*"
 
 fail() {
     echo "error: $*" >&2

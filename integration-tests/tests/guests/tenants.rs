@@ -5,9 +5,10 @@ use bellows_integration_tests::{Daemon, Host, MIB, RESERVED_PER_VM, Tenant, Vm, 
 use bellows_workload::Event;
 use serde_json::json;
 
-const GROWER: u64 = 288 * MIB;
-const QUIET: u64 = 256 * MIB;
-const OFFENDER: u64 = 128 * MIB;
+// Linux touches up to 135 MiB as it boots, and has to fit.
+const GROWER: u64 = 176 * MIB;
+const QUIET: u64 = 160 * MIB;
+const OFFENDER: u64 = 160 * MIB;
 const HOST: u64 = GROWER + QUIET + OFFENDER + 3 * RESERVED_PER_VM;
 
 type Guest<'a> = Vm<Tenant<'a>>;
@@ -22,21 +23,21 @@ pub fn each_gets_what_it_bought_and_together_they_hold_thrice_the_host(host: &Ho
     };
     let mut grower = boot(
         "grower",
-        "1280M",
+        "832M",
         GROWER,
-        "fill:size=96M wait fill:size=924M wait verify",
+        "fill:size=16M wait fill:size=624M wait verify",
     )?;
     let mut quiet = boot(
         "quiet",
-        "1280M",
+        "768M",
         QUIET,
-        "fill:size=96M wait fill:size=784M wait verify",
+        "fill:size=8M wait fill:size=552M wait verify",
     )?;
     let mut offender = boot(
         "offender",
-        "512M",
+        "768M",
         OFFENDER,
-        "wait fill:size=128M,data=random wait verify free wait fill:size=360M wait verify",
+        "wait fill:size=160M,data=random wait verify free wait fill:size=528M wait verify",
     )?;
     ensure!(daemon.api().get("/v1/host")?["available_bytes"] == 0);
 

@@ -1,0 +1,91 @@
+#!/bin/sh
+# Checks the metrics with promtool and the API with schemathesis, each on a daemon of its own.
+# Usage, as root: check-api.sh BELLOWS BARE_GUEST TOOLS, where install-api-tools.sh has filled TOOLS.
+set -eu
+bellows=$1 guest=$2 tools=$3
+work=$(mktemp -d "${BELLOWS_TEST_DIR:-/var/tmp}/bellows-test-XXXXXX")
+daemon=
+unset http_proxy HTTP_PROXY all_proxy ALL_PROXY
+
+stop_daemon() {
+    [ -z "$daemon" ] || { kill "$daemon" && wait "$daemon"; }
+    daemon=
+}
+trap 'stop_daemon || true; rm -rf "$work"' EXIT
+trap 'exit 130' INT TERM
+
+fail() {
+    tail -n 20 "$work/log" >&2
+    echo "error: $*" >&2
+    exit 1
+}
+
+# Repeats a command until it succeeds, for up to 30 s.
+await() {
+    for _ in $(seq 300); do
+        "$@" >/dev/null 2>&1 && return
+        kill -0 "$daemon" 2>/dev/null || fail "the daemon has ended"
+        sleep 0.1
+    done
+    fail "timed out waiting for: $*"
+}
+
+api() {
+    path=$1
+    shift
+    curl --silent --show-error --fail-with-body --max-time 60 --unix-socket "$work/api.sock" "$@" \
+        "http://localhost$path"
+}
+
+guest_is_waiting() {
+    api /v1/vms/guest/log | grep -q 'bellows-workload: waiting'
+}
+
+check_metrics() {
+    "$bellows" serve --dram 128M --socket "$work/api.sock" --state-dir "$work/state" >"$work/log" 2>&1 &
+    daemon=$!
+    await api /v1/host
+    vmm=qemu
+    [ ! -w /dev/kvm ] || vmm=builtin
+    cp "$guest" "$work/guest"
+    python3 -c 'import json, sys; print(json.dumps({
+        "name": "guest", "memory": "256M", "dram": "48M", "vmm": sys.argv[1], "kernel": sys.argv[2],
+        "cmdline": "fill:size=96M verify wait"}))' "$vmm" "$work/guest" >"$work/vm.json"
+    answer=$(api /v1/vms --json "@$work/vm.json") || fail "cannot create a VM: $answer"
+    await guest_is_waiting
+    api /metrics >"$work/metrics"
+    grep -q '"guest"' "$work/metrics" || fail "the metrics leave out the running VM"
+    "$tools/promtool" check metrics <"$work/metrics"
+    echo "promtool accepts all $(grep -vc '^#' "$work/metrics") samples"
+    stop_daemon
+}
+
+# Generated requests name arbitrary files and taps. This daemon has too little DRAM to admit any
+# VM, and runs as nobody in a root that holds only itself: no VMM, no /dev, none of the host's files.
+check_schema() {
+    root=$work/root
+    install -D "$bellows" "$root/bellows"
+    ldd "$bellows" | grep -o '/[^ ]*\.so[^ ]*' | while read -r library; do
+        install -D "$library" "$root$library"
+    done
+    install -d -m 700 -o 65534 -g 65534 "$root/data"
+    token=$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')
+    echo "$token" | install -m 600 -o 65534 /dev/stdin "$root/data/token"
+    chmod 755 "$root"
+    env -i "$(command -v chroot)" --userspec=65534:65534 --groups=65534 "$root" /bellows serve --dram 48M \
+        --socket /data/api.sock --state-dir /data/state \
+        --listen 127.0.0.1:0 --token-file /data/token >"$work/log" 2>&1 &
+    daemon=$!
+    await grep -q '127\.0\.0\.1:[1-9]' "$work/log"
+    url=http://$(grep -om 1 '127\.0\.0\.1:[1-9][0-9]*' "$work/log")
+    curl --silent --show-error --fail --max-time 60 --oauth2-bearer "$token" \
+        --output "$work/openapi.json" "$url/openapi.json" || fail "cannot fetch the schema"
+    # The event stream has no end to wait for.
+    (cd "$work" && "$tools/venv/bin/schemathesis" run openapi.json --url "$url" \
+        --header "Authorization: Bearer $token" --checks not_a_server_error \
+        --exclude-path /v1/events --max-examples 25 --seed 1) || fail "schemathesis failed"
+    stop_daemon
+}
+
+check_metrics
+check_schema
