@@ -27,6 +27,7 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEAD_BYTES: usize = 64 << 10;
 /// How long connections, and then changes under way, get to finish when the server stops.
 const STOP_TIMEOUT: Duration = Duration::from_secs(2);
+const NICE: i32 = -10;
 
 /// Tells streams and connections that the server is stopping.
 #[derive(Clone, Default)]
@@ -77,6 +78,7 @@ impl Server {
         let local = Site::new(router, &closing).serve_unix(socket.listener()?);
         drop(inside);
         let thread = thread::Builder::new().name("api".into()).spawn(move || {
+            go_before_guests();
             runtime.block_on(local);
             let _ = remote.map(|remote| runtime.block_on(remote));
             runtime.shutdown_timeout(STOP_TIMEOUT);
@@ -89,6 +91,18 @@ impl Server {
         self.closing.0.send_replace(true);
         // A panic there has been printed already.
         let _ = self.thread.join();
+    }
+}
+
+/// Raises this thread's priority, so that busy vCPUs do not hold up answers. Threads and processes
+/// that it starts have the usual one. Without `CAP_SYS_NICE` nothing changes.
+fn go_before_guests() {
+    let policy = libc::SCHED_OTHER | libc::SCHED_RESET_ON_FORK;
+    // SAFETY: the calls only read their arguments. On Linux they affect this thread alone.
+    unsafe {
+        if libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority: 0 }) == 0 {
+            libc::setpriority(libc::PRIO_PROCESS, 0, NICE);
+        }
     }
 }
 
