@@ -5,7 +5,7 @@ AS_ROOT := --config 'target."cfg(all())".runner="scripts/as-root.sh"'
 TARGET_DIR = $(shell $(CARGO) metadata --no-deps --format-version 1 | sed 's/.*"target_directory":"\([^"]*\)".*/\1/')
 API_TOOLS = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bellows-api-tools
 
-.PHONY: build demo test test-full bench-host check-api images lint deps
+.PHONY: build demo test test-full bench check-api images lint deps
 
 build: deps
 	$(CARGO) build --release --locked -p bellows
@@ -19,8 +19,10 @@ test: deps
 test-full:
 	BELLOWS_TEST_FULL=1 $(MAKE) test
 
-bench-host: build
-	BELLOWS_BIN="$(TARGET_DIR)/release/bellows" $(CARGO) run $(AS_ROOT) --release --locked -p bellows-integration-tests --bin bench-host
+# ONLY="faults density" runs some of them.
+bench: build
+	BELLOWS_BIN="$(TARGET_DIR)/release/bellows" BELLOWS_TEST_TIMEOUT=1800 \
+	    $(CARGO) run $(AS_ROOT) --locked -p bellows-integration-tests --bin bench -- --out "$(TARGET_DIR)/bench" $(ONLY)
 
 check-api: deps
 	scripts/install-deps.sh curl python3-venv

@@ -2,19 +2,50 @@
 
 mod recovery;
 
+use std::ops::Range;
+
 use crate::class::{Class, SEGMENT_BYTES};
 use crate::entry::Extent;
 use crate::mapping::Mapping;
-use crate::object::{GRANULE, MAX_SLOT_BYTES, Object, slot_bytes};
+use crate::object::{GRANULE, HEADER_BYTES, MAX_SLOT_BYTES, Object, slot_bytes};
 use crate::{PAGE_SIZE, Result};
 
 const CLASSES: usize = MAX_SLOT_BYTES / GRANULE;
 
-/// The arena's length. A compact arena always has a segment to spare: no page needs `PAGE_SIZE`
-/// bytes, and each class has at most one segment partly filled.
-pub(crate) fn file_bytes(pages: u32) -> u64 {
-    let segments = (pages as usize * PAGE_SIZE).div_ceil(SEGMENT_BYTES) + CLASSES + 1;
-    (segments * SEGMENT_BYTES) as u64
+/// The parts of the arena file.
+pub(crate) struct Layout {
+    segments: usize,
+    pub directory: Range<usize>,
+    pub index: Range<usize>,
+}
+
+impl Layout {
+    /// A compact arena always has a segment to spare: no page needs `PAGE_SIZE` bytes, each class has
+    /// at most one segment partly filled, and the directory has no more pieces than there are pages.
+    pub fn of(version: u32, pages: u32) -> Self {
+        let pages = pages as usize;
+        let pieces = if version == 1 {
+            0
+        } else {
+            pages.min(1 << 28).next_multiple_of(PAGE_SIZE / 8)
+        };
+        let segments = ((pages + pieces) * PAGE_SIZE).div_ceil(SEGMENT_BYTES) + CLASSES + 1;
+        let directory = segments * SEGMENT_BYTES..segments * SEGMENT_BYTES + pieces * 8;
+        let index_bytes = if pieces == 0 {
+            0
+        } else {
+            pieces.next_power_of_two() * 8
+        };
+        Self {
+            segments,
+            index: directory.end..directory.end + index_bytes,
+            directory,
+        }
+    }
+
+    pub fn file_bytes(&self) -> u64 {
+        self.index.end as u64
+    }
 }
 
 fn class_of(payload_bytes: usize) -> usize {
@@ -65,6 +96,17 @@ impl Arena {
         })
     }
 
+    /// The payload of the object at `extent`, to change in place.
+    pub fn payload_mut(&mut self, extent: Extent) -> Option<&mut [u8]> {
+        self.live_slot(extent)?;
+        Some(&mut self.map.bytes_mut()[extent.offset + HEADER_BYTES..][..extent.len])
+    }
+
+    /// Whether this many segments are free, with one more left for a page.
+    pub fn has_segments(&self, count: usize) -> bool {
+        self.free_segments.len() > count
+    }
+
     /// Frees the object at `extent`, if there is one. Its pages stay until compaction.
     pub fn free(&mut self, extent: Extent) {
         if let Some(slot) = self.live_slot(extent) {
@@ -81,8 +123,7 @@ impl Arena {
         &mut self,
         mut max_moves: usize,
         mut repoint: impl FnMut(&Object, usize, usize) -> Result<()>,
-    ) -> Result<u64> {
-        let before = self.backed_bytes();
+    ) -> Result<()> {
         for class in (0..CLASSES).rev() {
             if self.classes[class].backed_bytes() == self.classes[class].needed_bytes() {
                 continue;
@@ -97,7 +138,7 @@ impl Arena {
             }
             self.trim(class)?;
         }
-        Ok(before - self.backed_bytes())
+        Ok(())
     }
 
     /// A straggler always has a hole below it, so this allocates no page.

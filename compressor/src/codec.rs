@@ -71,18 +71,21 @@ pub struct Encoder {
 impl Encoder {
     /// Makes an encoder, with all the memory it will need.
     pub fn new() -> Result<Self> {
-        let mut zstd = CCtx::try_create().ok_or(Error::Zstd("out of memory"))?;
-        for parameter in [
-            CParameter::CompressionLevel(ZSTD_LEVEL),
-            CParameter::Format(FrameFormat::Magicless),
-            CParameter::ContentSizeFlag(false),
-        ] {
-            zstd.set_parameter(parameter).map_err(zstd_error)?;
-        }
+        let mut zstd = zstd_context(ZSTD_LEVEL)?;
         // zstd allocates its workspace on first use.
         zstd.compress2(&mut [0; PAGE_SIZE][..], &[0; PAGE_SIZE])
             .map_err(zstd_error)?;
         Ok(Self { zstd })
+    }
+
+    /// Like [`Self::encode`], with the first of `codecs` that can compress the page.
+    pub fn encode_with_first(&mut self, codecs: &[Codec], page: &Page, out: &mut Encoded) {
+        out.form = Form::Incompressible;
+        for &codec in codecs {
+            if out.is_incompressible() {
+                self.encode(codec, page, out);
+            }
+        }
     }
 
     /// Encodes `page` into `out`, without allocating.
@@ -122,15 +125,32 @@ impl Decoder {
 
     /// Returns whether `payload` decoded to exactly one page.
     pub fn decode(&mut self, codec: Codec, payload: &[u8], out: &mut Page) -> bool {
-        let len = match codec {
-            Codec::Lz4 => lz4_decompress(payload, out),
-            Codec::Zstd => self.zstd.decompress(&mut out[..], payload).ok(),
-        };
-        len == Some(PAGE_SIZE)
+        match codec {
+            Codec::Lz4 => lz4_decompress(payload, out) == Some(PAGE_SIZE),
+            Codec::Zstd => self.decode_zstd(payload, out),
+        }
+    }
+
+    /// Returns whether `payload` filled `out` exactly.
+    pub fn decode_zstd(&mut self, payload: &[u8], out: &mut [u8]) -> bool {
+        self.zstd.decompress(out, payload) == Ok(out.len())
     }
 }
 
-fn zstd_error(code: zstd_safe::ErrorCode) -> Error {
+/// A context for frames with no magic number, content size or checksum.
+pub(crate) fn zstd_context(level: i32) -> Result<CCtx<'static>> {
+    let mut zstd = CCtx::try_create().ok_or(Error::Zstd("out of memory"))?;
+    for parameter in [
+        CParameter::CompressionLevel(level),
+        CParameter::Format(FrameFormat::Magicless),
+        CParameter::ContentSizeFlag(false),
+    ] {
+        zstd.set_parameter(parameter).map_err(zstd_error)?;
+    }
+    Ok(zstd)
+}
+
+pub(crate) fn zstd_error(code: zstd_safe::ErrorCode) -> Error {
     Error::Zstd(zstd_safe::get_error_name(code))
 }
 

@@ -1,5 +1,6 @@
 //! The 8-byte table entry. `docs/store.md` has the bit layout.
 
+use crate::cold::Member;
 use crate::object::{GRANULE, MAX_PAYLOAD_BYTES, slot_bytes};
 use crate::{Codec, Error, PageIndex, Result, SpillSlot};
 
@@ -44,9 +45,17 @@ const SPILL_SLOT: Field = Field {
 };
 const SPILL_CHECKSUM: Field = Field { shift: 0, bits: 32 };
 
+const COLD_CLUSTER: Field = Field {
+    shift: 32,
+    bits: 28,
+};
+const COLD_POSITION: Field = Field { shift: 28, bits: 4 };
+const COLD_CHECK: Field = Field { shift: 0, bits: 28 };
+
 const KIND_FILLED: u64 = 1;
 const KIND_COMPRESSED: u64 = 2;
 const KIND_SPILLED: u64 = 3;
+const KIND_COLD: u64 = 4;
 
 const CODEC_LZ4: u64 = 0;
 const CODEC_ZSTD: u64 = 1;
@@ -72,6 +81,7 @@ pub(crate) enum Entry {
     Filled([u8; 4]),
     Compressed { codec: Codec, extent: Extent },
     Spilled { slot: SpillSlot, checksum: u32 },
+    Cold { member: Member, check: u32 },
 }
 
 impl Entry {
@@ -93,6 +103,12 @@ impl Entry {
                     | CODEC.with(codec)
                     | LENGTH.with(extent.len as u64)
                     | GRANULES.with((extent.offset / GRANULE) as u64)
+            }
+            Self::Cold { member, check } => {
+                KIND.with(KIND_COLD)
+                    | COLD_CLUSTER.with(member.cluster.into())
+                    | COLD_POSITION.with(member.position as u64)
+                    | COLD_CHECK.with(check.into())
             }
             Self::Spilled { slot, checksum } => {
                 KIND.with(KIND_SPILLED)
@@ -135,6 +151,13 @@ impl Entry {
                     extent: Extent { offset, len },
                 })
             }
+            KIND_COLD => Ok(Self::Cold {
+                member: Member {
+                    cluster: COLD_CLUSTER.get(word) as u32,
+                    position: COLD_POSITION.get(word) as usize,
+                },
+                check: COLD_CHECK.get(word) as u32,
+            }),
             KIND_SPILLED => Ok(Self::Spilled {
                 slot: SpillSlot(SPILL_SLOT.get(word) as u32),
                 checksum: SPILL_CHECKSUM.get(word) as u32,

@@ -22,7 +22,10 @@ impl StoreFiles {
     /// `bellows-table:NAME` and `bellows-arena:NAME`.
     pub fn create(name: &str, pages: u32) -> Result<Self> {
         let table = memfd(&format!("bellows-table:{name}"), table::table_bytes(pages))?;
-        let arena = memfd(&format!("bellows-arena:{name}"), arena::file_bytes(pages))?;
+        let arena = memfd(
+            &format!("bellows-arena:{name}"),
+            arena::Layout::of(table::VERSION, pages).file_bytes(),
+        )?;
         table::format(&table, pages)?;
         Ok(Self { table, arena })
     }

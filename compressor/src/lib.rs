@@ -5,12 +5,16 @@
 //! state, and are valid after every instruction, so a new process can [`Store::open`] what a
 //! killed one left. `docs/store.md` describes the format.
 //!
+//! Pages that stay can move to a denser tier: [`Store::gather`] a [`Cluster`], have a
+//! [`ClusterEncoder`] encode it, and [`Store::commit`] it.
+//!
 //! One `Store` at a time may use a pair of files, and nothing else may write to them meanwhile.
 
 mod arena;
 mod checksum;
 mod class;
 mod codec;
+mod cold;
 mod entry;
 mod error;
 mod files;
@@ -21,6 +25,7 @@ mod store;
 mod table;
 
 pub use codec::{Codec, Encoded, Encoder};
+pub use cold::{CLUSTER_PAGES, Cluster, ClusterEncoder};
 pub use error::{Error, Result};
 pub use files::StoreFiles;
 pub use store::{Location, Store, Usage};

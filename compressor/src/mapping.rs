@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering, compiler_fence};
 
 use memmap2::{Advice, MmapMut, UncheckedAdvice};
 use nix::errno::Errno;
@@ -40,13 +40,16 @@ impl Mapping {
         &mut self.0
     }
 
-    /// The aligned word at `offset`, for a store that cannot be torn.
-    pub fn word_mut(&mut self, offset: usize) -> &AtomicU64 {
+    /// Replaces the aligned word at `offset` in one store, after every earlier write and before
+    /// every later one.
+    pub fn publish(&mut self, offset: usize, value: u64) {
         let word = self.0[offset..offset + 8].as_mut_ptr().cast::<u64>();
         assert!(word.is_aligned());
-        // SAFETY: the word is in bounds and aligned, and `self` stays exclusively borrowed for as
-        // long as the reference lives.
-        unsafe { AtomicU64::from_ptr(word) }
+        // SAFETY: the word is in bounds and aligned, and `self` is exclusively borrowed.
+        unsafe { AtomicU64::from_ptr(word) }.store(value.to_le(), Ordering::Release);
+        // A release store alone would let the reuse of the old slot move ahead of it. A kill
+        // lands between instructions, as a signal does, so only the compiler needs telling.
+        compiler_fence(Ordering::SeqCst);
     }
 
     /// Allocates every page.
@@ -84,4 +87,10 @@ pub(crate) fn next_backed(file: &File, from: usize) -> Result<Option<Range<usize
             .map(Some)
             .map_err(failed_to("find the store's allocated pages")),
     }
+}
+
+/// How many bytes of `place` are allocated, from its start to its first hole.
+pub(crate) fn backed_prefix(file: &File, place: Range<usize>) -> Result<usize> {
+    let run = next_backed(file, place.start)?.filter(|run| run.start == place.start);
+    Ok(run.map_or(0, |run| run.end.min(place.end) - place.start))
 }

@@ -2,7 +2,7 @@
 
 use crate::{PAGE_SIZE, PageIndex};
 
-const HEADER_BYTES: usize = 8;
+pub(crate) const HEADER_BYTES: usize = 8;
 
 /// Slot sizes, and so offsets, are multiples of this.
 pub(crate) const GRANULE: usize = 16;

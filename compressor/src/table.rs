@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{Ordering, compiler_fence};
 
 use crate::entry::Entry;
 use crate::error::failed_to;
@@ -12,7 +11,8 @@ use crate::mapping::{Mapping, next_backed};
 use crate::{Error, PAGE_SIZE, PageIndex, Result};
 
 const MAGIC: &[u8; 8] = b"BLWSTORE";
-const VERSION: u32 = 1;
+/// Version 1 has no cold tier.
+pub(crate) const VERSION: u32 = 2;
 const HEADER_BYTES: usize = 64;
 const ENTRY_BYTES: usize = 8;
 
@@ -25,22 +25,22 @@ pub fn table_bytes(pages: u32) -> u64 {
 pub(crate) fn format(file: &File, pages: u32) -> Result<()> {
     let mut map = Mapping::new(file)?;
     map.populate()?;
-    map.bytes_mut()[..HEADER_BYTES].copy_from_slice(&header(pages));
+    map.bytes_mut()[..HEADER_BYTES].copy_from_slice(&header(VERSION, pages));
     Ok(())
 }
 
-fn header(pages: u32) -> [u8; HEADER_BYTES] {
+fn header(version: u32, pages: u32) -> [u8; HEADER_BYTES] {
     let mut header = [0; HEADER_BYTES];
     header[..8].copy_from_slice(MAGIC);
-    header[8..12].copy_from_slice(&VERSION.to_le_bytes());
+    header[8..12].copy_from_slice(&version.to_le_bytes());
     header[12..16].copy_from_slice(&pages.to_le_bytes());
     let checksum = crc32fast::hash(&header[..60]);
     header[60..].copy_from_slice(&checksum.to_le_bytes());
     header
 }
 
-/// Validates the header and returns its page count.
-fn read_header(file: &File) -> Result<u32> {
+/// Validates the header and returns its version and page count.
+fn read_header(file: &File) -> Result<(u32, u32)> {
     let mut found = [0; HEADER_BYTES];
     match file.read_exact_at(&mut found, 0) {
         Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
@@ -56,28 +56,29 @@ fn read_header(file: &File) -> Result<u32> {
     }
     let (words, _) = found.as_chunks();
     let (version, pages) = (u32::from_le_bytes(words[2]), u32::from_le_bytes(words[3]));
-    if version != VERSION {
+    if !(1..=VERSION).contains(&version) {
         return Err(Error::Version {
             found: version,
             supported: VERSION,
         });
     }
-    if found != header(pages) {
+    if found != header(version, pages) {
         return Err(Error::Format(
             "the table's header does not match its checksum".into(),
         ));
     }
-    Ok(pages)
+    Ok((version, pages))
 }
 
 pub(crate) struct Table {
     map: Mapping,
     pages: u32,
+    version: u32,
 }
 
 impl Table {
     pub fn open(file: &File) -> Result<Self> {
-        let pages = read_header(file)?;
+        let (version, pages) = read_header(file)?;
         expect_len(file, "table", table_bytes(pages))?;
         // A hole would read as entries of absent pages.
         let backed = next_backed(file, 0)?.map_or(0, |run| run.end as u64);
@@ -89,11 +90,16 @@ impl Table {
         Ok(Self {
             map: Mapping::new(file)?,
             pages,
+            version,
         })
     }
 
     pub fn pages(&self) -> u32 {
         self.pages
+    }
+
+    pub fn version(&self) -> u32 {
+        self.version
     }
 
     pub fn get(&self, page: PageIndex) -> Result<Entry> {
@@ -103,13 +109,7 @@ impl Table {
 
     /// Replaces an entry in one store, after every earlier write and before every later one.
     pub fn publish(&mut self, page: PageIndex, entry: Entry) {
-        let offset = self.offset(page);
-        self.map
-            .word_mut(offset)
-            .store(entry.pack(page).to_le(), Ordering::Release);
-        // A release store alone would let the reuse of the old slot move ahead of it. A kill
-        // lands between instructions, as a signal does, so only the compiler needs telling.
-        compiler_fence(Ordering::SeqCst);
+        self.map.publish(self.offset(page), entry.pack(page));
     }
 
     fn offset(&self, page: PageIndex) -> usize {

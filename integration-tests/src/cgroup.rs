@@ -34,6 +34,12 @@ impl Cgroup {
         Ok(text.trim().to_owned())
     }
 
+    /// Sets one of its files.
+    pub fn write(&self, file: &str, value: impl ToString) -> Result<()> {
+        let path = self.0.join(file);
+        fs::write(&path, value.to_string()).with_context(|| format!("cannot write {path:?}"))
+    }
+
     /// Reads several files, so the figures agree only while the VM is still.
     pub fn charge(&self) -> Result<Charge> {
         let stat = self.read("memory.stat")?;

@@ -4,6 +4,7 @@
 //! figures, has a deadline, and is killed when its handle is dropped. `docs/testing.md` lists
 //! its settings.
 
+mod baseline;
 mod cgroup;
 mod client;
 mod daemon;
@@ -20,6 +21,7 @@ mod suite;
 mod tenant;
 mod vm;
 
+pub use baseline::{Baseline, Unpaged};
 pub use cgroup::{Cgroup, Charge, counter};
 pub use client::{Client, Response, number};
 pub use daemon::Daemon;
@@ -32,7 +34,7 @@ pub use run::{Ending, Run};
 pub use status::Status;
 pub use suite::{Skip, Suite, Test};
 pub use tenant::Tenant;
-pub use vm::{Vm, VmBuilder};
+pub use vm::{Link, Timed, Vm, VmBuilder};
 
 /// Bytes in a page.
 pub const PAGE: u64 = 4096;

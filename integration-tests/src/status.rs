@@ -19,6 +19,8 @@ pub struct Status {
     pub resident_bytes: u64,
     pub compressed_bytes: u64,
     pub compressed_original_bytes: u64,
+    pub cold_original_bytes: u64,
+    pub fragmentation_bytes: u64,
     pub metadata_bytes: u64,
     pub staging_bytes: u64,
     pub overhead_bytes: u64,

@@ -6,10 +6,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use bellows_workload::{Event, Record};
+use bellows_workload::{Event, Latency, Record};
 use nix::sys::signal::Signal;
 
-use crate::{Ending, Host, MIB, Run, Status, VmFiles, mib, note};
+use crate::{Ending, Host, MIB, PAGE, Run, Status, VmFiles, mib, note};
 
 const READY: &str = "harness: ready";
 const EXIT: &str = "harness: exit ";
@@ -17,7 +17,7 @@ const POLL: Duration = Duration::from_millis(100);
 /// A VM has settled when no figure has moved by more than `DRIFT` for this long.
 const QUIET: Duration = Duration::from_secs(1);
 const DRIFT: u64 = MIB / 4;
-const MAX_STAGING: u64 = 2 * MIB;
+const MAX_STAGING: u64 = 5 * MIB / 2;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Guest {
@@ -124,11 +124,34 @@ impl<'a> VmBuilder<'a> {
 pub struct Vm<L = Run> {
     pub(crate) run: L,
     guest: Guest,
+    latency: Option<Latency>,
+}
+
+/// A step of the workload, as the guest timed it.
+#[derive(Clone, Copy, Debug)]
+pub struct Timed {
+    /// Pages visited.
+    pub accesses: u64,
+    /// How long they took.
+    pub seconds: f64,
+    /// With `latency=on`.
+    pub latency: Option<Latency>,
+}
+
+impl Timed {
+    /// Pages visited in a second.
+    pub fn rate(&self) -> f64 {
+        self.accesses as f64 / self.seconds
+    }
 }
 
 impl<L: Link> Vm<L> {
     pub(crate) fn booted(run: L, guest: Guest) -> Result<Self> {
-        let mut vm = Self { run, guest };
+        let mut vm = Self {
+            run,
+            guest,
+            latency: None,
+        };
         vm.await_boot()?;
         Ok(vm)
     }
@@ -176,6 +199,26 @@ impl<L: Link> Vm<L> {
         self.await_event(Event::Waiting)
     }
 
+    /// Like [`Self::advance`], and returns the last step on the way.
+    pub fn time(&mut self) -> Result<Timed> {
+        self.send("")?;
+        let mut last = self.next_record()?;
+        loop {
+            match self.next_record()? {
+                Record {
+                    event: Event::Waiting,
+                    ..
+                } => break,
+                record => last = record,
+            }
+        }
+        Ok(Timed {
+            accesses: last.processed_bytes / PAGE,
+            seconds: last.elapsed_ms as f64 / 1e3,
+            latency: self.latency.take(),
+        })
+    }
+
     /// Lets a waiting workload run to its end, where its data must be intact.
     pub fn finish_workload(&mut self) -> Result<()> {
         self.send("")?;
@@ -199,6 +242,7 @@ impl<L: Link> Vm<L> {
         loop {
             let line = self.run.next_line("the workload")?;
             let Some(record) = Record::parse(&line) else {
+                self.latency = Latency::parse(&line).or(self.latency);
                 ensure!(
                     !line.contains(self.guest.exit_marker()),
                     "the workload ended early: {line}"

@@ -27,7 +27,7 @@ impl Objectives {
 }
 
 /// How far up the ladder a block's compressed-memory faults have taken it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Rung {
     /// The block fits, with or without compression.
@@ -154,10 +154,15 @@ impl ControlBlock {
         self.overdraft
     }
 
-    /// DRAM that faults may take now.
+    /// DRAM that faults may take now. It leaves the cold tier room for one cluster.
+    pub fn room(&self) -> u64 {
+        self.cold_room().saturating_sub(BATCH_BYTES / 2)
+    }
+
+    /// DRAM that the cold tier may take now.
     ///
     /// One batch is held back, because a batch enters the store before its pages leave RAM.
-    pub fn room(&self) -> u64 {
+    pub fn cold_room(&self) -> u64 {
         let ceiling = self.objectives.dram_bytes + self.overdraft + self.usable_grace();
         ceiling.saturating_sub(self.used + BATCH_BYTES)
     }

@@ -24,6 +24,8 @@ pub struct Supply {
     pub spilled: u64,
     /// Whether incompressible pages are due a check for new contents.
     pub recheck_due: bool,
+    /// Whether there are pages that the cold tier would make denser, and it is keeping up.
+    pub can_densify: bool,
     /// Whether the ring is working off the block's overdraft, at the host's pace.
     pub paced: bool,
     /// How long the block has been above its purchase.
@@ -41,6 +43,8 @@ pub enum Step {
     Compress,
     /// Put incompressible pages that were touched back on the recency list.
     Recheck,
+    /// Move pages to the cold tier, however young they are.
+    Densify,
     /// Write a batch of cold pages to the spill file.
     Spill,
     /// Bring a batch of spilled pages back.
@@ -86,9 +90,16 @@ impl ControlBlock {
         if supply.recheck_due {
             return Step::Recheck;
         }
+        // The cold tier is too slow to spare the guest its balloon, but comes before the disk.
+        let densify = supply.can_densify && supply.overdrawn_for <= GRACE_PERIOD;
+        let top = if densify {
+            Rung::Ballooning
+        } else {
+            Rung::Spilling
+        };
         // Compression is not enough. A batch in flight may yet prove that wrong.
         if supply.in_flight == 0 {
-            while self.rung != Rung::Spilling && self.is_out_of_credit(supply) {
+            while self.rung < top && self.is_out_of_credit(supply) {
                 self.rung = if self.rung == Rung::Within {
                     Rung::Ballooning
                 } else {
@@ -99,6 +110,8 @@ impl ControlBlock {
         }
         if self.rung == Rung::Spilling && balance < reserve.cast_signed() {
             Step::Spill
+        } else if supply.can_densify {
+            Step::Densify
         } else {
             Step::Rest
         }
@@ -153,10 +166,14 @@ impl ControlBlock {
     /// Whether the block belongs on the ring: it is shrinking or short of `keep_unused`, and has
     /// something left to compress.
     pub fn wants_visit(&self, supply: &Supply) -> bool {
+        (self.overdraft() > 0 || self.is_short_of_unused(supply)) && self.can_compress(supply)
+    }
+
+    /// Whether less is unused than `keep_unused` asks for.
+    pub fn is_short_of_unused(&self, supply: &Supply) -> bool {
         let unused = self.balance() + supply.in_flight.cast_signed();
         let keep_unused = self.objectives().keep_unused_bytes;
-        let asked = self.overdraft() > 0 || (keep_unused > 0 && unused < keep_unused.cast_signed());
-        asked && self.can_compress(supply)
+        keep_unused > 0 && unused < keep_unused.cast_signed()
     }
 
     /// Whether the block is close enough to a limit to find out which pages are cold.
@@ -168,6 +185,15 @@ impl ControlBlock {
     /// Whether the store has grown so large that a denser, slower codec pays.
     pub fn wants_density(&self, supply: &Supply) -> bool {
         supply.arena > self.objectives().dram_bytes / 2
+    }
+
+    /// Whether making cold pages denser would spare hotter ones from compression, or end a fault.
+    ///
+    /// It starts a little ahead of compression. With more than that unused, it would only spend CPU
+    /// to leave DRAM idle that is paid for.
+    pub fn wants_cold_tier(&self, supply: &Supply) -> bool {
+        let unused = self.balance() + (self.overdraft() + supply.reclaimable).cast_signed();
+        unused < (self.goal(supply) + self.reserve() / 2).cast_signed()
     }
 
     /// What the balloons of the block's VMs should take or may give back, all together.

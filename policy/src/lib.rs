@@ -12,6 +12,7 @@
 #![forbid(unsafe_code)]
 
 mod balloon;
+mod cold_age;
 mod control_block;
 mod ladder;
 mod ledger;
@@ -20,10 +21,11 @@ mod recency;
 mod ring;
 
 pub use balloon::{BalloonController, BalloonDecision, BalloonReport, Hindrance, Pressure};
+pub use cold_age::ColdAge;
 pub use control_block::{ControlBlock, Objectives, Rung};
 pub use ladder::{Step, Supply};
 pub use ledger::{Claim, Ledger, Shortage};
-pub use read_ahead::ReadAhead;
+pub use read_ahead::{Guess, Holds, ReadAhead, Window};
 pub use recency::{Node, PageId, Place, Recency};
 pub use ring::Ring;
 

@@ -14,6 +14,7 @@
 //! A scan passes through Fresh and Watched without disturbing Hot.
 
 use std::ops::DerefMut;
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -51,6 +52,7 @@ const PLACES: [Place; 6] = [
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed(2))]
 pub struct Node {
+    /// While the page is away, this is the time of its leaving instead, in ticks.
     newer: u32,
     /// While the page is away, this is the eviction clock at its leaving instead.
     older: u32,
@@ -60,8 +62,20 @@ pub struct Node {
 }
 
 const MAX_HEAT: u8 = 3;
-/// One page in this many that are armed comes from Hot, so that a past hot set fades.
+/// At first one page in this many that are armed comes from Hot, so that a past hot set fades.
 const HOT_SAMPLING: u32 = 16;
+/// Hot pages that prove hot again raise the trust in Hot by one, and each that does not lowers it
+/// by `DISTRUST`. Each `TRUST_STEP` halves the sampling of Hot and shortens Watched.
+const TRUST_STEP: u32 = 1024;
+const MAX_TRUST: u32 = 4 * TRUST_STEP;
+const DISTRUST: u32 = 16;
+/// Pages evicted within this many of each other were evicted together.
+const TOGETHER: u32 = 128;
+const TICK_MILLIS: u32 = 100;
+
+fn ticks(time: Duration) -> u32 {
+    (time.as_millis() / u128::from(TICK_MILLIS)) as u32
+}
 
 /// A queue threaded through the nodes. Its ends mean something only while `len` is not zero.
 #[derive(Clone, Copy, Default)]
@@ -77,6 +91,7 @@ pub struct Recency<N> {
     queues: [Queue; PLACES.len()],
     evictions: u32,
     armed: u32,
+    trust: u32,
 }
 
 impl<N: DerefMut<Target = [Node]>> Recency<N> {
@@ -87,6 +102,7 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
             queues: Default::default(),
             evictions: 0,
             armed: 0,
+            trust: 0,
         }
     }
 
@@ -138,6 +154,7 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
             Place::Incompressible => self.put(page, Place::Fresh),
             _ => {
                 let node = &mut self.nodes[page.0 as usize];
+                self.trust = (self.trust + u32::from(node.heat > 0)).min(MAX_TRUST);
                 node.heat = (node.heat + 1).min(MAX_HEAT);
                 self.put(page, Place::Hot);
             }
@@ -147,12 +164,12 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
     /// Moves one more page to Watched, if that segment is short. The caller arms it.
     pub fn next_to_watch(&mut self) -> Option<PageId> {
         let listed = self.listed();
-        if self.count(Place::Watched) >= listed.div_ceil(3) {
+        if self.watch_shortfall() == 0 {
             return None;
         }
         self.armed = self.armed.wrapping_add(1);
         // Runs of 32 from one segment keep neighbours together, and so system calls few.
-        let hot_turn = (self.armed / 32).is_multiple_of(HOT_SAMPLING);
+        let hot_turn = (self.armed / 32).is_multiple_of(HOT_SAMPLING << (self.trust / TRUST_STEP));
         let page = if hot_turn || self.count(Place::Fresh) <= listed / 16 {
             self.oldest(Place::Hot).or(self.oldest(Place::Fresh))
         } else {
@@ -165,7 +182,7 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
     /// How many pages Watched is short of.
     pub fn watch_shortfall(&self) -> u32 {
         self.listed()
-            .div_ceil(3)
+            .div_ceil(3 + self.trust / TRUST_STEP)
             .saturating_sub(self.count(Place::Watched))
     }
 
@@ -180,16 +197,35 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
     pub fn confirm_cold(&mut self, page: PageId) -> bool {
         let heat = std::mem::take(&mut self.nodes[page.0 as usize].heat);
         if heat > 0 {
+            self.trust = self.trust.saturating_sub(DISTRUST);
             self.put(page, Place::Watched);
         }
         heat == 0
     }
 
-    /// Notes that a page left RAM for the store or the spill file.
-    pub fn evicted(&mut self, page: PageId) {
+    /// Notes that a page left RAM for the store or the spill file. `now` counts from any fixed
+    /// instant.
+    pub fn evicted(&mut self, page: PageId, now: Duration) {
         self.forget(page);
         self.evictions = self.evictions.wrapping_add(1).max(1);
         self.nodes[page.0 as usize].older = self.evictions;
+        self.nodes[page.0 as usize].newer = ticks(now);
+    }
+
+    /// How long an away page has been away, or since the clock began if it left before that.
+    pub fn away_for(&self, page: PageId, now: Duration) -> Duration {
+        Duration::from_millis(TICK_MILLIS.into())
+            * ticks(now).wrapping_sub(self.nodes[page.0 as usize].newer)
+    }
+
+    /// When an away page was evicted, counted in evictions.
+    pub fn eviction(&self, page: PageId) -> u32 {
+        self.nodes[page.0 as usize].older
+    }
+
+    /// Whether `page` is away, and was evicted at about the same time as [`Self::eviction`] gave.
+    pub fn left_around(&self, page: PageId, eviction: u32) -> bool {
+        self.place(page) == Place::Away && self.eviction(page).abs_diff(eviction) <= TOGETHER
     }
 
     /// Notes that a page's contents are gone, along with its history.

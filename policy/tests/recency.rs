@@ -1,6 +1,7 @@
 //! The recency list against plain queues.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use bellows_policy::{Node, PageId, Place, Recency};
 use bytemuck::Zeroable;
@@ -28,7 +29,7 @@ proptest! {
         for (page, place, how) in moves {
             model.iter_mut().for_each(|queue| queue.retain(|&other| other != page));
             match how {
-                0 => list.evicted(PageId(page)),
+                0 => list.evicted(PageId(page), Duration::ZERO),
                 1 => {
                     list.put_oldest(PageId(page), PLACES[place]);
                     model[place].push_front(page);
@@ -51,7 +52,7 @@ proptest! {
 fn a_quick_refault_is_hot_and_a_late_one_is_not() {
     let mut list = recency(200);
     (0..200).for_each(|page| assert_eq!(list.admit(PageId(page)), None));
-    (0..100).for_each(|page| list.evicted(PageId(page)));
+    (0..100).for_each(|page| list.evicted(PageId(page), Duration::ZERO));
     assert_eq!(
         (list.admit(PageId(95)), list.place(PageId(95))),
         (Some(4), Place::Hot)
@@ -73,4 +74,17 @@ fn a_page_that_was_hot_is_watched_twice() {
             .map(|page| list.confirm_cold(page))
     });
     assert_eq!(verdicts, [Some(false), Some(true)]);
+}
+
+#[test]
+fn fewer_pages_are_watched_as_hot_ones_prove_hot() {
+    let mut list = recency(2100);
+    (0..2100).for_each(|page| _ = list.admit(PageId(page)));
+    let mut watch_all = || {
+        let watched: Vec<_> = std::iter::from_fn(|| list.next_to_watch()).collect();
+        watched.iter().for_each(|&page| list.touched(page));
+        watched.len()
+    };
+    let counts: Vec<_> = std::iter::repeat_with(&mut watch_all).take(20).collect();
+    assert_eq!((counts[0], counts[19]), (700, 300));
 }

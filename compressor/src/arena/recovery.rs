@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 use std::fs::File;
 
-use super::{Arena, CLASSES, class_of, file_bytes};
+use super::{Arena, CLASSES, Layout, class_of};
 use crate::class::{Class, SEGMENT_BYTES};
+use crate::cold::Directory;
 use crate::entry::{Entry, Extent};
-use crate::files::expect_len;
 use crate::mapping::{Mapping, next_backed};
 use crate::object::GRANULE;
 use crate::table::Table;
@@ -24,10 +24,14 @@ struct Segment {
 }
 
 impl Arena {
-    /// Opens the arena that `table` describes. Changes nothing unless every check passes.
-    pub fn open(file: &File, table: &Table) -> Result<Self> {
-        expect_len(file, "arena", file_bytes(table.pages()))?;
-        let segments = survey(file, table)?;
+    /// Opens the arena that `table` and `directory` describe. Changes nothing unless every check passes.
+    pub fn open(
+        file: &File,
+        layout: &Layout,
+        table: &Table,
+        directory: &Directory,
+    ) -> Result<Self> {
+        let segments = survey(file, layout, table, directory)?;
         let mut arena = Self {
             map: Mapping::new(file)?,
             classes: (1..=CLASSES)
@@ -39,7 +43,7 @@ impl Arena {
             needed_bytes: 0,
         };
         let tails = arena.assign(&segments)?;
-        for_each_extent(table, |page, extent| {
+        for_each_extent(table, directory, |page, extent| {
             let damaged = |reason| Error::Damaged { page, reason };
             let class = class_of(extent.len);
             let slot = arena
@@ -89,17 +93,24 @@ impl Arena {
     }
 }
 
-fn survey(file: &File, table: &Table) -> Result<Vec<Segment>> {
-    let count = file_bytes(table.pages()) as usize / SEGMENT_BYTES;
-    let mut segments = vec![Segment::default(); count];
+fn survey(
+    file: &File,
+    layout: &Layout,
+    table: &Table,
+    directory: &Directory,
+) -> Result<Vec<Segment>> {
+    let mut segments = vec![Segment::default(); layout.segments];
     let mut from = 0;
     while let Some(run) = next_backed(file, from)? {
-        for start in (run.start.next_multiple_of(SEGMENT_BYTES)..run.end).step_by(SEGMENT_BYTES) {
+        for start in (run.start.next_multiple_of(SEGMENT_BYTES)
+            ..run.end.min(layout.directory.start))
+            .step_by(SEGMENT_BYTES)
+        {
             segments[start / SEGMENT_BYTES].backed_bytes = (run.end - start).min(SEGMENT_BYTES);
         }
         from = run.end;
     }
-    for_each_extent(table, |page, extent| {
+    for_each_extent(table, directory, |page, extent| {
         let damaged = |reason| Error::Damaged { page, reason };
         let end = extent.offset % SEGMENT_BYTES + extent.slot_bytes();
         let segment = segments
@@ -118,8 +129,18 @@ fn survey(file: &File, table: &Table) -> Result<Vec<Segment>> {
 
 fn for_each_extent(
     table: &Table,
+    directory: &Directory,
     mut visit: impl FnMut(PageIndex, Extent) -> Result<()>,
 ) -> Result<()> {
+    for id in 0..directory.len() {
+        let Some(piece) = directory.get(id) else {
+            continue;
+        };
+        visit(directory.owner(id), piece.extent).map_err(|_| Error::DamagedArena {
+            offset: piece.extent.offset,
+            reason: "a piece of a cluster is missing or misplaced",
+        })?;
+    }
     (0..table.pages())
         .map(PageIndex)
         .try_for_each(|page| match table.get(page)? {

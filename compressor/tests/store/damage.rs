@@ -208,14 +208,14 @@ fn a_newer_version_is_refused_untouched() {
     store
         .files()
         .table
-        .write_all_at(&2u32.to_le_bytes(), 8)
+        .write_all_at(&3u32.to_le_bytes(), 8)
         .unwrap();
     let result = Store::open(duplicate(store.files()));
     assert!(matches!(
         result,
         Err(Error::Version {
-            found: 2,
-            supported: 1
+            found: 3,
+            supported: 2
         })
     ));
     assert_kernel_agrees(&store);

@@ -13,7 +13,7 @@ use crate::samples::{filled, noise, random};
 use crate::*;
 
 const PAGES: u64 = 1024;
-const SAMPLES: u64 = 64;
+const SAMPLES: u64 = 512;
 
 /// Step `n` sets page `n % PAGES` to this sample, or removes it. The share of removals changes
 /// with each pass, so classes grow and shrink across segments.
@@ -33,6 +33,8 @@ fn work(store: &mut Store, samples: &[Encoded], done: &AtomicU64) {
         }
         done.store(step + 1, Ordering::SeqCst);
         if step % 64 == 0 {
+            let first = (random(5, step) % (PAGES - 24)) as u32;
+            densify(store, first..first + 24, step % 128 == 0);
             store.compact(usize::MAX).unwrap();
         }
     }
@@ -65,7 +67,7 @@ fn a_killed_writer_loses_nothing() {
     let contents: Vec<Page> = (0..SAMPLES)
         .map(|seed| match seed % 8 {
             0 => filled(seed as u32),
-            1 => noise(seed, 50 * seed as usize),
+            1 => noise(seed, 6 * seed as usize),
             _ => noise(seed, 3400),
         })
         .collect();

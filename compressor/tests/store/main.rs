@@ -1,6 +1,7 @@
 //! The store, through its public interface and its files.
 
 mod allocation;
+mod cold;
 mod damage;
 mod format;
 mod kill;
@@ -11,7 +12,8 @@ mod space;
 use std::os::unix::fs::MetadataExt;
 
 use bellows_compressor::{
-    Codec, Encoded, Encoder, PAGE_SIZE, Page, PageIndex, Result, Store, StoreFiles,
+    Cluster, ClusterEncoder, Codec, Encoded, Encoder, PAGE_SIZE, Page, PageIndex, Result, Store,
+    StoreFiles,
 };
 
 fn new_store(pages: u32) -> Store {
@@ -38,6 +40,20 @@ fn encode(codec: Codec, contents: &Page) -> Encoded {
         .unwrap()
         .encode(codec, contents, &mut encoded);
     encoded
+}
+
+/// Moves `pages` to the cold tier, and with `repack` rewrites a stale cluster with each batch.
+fn densify(store: &mut Store, pages: std::ops::Range<u32>, repack: bool) {
+    let (mut cluster, mut encoder) = (Cluster::default(), ClusterEncoder::new().unwrap());
+    let mut pages = pages.map(PageIndex).peekable();
+    loop {
+        store.gather(&mut cluster, &mut pages, repack).unwrap();
+        encoder.encode(&mut cluster);
+        assert_eq!(store.commit(&mut cluster, u64::MAX), !cluster.is_empty());
+        if pages.peek().is_none() {
+            return;
+        }
+    }
 }
 
 fn read(store: &mut Store, page: u32) -> Result<Page> {

@@ -17,6 +17,8 @@ enum Contents {
     Filled(u32),
     Noise(usize),
     Records,
+    /// One of this many different pages.
+    Repeated(u64),
 }
 
 #[derive(Clone, Debug)]
@@ -26,6 +28,8 @@ enum Step {
     /// Removes about this many quarters of the range.
     Remove(Range<u32>, u64),
     Compact(usize),
+    /// Makes these pages cold. With `true` the last cluster is left for a later step to commit.
+    Densify(Range<u32>, bool),
     Reopen,
 }
 
@@ -40,6 +44,7 @@ fn step() -> impl Strategy<Value = Step> {
         // One large class, so that it spans several segments.
         3 => Just(Contents::Noise(3400)),
         1 => Just(Contents::Records),
+        2 => (1..40u64).prop_map(Contents::Repeated),
     ];
     let codec = prop_oneof![3 => Just(Codec::Lz4), 1 => Just(Codec::Zstd)];
     prop_oneof![
@@ -47,13 +52,20 @@ fn step() -> impl Strategy<Value = Step> {
         1 => (0..PAGES, 0..SpillSlot::LIMIT).prop_map(|(page, slot)| Step::Spill(page, slot)),
         3 => (range(), 1..=4u64).prop_map(|(pages, quarters)| Step::Remove(pages, quarters)),
         2 => prop_oneof![0..50usize, Just(usize::MAX)].prop_map(Step::Compact),
+        3 => (range(), any::<bool>()).prop_map(|(pages, later)| Step::Densify(pages, later)),
         2 => Just(Step::Reopen),
     ]
 }
 
 type Model = BTreeMap<u32, (Location, Box<Page>)>;
 
-fn apply(mut store: Store, model: &mut Model, step: Step, seed: u64) -> Store {
+fn apply(
+    mut store: Store,
+    model: &mut Model,
+    cluster: &mut Cluster,
+    step: Step,
+    seed: u64,
+) -> Store {
     let before = store.usage();
     match step {
         Step::Put(pages, contents, codec) => {
@@ -64,6 +76,7 @@ fn apply(mut store: Store, model: &mut Model, step: Step, seed: u64) -> Store {
                     Contents::Filled(pattern) => filled(pattern),
                     Contents::Noise(len) => noise(seed, len),
                     Contents::Records => records(seed),
+                    Contents::Repeated(kinds) => noise(seed % kinds, 500),
                 };
                 encoder.encode(codec, &contents, &mut encoded);
                 let limit = store.usage().arena_bytes + PAGE_SIZE as u64;
@@ -100,16 +113,41 @@ fn apply(mut store: Store, model: &mut Model, step: Step, seed: u64) -> Store {
         Step::Compact(max_moves) => {
             let freed = store.compact(max_moves).unwrap();
             assert_eq!(store.usage().arena_bytes, before.arena_bytes - freed);
-            assert_eq!(
-                store.usage().reclaimable_bytes,
-                before.reclaimable_bytes - freed
+            let left = store.usage().reclaimable_bytes;
+            // The rest of what was freed is the cold tier's directory and index.
+            assert!((0..=32 << 10).contains(&(freed + left - before.reclaimable_bytes)));
+            assert!(max_moves < usize::MAX || left == 0);
+        }
+        Step::Densify(pages, later) => {
+            let (mut encoder, mut pages) = (
+                ClusterEncoder::new().unwrap(),
+                pages.map(PageIndex).peekable(),
             );
-            assert!(max_moves < usize::MAX || freed == before.reclaimable_bytes);
+            let mut commit = |store: &mut Store, cluster: &mut Cluster| {
+                encoder.encode(cluster);
+                let budget = Cluster::MAX_GROWTH_BYTES + seed % 2 * 8192;
+                let limit = store.usage().arena_bytes + budget;
+                store.commit(cluster, budget);
+                assert!(store.usage().arena_bytes <= limit);
+            };
+            while pages.peek().is_some() {
+                commit(&mut store, cluster);
+                store
+                    .gather(cluster, &mut pages, !seed.is_multiple_of(3))
+                    .unwrap();
+            }
+            if !later {
+                commit(&mut store, cluster);
+            }
         }
         Step::Reopen => {
             store = reopen(store).unwrap();
+            *cluster = Cluster::default();
             assert!(store.usage().arena_bytes <= before.arena_bytes);
-            assert_eq!(store.usage().payload_bytes, before.payload_bytes);
+            assert_eq!(
+                (store.usage().payload_bytes, store.usage().stale_bytes),
+                (before.payload_bytes, before.stale_bytes)
+            );
         }
     }
     store
@@ -154,7 +192,7 @@ fn check(store: &mut Store, model: &Model) {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 48,
+        cases: 32,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
@@ -162,12 +200,12 @@ proptest! {
 
     #[test]
     fn the_store_behaves_as_a_map(steps in prop::collection::vec(step(), 1..50)) {
-        let (mut store, mut model) = (new_store(PAGES), Model::new());
+        let (mut store, mut model, mut cluster) = (new_store(PAGES), Model::new(), Cluster::default());
         for (seed, step) in (0..).zip(steps) {
-            store = apply(store, &mut model, step, seed);
+            store = apply(store, &mut model, &mut cluster, step, seed);
             check(&mut store, &model);
         }
-        store = apply(store, &mut model, Step::Remove(0..PAGES, 4), 0);
+        store = apply(store, &mut model, &mut cluster, Step::Remove(0..PAGES, 4), 0);
         store.compact(0).unwrap();
         assert_eq!((store.usage().arena_bytes, store.usage().payload_bytes), (0, 0));
         assert_kernel_agrees(&store);

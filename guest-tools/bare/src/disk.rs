@@ -31,19 +31,17 @@ pub struct Disk {
 }
 
 impl Disk {
-    /// The first disk, which must be at least `pages` long.
-    pub fn open(space: &mut AddressSpace, pages: usize) -> Self {
+    /// The first disk.
+    pub fn open(space: &mut AddressSpace) -> Self {
         let device =
             Device::find(DEVICE_ID, space).unwrap_or_else(|| refuse("load needs a virtio disk"));
         device.negotiate(0);
         let queue = device.queue(0, space);
         device.start();
         let [low, high] = [0, 4].map(|half| device.read_config(CONFIG_SECTORS + half) as usize);
-        let (has, needs) = ((high << 32 | low) * 512, pages * PAGE_BYTES);
-        if has < needs {
-            refuse(format_args!(
-                "load needs a disk of {needs} bytes, not {has}"
-            ));
+        let pages = (high << 32 | low) / SECTORS_PER_PAGE;
+        if pages == 0 {
+            refuse("load needs a disk of at least one page");
         }
         Self {
             queue,
@@ -54,8 +52,9 @@ impl Disk {
         }
     }
 
+    /// Past its end, the disk starts over.
     pub fn page(&mut self, number: usize) -> &Page {
-        assert!(number < self.pages);
+        let number = number % self.pages;
         if !self.buffered.contains(&number) {
             self.read(number..self.pages.min(number + BUFFER_PAGES));
         }

@@ -26,7 +26,7 @@ mod virtio;
 
 use core::fmt::Display;
 
-use bellows_workload::{PREFIX, Plan};
+use bellows_workload::{PREFIX, Plan, Step};
 
 use crate::balloon::Balloon;
 use crate::clock::{Clock, KvmClock};
@@ -74,7 +74,8 @@ pub unsafe extern "C" fn main(
         ));
     }
     let memory = Memory::new(ram, plan.peak_pages).unwrap_or_else(|e| refuse(e));
-    let disk = (plan.disk_pages > 0).then(|| Disk::open(&mut space, plan.disk_pages));
+    let loads = plan.steps().any(|step| matches!(step, Step::Load(_)));
+    let disk = loads.then(|| Disk::open(&mut space));
     idle::prepare();
     exit(match runner::run(&plan, clock, memory, balloon, disk) {
         Ok(()) => 0,

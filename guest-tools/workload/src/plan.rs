@@ -14,8 +14,6 @@ pub struct Plan<Words> {
     pub threads: usize,
     /// The most pages held at any time.
     pub peak_pages: usize,
-    /// How many pages of a disk the `load` steps reach.
-    pub disk_pages: usize,
     words: Words,
 }
 
@@ -60,7 +58,6 @@ impl<'a, Words: Iterator<Item = &'a str> + Clone> Plan<Words> {
             seed: 1,
             threads: 1,
             peak_pages: 0,
-            disk_pages: 0,
             words,
         };
         plan.read(refusal).map_err(PlanError)?;
@@ -89,9 +86,6 @@ impl<'a, Words: Iterator<Item = &'a str> + Clone> Plan<Words> {
                         .map_or_else(|| held_after(step, held), Err)
                         .map_err(|why| Problem::Impossible(word, why))?;
                     self.peak_pages = self.peak_pages.max(held);
-                    if let Step::Load(_) = step {
-                        self.disk_pages = self.disk_pages.max(held);
-                    }
                 }
             }
         }

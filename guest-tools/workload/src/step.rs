@@ -59,7 +59,8 @@ pub struct FileSpec<'a> {
 pub enum Step<'a> {
     /// Add this many pages to those held.
     Fill(usize, Data),
-    /// Add this many pages to those held, each a copy of the disk's page of the same number.
+    /// Add this many pages to those held, each a copy of the disk's page of the same number. A
+    /// shorter disk is repeated.
     Load(usize),
     /// Check all pages.
     Verify,
@@ -203,7 +204,7 @@ impl<'a> Keys<'a> {
             .take("access", Access::from_word)?
             .unwrap_or(Access::Sequential);
         let (hot_pages, outside) = match access {
-            Access::Sequential | Access::Uniform => (0, 1),
+            Access::Sequential | Access::Uniform | Access::Graph => (0, 1),
             Access::Skewed | Access::Scan => {
                 let default = if access == Access::Scan { 2 } else { 100 };
                 let outside = self.take("outside", positive)?.unwrap_or(default);

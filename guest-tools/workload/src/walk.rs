@@ -3,6 +3,9 @@
 use crate::rng::Rng;
 use crate::{Corruption, Span};
 
+/// Edges of each vertex of the graph.
+const EDGES: usize = 512;
+
 worded_enum! {
     /// Which page comes next.
     Access {
@@ -14,6 +17,8 @@ worded_enum! {
         Skewed = "skewed",
         /// A hot set that is only read, while a scan streams past it.
         Scan = "scan",
+        /// A random walk on a scale-free graph whose vertices are the pages.
+        Graph = "graph",
     }
 }
 
@@ -94,6 +99,10 @@ impl<'a> Walk<'a> {
         let index = match self.pattern.access {
             Access::Uniform | Access::Skewed => self.rng.below(span.pages()),
             Access::Sequential | Access::Scan => advance(cursor, span.pages()),
+            Access::Graph => {
+                *cursor = neighbour(*cursor, self.rng.below(EDGES), span.pages());
+                *cursor
+            }
         };
         let read_only = in_hot_set && self.pattern.access == Access::Scan;
         if !read_only && self.rng.below(100) < self.pattern.write_percent {
@@ -114,9 +123,29 @@ impl<'a> Walk<'a> {
     }
 }
 
+/// Where an edge of a vertex leads. The share of edges that end beyond vertex `v` is about
+/// `2 / sqrt(v)`, so the low numbers are the hubs.
+fn neighbour(vertex: usize, edge: usize, vertices: usize) -> usize {
+    let draw = Rng::keyed(&[vertex as u64, edge as u64]).next() >> 33;
+    (u64::MAX / (draw + 1).pow(2) - 3) as usize % vertices
+}
+
 /// Returns the cursor's position and moves it on, wrapping at `end`.
 fn advance(cursor: &mut usize, end: usize) -> usize {
     let position = *cursor;
     *cursor = if position + 1 < end { position + 1 } else { 0 };
     position
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_graph_has_hubs_and_a_long_tail() {
+        let ends = || (0..100).flat_map(|v| (0..EDGES).map(move |e| neighbour(v, e, usize::MAX)));
+        let per_mille = |from| ends().filter(|&end| end >= from).count() * 1000 / (100 * EDGES);
+        assert!((180..220).contains(&per_mille(100)));
+        assert!((16..24).contains(&per_mille(10_000)));
+    }
 }

@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use bellows_images::{Image, Initramfs, Kernel};
+use bellows_images::{Initramfs, Kernel};
 
 use crate::lines::Lines;
 use crate::{MIB, Skip, programs};
@@ -31,26 +31,47 @@ pub fn swap_device() -> Option<PathBuf> {
 
 /// A lab that has yet to boot.
 pub struct Lab {
-    image: Image,
+    initramfs: Initramfs,
     programs: Vec<(&'static str, PathBuf)>,
+    files: Vec<PathBuf>,
 }
 
 impl Lab {
     /// A lab on Debian's kernel of `series`. Fails with [`Skip`] if this Debian has none.
     pub fn new(series: &str, bellows: &Path) -> Result<Self> {
+        Self::on(&kernel(series, "cloud-amd64")?, bellows)
+    }
+
+    /// Like [`Self::new`], on the general-purpose kernel, which alone has zswap.
+    pub fn with_zswap(series: &str, bellows: &Path) -> Result<Self> {
+        let mut lab = Self::on(&kernel(series, "amd64")?, bellows)?;
+        lab.initramfs = lab
+            .initramfs
+            .modules(["crc32c_generic", "ext4", "zram", "zstd", "lz4"]);
+        Ok(lab)
+    }
+
+    fn on(kernel: &Kernel, bellows: &Path) -> Result<Self> {
         let mut programs = vec![("bellows", bellows.to_owned())];
         programs.extend(programs::cloud_hypervisor().map(|path| ("cloud-hypervisor", path)));
         for name in ["ip", "ping"] {
             programs.push((name, programs::require(name)?));
         }
-        let image = Initramfs::new(&kernel(series)?)
-            .modules(["kvm_amd", "tun"])
-            .build()?;
-        Ok(Self { image, programs })
+        Ok(Self {
+            initramfs: Initramfs::new(kernel).modules(["kvm_amd", "tun"]),
+            programs,
+            files: Vec::new(),
+        })
+    }
+
+    /// Copies a file of the host to the same absolute path in the lab.
+    pub fn file(mut self, path: PathBuf) -> Self {
+        self.files.push(path);
+        self
     }
 
     /// Puts one more of the host's programs on the lab's `PATH`.
-    pub(crate) fn program(mut self, name: &'static str, path: PathBuf) -> Self {
+    pub fn program(mut self, name: &'static str, path: PathBuf) -> Self {
         self.programs.push((name, path));
         self
     }
@@ -93,6 +114,9 @@ impl Lab {
         for (name, path) in &self.programs {
             root.install(name, path)?;
         }
+        for path in &self.files {
+            root.copy(path, path)?;
+        }
         let cache = root.cache_default_image()?;
         let cache = cache.to_str().context("the cache's path is not UTF-8")?;
         let environment = format!(
@@ -107,18 +131,17 @@ impl Lab {
     }
 
     fn start_qemu(&self, dir: &Path) -> Result<Child> {
+        let image = self.initramfs.build()?;
         let mut command = Command::new(programs::qemu()?);
         command
             // With two CPUs, QEMU's emulation of nested paging crashes now and then.
             .args(["-M", "q35", "-accel", "tcg", "-cpu", "max", "-smp", "1"])
-            // On the host's clock, nested guests' timer ticks alone can take up the whole CPU.
-            .args(["-icount", "shift=1"])
             .args(["-m", "2G", "-nodefaults", "-no-reboot"])
             .args(["-display", "none", "-serial", "stdio"])
             .arg("-kernel")
-            .arg(&self.image.kernel)
+            .arg(&image.kernel)
             .arg("-initrd")
-            .arg(&self.image.initrd)
+            .arg(&image.initrd)
             .arg("-append")
             .arg(
                 "console=ttyS0 quiet panic=-1 mitigations=off bellows.root=/dev/vda \
@@ -145,14 +168,14 @@ impl Drop for Qemu {
     }
 }
 
-fn kernel(series: &str) -> Result<Kernel> {
+fn kernel(series: &str, flavour: &str) -> Result<Kernel> {
     let default = bellows_images::default_image()?.kernel;
     let name = default.file_name().unwrap_or_default().to_string_lossy();
     let default_is = |series| name.starts_with(&format!("vmlinuz-{series}."));
     if default_is(series) {
-        Kernel::from_package("linux-image-cloud-amd64")
+        Kernel::from_package(&format!("linux-image-{flavour}"))
     } else if series == "6.12" && default_is("6.1") {
-        Kernel::from_package("linux-image-6.12-cloud-amd64")
+        Kernel::from_package(&format!("linux-image-6.12-{flavour}"))
     } else {
         let reason = format!("this Debian release has no Linux {series}; its kernel is {name}");
         Err(Skip(reason).into())

@@ -36,7 +36,7 @@ impl Root {
         Ok(fs::write(self.place(path.as_ref())?, contents)?)
     }
 
-    fn copy(&self, from: &Path, to: &Path) -> Result<()> {
+    pub fn copy(&self, from: &Path, to: &Path) -> Result<()> {
         let place = self.place(to)?;
         if !place.exists() {
             fs::copy(from, place).with_context(|| format!("cannot copy {from:?}"))?;

@@ -16,6 +16,9 @@ const DRAM: u64 = 80 * MIB;
 const DISK: u64 = 16 * MIB;
 /// In the lab, printing progress records would take much of the CPU.
 const NO_PROGRESS: &str = "| grep -v progress";
+/// In the lab, timer ticks would too. With its TSC overstated, Linux sets each timer several times
+/// too far ahead.
+const FEWER_TICKS: &str = "tsc_early_khz=12000000 clocksource=kvm-clock nowatchdog";
 /// The heaps, stacks and page tables of the VMM and the pager, and KVM's own tables.
 const PROCESSES: u64 = 16 * MIB;
 /// The kernel gathers a cgroup's counters in batches.
@@ -32,6 +35,8 @@ pub fn linux_lives_within_its_cgroup(host: &Host) -> Result<()> {
         .flag("--cpus", "2")
         .flag("--disk", &image)
         .flag("--net", tap::NET)
+        .flag("--format", "zstd")
+        .kernel_parameter(if swap.is_some() { FEWER_TICKS } else { "" })
         .boot()?;
     note!("booted after {:.0} s", vm.status()?.uptime_seconds);
     ensure!(vm.shell("nproc")? == "2");

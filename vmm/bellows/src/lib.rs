@@ -4,6 +4,7 @@
 //! run by a `Driver`. Each has a thread of its own and a cached status, and neither knows of
 //! terminals or signals, which belong to [`cli`].
 
+mod analyze;
 mod api;
 mod block;
 mod cgroup;

@@ -141,7 +141,8 @@ pub fn check_memory_range(bytes: u64) -> Result<()> {
     Ok(())
 }
 
-fn check_file(path: &Path, access: &OpenOptions) -> Result<()> {
+/// Checks that a path is a file with contents, or a block device, that can be opened so.
+pub fn check_file(path: &Path, access: &OpenOptions) -> Result<()> {
     // The type comes first because opening a FIFO would hang.
     let metadata = path.metadata()?;
     let is_device = metadata.file_type().is_block_device();

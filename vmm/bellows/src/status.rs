@@ -42,6 +42,8 @@ pub struct VmStatus {
     pub resident_bytes: u64,
     pub compressed_bytes: u64,
     pub compressed_original_bytes: u64,
+    pub cold_original_bytes: u64,
+    pub fragmentation_bytes: u64,
     pub metadata_bytes: u64,
     pub staging_bytes: u64,
     pub overhead_bytes: u64,
@@ -101,6 +103,8 @@ impl VmStatus {
         self.resident_bytes = usage.resident_bytes;
         self.compressed_bytes = usage.compressed_bytes;
         self.compressed_original_bytes = usage.compressed_original_bytes;
+        self.cold_original_bytes = usage.cold_original_bytes;
+        self.fragmentation_bytes = usage.fragmentation_bytes;
         self.metadata_bytes = usage.metadata_bytes;
         self.staging_bytes = usage.staging_bytes;
         self.spilled_bytes = usage.spilled_bytes;

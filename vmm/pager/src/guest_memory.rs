@@ -24,7 +24,8 @@ pub fn minimum_dram(memory_bytes: u64) -> u64 {
     (WORKING_DRAM_BYTES + metadata_bytes(pages)).next_multiple_of(1 << 20)
 }
 
-pub(crate) fn metadata_bytes(pages: u32) -> u64 {
+/// The DRAM that the table and the recency nodes of a guest of `pages` pages take.
+pub fn metadata_bytes(pages: u32) -> u64 {
     table_bytes(pages) + nodes::bytes_for(pages)
 }
 

@@ -22,7 +22,7 @@ mod sys;
 pub use address_space::AddressSpace;
 pub use client::Pager;
 pub use error::Error;
-pub use guest_memory::{GuestMemory, minimum_dram};
+pub use guest_memory::{GuestMemory, metadata_bytes, minimum_dram};
 pub use protocol::{BlockStatus, FaultLatency, Format, Tracking, VmOptions, VmUsage};
 pub use server::main;
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bellows_compressor::Codec;
 use bellows_policy::{Objectives, Pressure, Rung};
 use serde::{Deserialize, Serialize};
 
@@ -12,13 +13,25 @@ use crate::address_space::Region;
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Format {
-    /// lz4 while the store is small, zstd once density matters more than speed.
+    /// Tiered: a fast codec first, and clusters for pages that stay cold.
     #[default]
     Auto,
     /// Always lz4.
     Lz4,
     /// Always zstd.
     Zstd,
+}
+
+impl Format {
+    /// The codecs to try on a page that is evicted, in order.
+    pub fn codecs(self) -> &'static [Codec] {
+        match self {
+            // lz4 has no entropy coder, and fails on much that zstd can halve.
+            Self::Auto => &[Codec::Lz4, Codec::Zstd],
+            Self::Lz4 => &[Codec::Lz4],
+            Self::Zstd => &[Codec::Zstd],
+        }
+    }
 }
 
 /// Which guest accesses count towards a page's recency.
@@ -81,6 +94,10 @@ pub struct VmUsage {
     pub compressed_bytes: u64,
     /// The uncompressed size of the pages in the store.
     pub compressed_original_bytes: u64,
+    /// The part of that which is in the cold tier.
+    pub cold_original_bytes: u64,
+    /// The part of the arena that holds no page's payload.
+    pub fragmentation_bytes: u64,
     /// The translation table and the recency nodes.
     pub metadata_bytes: u64,
     /// This VM's share of the block's staging buffers.

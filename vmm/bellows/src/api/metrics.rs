@@ -80,6 +80,8 @@ const VM: &[Field<VmStatus>] = fields! {
     gauge resident_bytes "Uncompressed guest pages."
     gauge compressed_bytes "DRAM that compressed pages take."
     gauge compressed_original_bytes "The compressed pages' size uncompressed."
+    gauge cold_original_bytes "The part of that which is in the cold tier."
+    gauge fragmentation_bytes "The part of the compressed pages' DRAM that holds no payload."
     gauge metadata_bytes "Per-page tables."
     gauge staging_bytes "The pager's buffers."
     gauge overhead_bytes "The fixed cost of Bellows' processes."

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod analyze;
 mod blocks;
 mod client;
 mod console;
@@ -45,6 +46,8 @@ enum Command {
     Demo(demo::Args),
     /// Check that this host can run Bellows, and say how to fix what is missing
     Doctor(doctor::Args),
+    /// Show how much DRAM a raw memory image would take in each format
+    Analyze(analyze::Args),
     /// Run the host daemon, which manages many VMs through a REST API
     Serve(serve::Args),
     /// Start a VM on the daemon's host
@@ -85,6 +88,7 @@ pub fn main() -> ExitCode {
     let result = match cli.command {
         Command::Run(args) => run::run(&args),
         Command::Demo(args) => demo::run(&args),
+        Command::Analyze(args) => analyze::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Serve(args) => serve::run(&args),
         Command::Create(args) => vms::create(&args),

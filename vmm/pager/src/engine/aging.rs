@@ -145,9 +145,13 @@ fn touches(guest: &Guest, run: &Run) -> u64 {
     }
 }
 
+/// Whether unmapping a guest's pages is allowed, and sends none of them to swap.
+pub(super) fn can_unmap(guest: &Guest) -> bool {
+    !guest.unmap_denied && (guest.options.swap_shielded || !host_has_swap())
+}
+
 /// Makes the next touch of each page show. A page that stays unarmed is misjudged once, no more.
 fn arm(guests: &mut [Guest], ids: &[PageId], ranges: &mut Vec<HostRange>) {
-    let swap = host_has_swap();
     let mut runs = Runs::default();
     let mut next = runs.next(guests, ids);
     while let Some(index) = next.as_ref().map(|run| run.guest) {
@@ -157,14 +161,14 @@ fn arm(guests: &mut [Guest], ids: &[PageId], ranges: &mut Vec<HostRange>) {
             next = runs.next(guests, ids);
         }
         let guest = &mut guests[index];
-        let swap_safe = !swap || guest.options.swap_shielded;
-        if swap_safe && !guest.unmap_denied {
+        let safe = can_unmap(guest);
+        if safe {
             guest.unmap_denied = matches!(
                 guest.tracker.unmap(ranges),
                 Err(Errno::EPERM | Errno::EACCES | Errno::ENOSYS | Errno::EINVAL)
             );
         }
-        guest.tracking = if swap_safe && !guest.unmap_denied {
+        guest.tracking = if safe && !guest.unmap_denied {
             Tracking::ReadsAndWrites
         } else {
             Tracking::Writes

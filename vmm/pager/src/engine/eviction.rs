@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bellows_compressor::{Codec, PageIndex};
+use bellows_compressor::PageIndex;
 use bellows_policy::{BATCH_PAGES, PAGE_BYTES, Place, Supply};
 
 use super::aging::Seeking;
@@ -78,15 +78,14 @@ impl Engine {
         let mut runs = Runs::default();
         while let Some(run) = runs.next(&self.guests, &batch.ids) {
             let guest = &self.guests[run.guest];
-            let codec = match guest.options.format {
-                Format::Auto if self.block.wants_density(supply) => Codec::Zstd,
-                Format::Auto | Format::Lz4 => Codec::Lz4,
-                Format::Zstd => Codec::Zstd,
+            let format = match guest.options.format {
+                Format::Auto if self.block.wants_density(supply) => Format::Zstd,
+                format => format,
             };
             batch.sources.push(Source {
                 ram: Arc::clone(&guest.ram),
                 pages: run.pages,
-                codec,
+                codecs: format.codecs(),
             });
         }
         match encoder {
@@ -187,10 +186,10 @@ impl Engine {
     /// Frees protected pages whose copies are in the store or the spill file.
     pub(super) fn punch(&mut self, index: usize, pages: Range<u32>) -> Result<()> {
         self.settle(index);
-        let guest = &mut self.guests[index];
+        let (now, guest) = (self.clock(), &mut self.guests[index]);
         guest.ram.punch(pages.clone()).during("free guest pages")?;
         guest.resident -= pages.len() as u32;
-        pages.for_each(|page| self.recency.evicted(guest.id(page)));
+        pages.for_each(|page| self.recency.evicted(guest.id(page), now));
         self.settle(index);
         Ok(())
     }

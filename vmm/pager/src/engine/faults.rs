@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use bellows_compressor::{Location, PageIndex, SpillSlot};
-use bellows_policy::{BATCH_PAGES, PAGE_BYTES, Place};
+use bellows_policy::{BATCH_PAGES, Guess, Holds, PAGE_BYTES, Place, Window};
 use bytemuck::Zeroable;
 
 use super::{Engine, Progress};
@@ -18,7 +18,7 @@ pub(super) struct Fault {
     /// It ran into write protection, not a hole.
     protected: bool,
     /// The pages to install with it, once they have been chosen.
-    window: Option<Range<u32>>,
+    window: Option<Window>,
     since: Instant,
 }
 
@@ -27,6 +27,8 @@ pub(super) struct Fault {
 pub(super) enum Wanted {
     All,
     Spilled,
+    /// Those that were evicted at about this count.
+    EvictedAround(u32),
 }
 
 /// Why a fault or a window was not served. The payload is what the pager should make of it.
@@ -121,21 +123,41 @@ impl Engine {
             return self.serve_resident(index, fault);
         }
         let location = guest.location(fault.page);
+        let probing = location != Location::Absent && self.can_probe(index, fault.since);
+        let guest = &mut self.guests[index];
         let window = fault.window.get_or_insert_with(|| {
-            let roomy = location == Location::Absent && !self.block.should_track();
-            let window = guest.read_ahead.window(fault.page, roomy);
-            let region = &guest.region(fault.page).pages;
-            window.start.max(region.start)..window.end.min(region.end)
+            let holds = match location {
+                Location::Absent if self.block.should_track() => Holds::Nothing,
+                Location::Absent => Holds::NothingWithRoom,
+                _ => Holds::Data,
+            };
+            guest
+                .read_ahead
+                .window(fault.page, holds, probing)
+                .within(&guest.region(fault.page).pages)
         });
         if guest.spill_trouble.is_some() {
             // A neighbour that cannot be read must not hold this page up.
-            *window = fault.page..fault.page + 1;
+            *window = Window::single(fault.page);
         }
-        if *short_of_room || self.block.room() < window.len() as u64 * PAGE_BYTES {
+        if *short_of_room || self.block.room() < window.pages().len() as u64 * PAGE_BYTES {
             *short_of_room = true;
             return Err(Held(Progress::Idle));
         }
-        let installed = self.install(index, window.clone(), Wanted::All);
+        let wanted = match window.guess {
+            Some(Guess::Together) => {
+                Wanted::EvictedAround(self.recency.eviction(guest.id(fault.page)))
+            }
+            _ => Wanted::All,
+        };
+        let probe = window
+            .guess
+            .filter(|_| probing)
+            .and_then(|guess| Some((self.pick_probe(index, window, wanted, fault.page)?, guess)));
+        let installed = self.install(index, window, wanted);
+        if let Some((page, guess)) = probe {
+            self.place_probe(index, page, guess, fault.since);
+        }
         let guest = &mut self.guests[index];
         if self.recency.place(guest.id(fault.page)) == Place::Away {
             return installed;
@@ -175,20 +197,29 @@ impl Engine {
         answered.map_err(|refusal| Held(guest.refused(refusal)))
     }
 
-    /// Installs the wanted pages of a window, which is a batch at most and lies in one region.
-    pub(super) fn install(&mut self, index: usize, window: Range<u32>, wanted: Wanted) -> Served {
-        let mut next = window.start;
+    pub(super) fn wants(&self, index: usize, page: u32, wanted: Wanted) -> bool {
+        let guest = &self.guests[index];
+        match wanted {
+            Wanted::All => self.recency.place(guest.id(page)) == Place::Away,
+            Wanted::Spilled => matches!(guest.location(page), Location::Spilled(_)),
+            Wanted::EvictedAround(eviction) => self.recency.left_around(guest.id(page), eviction),
+        }
+    }
+
+    /// Installs the wanted pages of a window, which lies in one region.
+    pub(super) fn install(&mut self, index: usize, window: &Window, wanted: Wanted) -> Served {
+        let (mut next, end, step) = (window.span.start, window.span.end, window.step);
         loop {
-            let guest = &self.guests[index];
-            let is_wanted = |&page: &u32| match wanted {
-                Wanted::All => self.recency.place(guest.id(page)) == Place::Away,
-                Wanted::Spilled => matches!(guest.location(page), Location::Spilled(_)),
-            };
-            let Some(start) = (next..window.end).find(is_wanted) else {
+            let is_wanted = |&page: &u32| self.wants(index, page, wanted);
+            let Some(start) = (next..end).step_by(step as usize).find(is_wanted) else {
                 return Ok(());
             };
-            let len = (start..window.end).take_while(is_wanted).count() as u32;
-            next = start + self.install_run(index, start..start + len)?;
+            let len = if step == 1 {
+                (start..end).take_while(is_wanted).count() as u32
+            } else {
+                1
+            };
+            next = start + self.install_run(index, start..start + len)? * step;
         }
     }
 
@@ -217,11 +248,16 @@ impl Engine {
                 .map_err(|refusal| Held(guest.refused(refusal)))?,
             Err(refusal) => return Err(Held(guest.refused(refusal))),
         };
+        let cold = guest.store.usage().cold_pages;
         for page in run.take(count as usize) {
             guest.promoted_pages += u64::from(guest.drop_stored(page) != Location::Absent);
             self.recency.admit(guest.id(page));
         }
         guest.resident += count;
+        guest
+            .sweep
+            .age
+            .returned(cold - guest.store.usage().cold_pages);
         self.settle(index);
         Ok(count)
     }

@@ -12,7 +12,9 @@ use bellows_compressor::{Location, PageIndex, Store, StoreFiles};
 use bellows_policy::{PAGE_BYTES, PageId, ReadAhead};
 
 use super::Progress;
+use super::cooling::Sweep;
 use super::faults::Fault;
+use super::prefetch::Probe;
 use crate::address_space::Region;
 use crate::error::During;
 use crate::guest_memory::metadata_bytes;
@@ -38,6 +40,8 @@ pub(crate) struct Guest {
     /// The kernel refuses to unmap the VMM's pages for us.
     pub(super) unmap_denied: bool,
     pub(super) read_ahead: ReadAhead,
+    pub(super) probe: Option<Probe>,
+    pub(super) sweep: Sweep,
     /// Faults that have been read and not answered, oldest first. A thread has one at most.
     pub(super) faults: VecDeque<Fault>,
     /// Pages that we take to be in RAM. The file may hold fewer, until a remove event is read.
@@ -97,6 +101,8 @@ impl Guest {
             tracking: Tracking::ReadsAndWrites,
             unmap_denied: false,
             read_ahead: ReadAhead::default(),
+            probe: None,
+            sweep: Sweep::default(),
             faults: VecDeque::with_capacity(256),
             resident: 0,
             metadata_bytes: metadata_bytes(store.pages()),

@@ -9,22 +9,29 @@
 //! - So a page that is in both is current in RAM, and a new pager drops the stored copy.
 
 mod aging;
+mod cooler;
+mod cooling;
 mod discards;
 mod eviction;
 mod faults;
 mod guest;
+mod prefetch;
 mod spilling;
 mod status;
 mod visit;
 mod worker;
 
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bellows_compressor::ClusterEncoder;
 use bellows_policy::{ControlBlock, Objectives, PAGE_BYTES, PageId, Place, Recency, Step, Supply};
 
 use self::aging::Picks;
+use self::cooler::Cooler;
+use self::cooling::Motive;
 pub(crate) use self::guest::Guest;
 use self::visit::{RING_TIMEOUT, Visit};
 use self::worker::Pipeline;
@@ -33,7 +40,8 @@ use crate::sys::buffer::PageBuffer;
 use crate::sys::nodes::{self, Nodes};
 use crate::{Error, Result};
 
-const STAGING_BYTES: u64 = (Pipeline::BYTES + PageBuffer::BYTES) as u64;
+pub(crate) const STAGING_BYTES: u64 =
+    (Pipeline::BYTES + PageBuffer::BYTES + ClusterEncoder::STAGING_BYTES) as u64;
 /// The longest sleep, and so the pace of retries after a spill error.
 const TICK: Duration = Duration::from_millis(250);
 /// The first and the longest wait for a VMM whose remove event makes every ioctl fail.
@@ -61,6 +69,8 @@ pub(crate) struct Engine {
     /// In order of their page ids.
     guests: Vec<Guest>,
     pipeline: Pipeline,
+    cooler: Cooler,
+    started: Instant,
     buffer: PageBuffer,
     /// Scratch lists, kept so that paging never allocates.
     picks: Picks,
@@ -88,12 +98,15 @@ impl Engine {
     pub fn new(objectives: Objectives) -> Result<Self> {
         let mut block = ControlBlock::new(objectives);
         block.charge(STAGING_BYTES);
+        let pipeline = Pipeline::start()?;
         Ok(Self {
             block,
             peak_used: 0,
             recency: Recency::new(Nodes::new().during("allocate recency nodes")?),
             guests: Vec::new(),
-            pipeline: Pipeline::start()?,
+            cooler: Cooler::start(Arc::clone(pipeline.event()))?,
+            pipeline,
+            started: Instant::now(),
             buffer: PageBuffer::new().during("allocate a staging buffer")?,
             picks: Picks::default(),
             busy_wait: BUSY_WAITS.start,
@@ -111,9 +124,9 @@ impl Engine {
         })
     }
 
-    /// Becomes readable when the worker has finished a batch.
+    /// Becomes readable when a batch or a cluster has been encoded.
     pub fn worker_event(&self) -> BorrowedFd<'_> {
-        self.pipeline.event()
+        self.pipeline.event().as_fd()
     }
 
     pub fn set_objectives(&mut self, objectives: Objectives) {
@@ -173,6 +186,7 @@ impl Engine {
             index.ok_or_else(|| Error::Refused(format!("no VM named {name:?} is attached")))?;
         self.drain_batches()?;
         let guest = self.guests.remove(index);
+        self.cooler.job.take_if(|job| job.owner == guest.base);
         guest.ids().for_each(|id| self.recency.forget(PageId(id)));
         self.recency
             .storage()
@@ -197,9 +211,11 @@ impl Engine {
         self.collect_batches()?;
         let progress = self
             .serve_faults()
+            .max(self.lead())
             .max(self.climb()?)
             .max(self.continue_visit()?)
-            .max(self.age());
+            .max(self.age())
+            .max(self.cool(&self.supply()));
         self.worked_at = Instant::now();
         if self.block.grace_lent() == 0 || self.block.used() <= self.block.objectives().dram_bytes {
             self.solvent_at = self.worked_at;
@@ -226,6 +242,7 @@ impl Engine {
             Step::Compact => self.compact(),
             Step::Compress => self.compress(&supply)?,
             Step::Recheck => self.recheck(&supply)?,
+            Step::Densify => self.start_cluster(Motive::Cornered),
             Step::Spill => self.spill()?,
             Step::Unspill => self.unspill(),
         };
@@ -239,6 +256,11 @@ impl Engine {
         })
     }
 
+    /// The time of the latest pass, as the recency list counts it.
+    fn clock(&self) -> Duration {
+        self.worked_at - self.started
+    }
+
     fn supply(&self) -> Supply {
         let mut supply = Supply {
             fixed: STAGING_BYTES,
@@ -246,6 +268,7 @@ impl Engine {
             in_flight: self.pipeline.pages_in_flight() * PAGE_BYTES,
             recheck_due: self.recency.count(Place::Incompressible) > 0
                 && Instant::now() >= self.recheck_at,
+            can_densify: self.can_densify(),
             paced: self.worked_at < self.paced_until,
             overdrawn_for: self.worked_at - self.solvent_at,
             ..Supply::default()

@@ -4,7 +4,7 @@ use std::io;
 use std::time::Instant;
 
 use bellows_compressor::{Location, Page, PageIndex, SpillSlot};
-use bellows_policy::{BATCH_PAGES, Place};
+use bellows_policy::{BATCH_PAGES, Place, Window};
 
 use super::aging::Seeking;
 use super::faults::{Held, Wanted};
@@ -132,8 +132,12 @@ impl Engine {
         let Some(page) = guest.search(|location| matches!(location, Location::Spilled(_))) else {
             return Progress::Made;
         };
-        let window = page..(page + BATCH_PAGES as u32).min(guest.region(page).pages.end);
-        match self.install(index, window, Wanted::Spilled) {
+        let window = Window {
+            span: page..page + BATCH_PAGES as u32,
+            ..Window::single(page)
+        }
+        .within(&guest.region(page).pages);
+        match self.install(index, &window, Wanted::Spilled) {
             Ok(()) => Progress::Made,
             Err(Held(progress)) => progress,
         }

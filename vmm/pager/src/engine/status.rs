@@ -18,7 +18,7 @@ impl Engine {
         BlockStatus {
             used_bytes: self.block.used(),
             peak_used_bytes: self.peak_used,
-            wants_visit: self.block.wants_visit(&supply),
+            wants_visit: self.block.wants_visit(&supply) || self.wants_allowance(&supply),
             visit_cpu: self.visit.cpu,
             rung: self.block.rung(),
             grace_bytes: self.block.grace_lent(),
@@ -44,6 +44,9 @@ impl Engine {
             resident_bytes: u64::from(guest.resident) * PAGE_BYTES,
             compressed_bytes: store.arena_bytes,
             compressed_original_bytes: (store.compressed_pages + store.filled_pages) * PAGE_BYTES,
+            cold_original_bytes: store.cold_pages * PAGE_BYTES,
+            fragmentation_bytes: (store.arena_bytes + store.stale_bytes)
+                .saturating_sub(store.payload_bytes),
             metadata_bytes: guest.metadata_bytes,
             staging_bytes,
             spilled_bytes: store.spilled_pages * PAGE_BYTES,

@@ -3,11 +3,10 @@
 use std::time::{Duration, Instant};
 
 use bellows_policy::BATCH_PAGES;
-use nix::time::{ClockId, clock_gettime};
 
 use super::{Engine, Progress};
 use crate::Result;
-use crate::error::During;
+use crate::sys::thread_cpu_time;
 
 /// A shrinking block that the ring has left alone for this long goes on by itself.
 pub(super) const RING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -39,20 +38,18 @@ impl Engine {
         }
         let supply = self.supply();
         if !self.block.wants_visit(&supply) {
-            self.visit.pages_left = 0;
+            let pages = std::mem::take(&mut self.visit.pages_left);
+            if self.wants_allowance(&supply) {
+                self.visit.cpu += self.cooler.allow(pages);
+            }
             return Ok(Progress::Made);
         }
-        let cpu = || {
-            clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID)
-                .map(Duration::from)
-                .during("read the CPU clock")
-        };
-        let before = cpu()?;
+        let before = thread_cpu_time();
         let progress = self.compress_here(self.visit.pages_left.min(BATCH_PAGES), &supply)?;
         // A search that finds nothing cold counts for something too, so that every visit ends.
         self.visit.pages_left -= self.picks.chosen.len().max(1);
         self.age();
-        self.visit.cpu += cpu()? - before;
+        self.visit.cpu += thread_cpu_time() - before;
         Ok(progress)
     }
 }

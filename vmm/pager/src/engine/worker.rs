@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
@@ -24,7 +23,7 @@ const _: () = assert!(BATCH_PAGES <= u64::BITS as usize);
 pub(super) struct Source {
     pub ram: Arc<Ram>,
     pub pages: Range<u32>,
-    pub codec: Codec,
+    pub codecs: &'static [Codec],
 }
 
 /// Pages on their way to the store, with the staging memory for them.
@@ -56,7 +55,7 @@ impl Batch {
             pages
                 .iter()
                 .zip(&mut encoded)
-                .for_each(|(page, out)| encoder.encode(source.codec, page, out));
+                .for_each(|(page, out)| encoder.encode_with_first(source.codecs, page, out));
             Ok(())
         });
     }
@@ -122,8 +121,8 @@ impl Pipeline {
         })
     }
 
-    pub fn event(&self) -> BorrowedFd<'_> {
-        self.event.as_fd()
+    pub fn event(&self) -> &Arc<EventFd> {
+        &self.event
     }
 
     pub fn is_full(&self) -> bool {

@@ -201,6 +201,71 @@ pub fn keep_unused_is_met_as_far_as_it_can_be_and_raises_no_fault() {
     vm.verify(50 * M..110 * M, Data::Text(1));
 }
 
+pub fn what_stays_cold_is_made_denser_until_the_guest_fits() {
+    let (vm, mut pager) = start(256, 48);
+    // Pages that compress a little by themselves, and are all alike.
+    let write = |page: u32| {
+        vm.words(page)
+            .iter()
+            .take(300)
+            .zip(1_u64..)
+            .for_each(|(word, index)| {
+                word.store(
+                    index
+                        .pow(5)
+                        .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+                        .rotate_left(index as u32),
+                    Relaxed,
+                )
+            })
+    };
+    (0..84 * M).for_each(write);
+    let status = wait_for(&mut pager, "it fits again", |status| {
+        status.rung == Rung::Within && status.vms[0].spilled_bytes == 0
+    });
+    assert!(
+        status.compressed_memory_faults > 0 && status.vms[0].cold_original_bytes > 0,
+        "{status:#?}"
+    );
+    let expected: Vec<_> = vm
+        .words(84 * M - 1)
+        .iter()
+        .map(|word| word.load(Relaxed))
+        .collect();
+    assert!((0..84 * M).all(|page| {
+        vm.words(page)
+            .iter()
+            .map(|word| word.load(Relaxed))
+            .eq(expected.iter().copied())
+    }));
+    assert!(settle(&mut pager).peak_used_bytes <= 48 * MIB + GRACE_BYTES);
+}
+
+pub fn strides_are_prefetched_and_random_faults_are_not() {
+    let (vm, mut pager) = start(256, 64);
+    vm.fill(0..200 * M, Data::Text(1));
+    let mut cost = |pages: &mut dyn Iterator<Item = u32>| {
+        let before = settle(&mut pager).vms.remove(0);
+        pages.for_each(|page| vm.verify(page..page + 1, Data::Text(1)));
+        let after = settle(&mut pager).vms.remove(0);
+        (
+            after.compressed_page_accesses - before.compressed_page_accesses,
+            after.promoted_pages - before.promoted_pages,
+        )
+    };
+    let (faults, promoted) = cost(&mut (0..70 * M).step_by(7));
+    assert!(
+        faults < 256 && promoted < 3200,
+        "2560 pages took {faults} faults and {promoted} installs"
+    );
+    let mut rng = fastrand::Rng::with_seed(1);
+    let (faults, promoted) = cost(&mut (0..3000).map(|_| rng.u32(70 * M..150 * M)));
+    assert!(
+        promoted < faults * 2,
+        "{faults} faults took {promoted} installs"
+    );
+}
+
 pub fn vms_of_one_block_share_its_dram() {
     let (first, mut pager) = start(128, 64);
     let second = Vm::new("second", 100);

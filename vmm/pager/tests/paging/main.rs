@@ -41,6 +41,8 @@ fn main() -> ExitCode {
         ladder::a_full_spill_file_blocks_until_there_is_room,
         ladder::a_lowered_purchase_is_followed,
         ladder::keep_unused_is_met_as_far_as_it_can_be_and_raises_no_fault,
+        ladder::what_stays_cold_is_made_denser_until_the_guest_fits,
+        ladder::strides_are_prefetched_and_random_faults_are_not,
         ladder::vms_of_one_block_share_its_dram,
         ladder::a_damaged_page_is_never_installed,
         races::discarded_pages_read_as_zeros,

@@ -57,7 +57,7 @@ impl Timings {
     }
 }
 
-fn main() -> Result<()> {
+pub fn run() -> Result<()> {
     let host = Host::new(Vmm::for_bare())?;
     many_blocks(&host)?;
     many_guests(&host)

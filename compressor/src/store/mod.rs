@@ -1,9 +1,14 @@
 //! The store: the table and the arena, changed in an order that survives a kill.
 
-use crate::arena::Arena;
+mod densify;
+
+use self::densify::Pending;
+use crate::arena::{Arena, Layout};
 use crate::checksum::{self, Checksum};
 use crate::codec::{Decoder, Form};
+use crate::cold::{Cold, Directory};
 use crate::entry::{Entry, Extent};
+use crate::files::expect_len;
 use crate::object::Object;
 use crate::table::{Table, table_bytes};
 use crate::{Encoded, Error, Page, PageIndex, Result, SpillSlot, StoreFiles};
@@ -26,7 +31,7 @@ impl Location {
         match entry {
             Ok(Entry::Absent) => Self::Absent,
             Ok(Entry::Filled(_)) => Self::Filled,
-            Ok(Entry::Compressed { .. }) | Err(_) => Self::Compressed,
+            Ok(Entry::Compressed { .. } | Entry::Cold { .. }) | Err(_) => Self::Compressed,
             Ok(Entry::Spilled { slot, .. }) => Self::Spilled(*slot),
         }
     }
@@ -39,7 +44,7 @@ pub struct Usage {
     pub table_bytes: u64,
     /// What the kernel holds for the arena, fragmentation included.
     pub arena_bytes: u64,
-    /// What a full compaction would return to the kernel.
+    /// What a full compaction would return to the kernel, at least.
     pub reclaimable_bytes: u64,
     /// The codecs' output for the compressed pages, without headers or padding.
     pub payload_bytes: u64,
@@ -47,6 +52,10 @@ pub struct Usage {
     pub filled_pages: u64,
     /// Pages held in the arena.
     pub compressed_pages: u64,
+    /// Those of them that are in clusters.
+    pub cold_pages: u64,
+    /// About how much of the clusters holds pages that have left. Repacking returns it.
+    pub stale_bytes: u64,
     /// Pages recorded as spilled.
     pub spilled_pages: u64,
 }
@@ -60,6 +69,10 @@ impl Usage {
             Entry::Compressed { extent, .. } => {
                 self.compressed_pages = step(self.compressed_pages, 1);
                 self.payload_bytes = step(self.payload_bytes, extent.len as u64);
+            }
+            Entry::Cold { .. } => {
+                self.compressed_pages = step(self.compressed_pages, 1);
+                self.cold_pages = step(self.cold_pages, 1);
             }
             Entry::Spilled { .. } => self.spilled_pages = step(self.spilled_pages, 1),
         }
@@ -75,6 +88,8 @@ pub struct Store {
     files: StoreFiles,
     table: Table,
     arena: Arena,
+    cold: Cold,
+    pending: Pending,
     decoder: Decoder,
     /// The counts of pages and payload. The table and the arena know their own sizes.
     counts: Usage,
@@ -92,11 +107,27 @@ impl Store {
             counts.count(table.get(PageIndex(page))?, u64::saturating_add);
         }
         let decoder = Decoder::new()?;
-        let arena = Arena::open(&files.arena, &table)?;
+        let layout = Layout::of(table.version(), table.pages());
+        expect_len(&files.arena, "arena", layout.file_bytes())?;
+        let directory = Directory::open(&files.arena, layout.directory.clone(), table.pages())?;
+        let mut arena = Arena::open(&files.arena, &layout, &table, &directory)?;
+        let mut cold = Cold::new(&files.arena, &layout, directory)?;
+        let cold_pages =
+            (0..table.pages())
+                .map(PageIndex)
+                .filter_map(|page| match table.get(page) {
+                    Ok(Entry::Cold { member, check }) => {
+                        Some((page, member, Checksum::bind_short(check, page)))
+                    }
+                    _ => None,
+                });
+        cold.recover(&mut arena, cold_pages)?;
         Ok(Self {
             files,
             table,
             arena,
+            cold,
+            pending: Pending::default(),
             decoder,
             counts,
         })
@@ -116,7 +147,9 @@ impl Store {
     pub fn usage(&self) -> Usage {
         Usage {
             table_bytes: table_bytes(self.pages()),
-            arena_bytes: self.arena.backed_bytes(),
+            arena_bytes: self.arena.backed_bytes() + self.cold.backed_bytes(),
+            payload_bytes: self.counts.payload_bytes + self.cold.payload_bytes,
+            stale_bytes: self.cold.stale_bytes,
             reclaimable_bytes: self.arena.reclaimable_bytes(),
             ..self.counts
         }
@@ -172,6 +205,12 @@ impl Store {
                 }
                 checksum::verify(page, out, object.checksum)
             }
+            Entry::Cold { member, check } => {
+                if !self.cold.read(&self.arena, &mut self.decoder, member, out) {
+                    return Err(damaged("its cluster does not decode"));
+                }
+                checksum::verify_short(page, out, check)
+            }
         }
     }
 
@@ -205,8 +244,18 @@ impl Store {
     /// Emptying a page can take 256 moves. With fewer, a call may return 0 while
     /// [`Usage::reclaimable_bytes`] is not; the next call carries on from there.
     pub fn compact(&mut self, max_moves: usize) -> Result<u64> {
-        let table = &mut self.table;
+        let before = self.usage().arena_bytes;
+        let (table, directory) = (&mut self.table, &mut self.cold.directory);
         self.arena.compact(max_moves, |object, from, to| {
+            if let Some(id) = directory.id_of(object.owner)
+                && let Some(mut piece) = directory
+                    .get(id)
+                    .filter(|piece| piece.extent.offset == from)
+            {
+                piece.extent.offset = to;
+                directory.publish(id, piece);
+                return Ok(());
+            }
             if object.owner.0 < table.pages()
                 && let Entry::Compressed { codec, extent } = table.get(object.owner)?
                 && extent.offset == from
@@ -222,7 +271,9 @@ impl Store {
                 offset: from,
                 reason: "no page owns the object there",
             })
-        })
+        })?;
+        self.cold.trim()?;
+        Ok(before - self.usage().arena_bytes)
     }
 
     fn insert(&mut self, object: &Object) -> Result<Extent> {
@@ -248,8 +299,13 @@ impl Store {
         self.counts.count(entry, u64::saturating_add);
         if let Ok(old) = old {
             self.counts.count(old, u64::saturating_sub);
-            if let Entry::Compressed { extent, .. } = old {
-                self.arena.free(extent);
+            match old {
+                Entry::Compressed { extent, .. } => {
+                    self.pending.cancel(page);
+                    self.arena.free(extent);
+                }
+                Entry::Cold { member, .. } => self.cold.remove_user(&mut self.arena, member),
+                _ => {}
             }
         }
         location

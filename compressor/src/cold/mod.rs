@@ -1,0 +1,391 @@
+//! The cold tier: up to 16 pages compressed together, each shared by all pages identical to it.
+//!
+//! A cluster is a chain of ordinary arena objects, its pieces. Table entries name a cluster by the
+//! id of its first piece, and the directory turns ids into places, so a piece moves, and a cluster
+//! is rewritten, by changing one word. Which members are in use is worked out again on opening.
+
+mod directory;
+mod filter;
+mod head;
+mod index;
+mod job;
+
+use std::fs::File;
+
+pub(crate) use self::directory::Directory;
+use self::directory::Piece;
+use self::head::Head;
+use self::index::Index;
+pub use self::job::{Cluster, ClusterEncoder};
+use crate::arena::{Arena, Layout};
+use crate::codec::Decoder;
+use crate::object::{MAX_PAYLOAD_BYTES, Object};
+use crate::{Error, PAGE_SIZE, Page, PageIndex, Result};
+
+/// Pages in a full cluster.
+pub const CLUSTER_PAGES: usize = 16;
+/// The most that a cluster's head and payload take together.
+const MAX_CLUSTER_BYTES: usize = u16::MAX as usize;
+const MAX_PIECES: usize = MAX_CLUSTER_BYTES.div_ceil(MAX_PAYLOAD_BYTES);
+/// In place of the id of the piece after the last.
+const END: u32 = u32::MAX;
+
+/// One page of one cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Member {
+    pub cluster: u32,
+    pub position: usize,
+}
+
+/// A decoded cluster, filters not yet undone.
+struct Decoded {
+    cluster: u32,
+    pages: Vec<Page>,
+}
+
+pub(crate) struct Cold {
+    pub directory: Directory,
+    index: Index,
+    /// The latest first. With two, a duplicate from elsewhere does not break up a sequential read.
+    decoded: [Decoded; 2],
+    joined: Vec<u8>,
+    /// The size of all clusters.
+    pub payload_bytes: u64,
+    /// The share of that which belongs to members that no page uses.
+    pub stale_bytes: u64,
+    /// Where the search for a cluster to rewrite goes on.
+    cursor: u32,
+}
+
+impl Cold {
+    pub fn new(file: &File, layout: &Layout, directory: Directory) -> Result<Self> {
+        let empty = || Decoded {
+            cluster: END,
+            pages: vec![[0; PAGE_SIZE]; CLUSTER_PAGES],
+        };
+        Ok(Self {
+            directory,
+            index: Index::new(file, layout.index.clone())?,
+            decoded: [empty(), empty()],
+            joined: Vec::with_capacity(MAX_CLUSTER_BYTES),
+            payload_bytes: 0,
+            stale_bytes: 0,
+            cursor: 0,
+        })
+    }
+
+    /// Counts each member's users from `users`, then frees all that a kill left unused.
+    pub fn recover(
+        &mut self,
+        arena: &mut Arena,
+        users: impl Iterator<Item = (PageIndex, Member, u32)> + Clone,
+    ) -> Result<()> {
+        let mut reached = vec![false; self.directory.len() as usize];
+        for (page, member, _) in users.clone() {
+            let damaged = || Error::Damaged {
+                page,
+                reason: "its cluster is missing",
+            };
+            let mut head = self
+                .head(arena, member.cluster)
+                .filter(|head| head.has(member.position))
+                .ok_or_else(damaged)?;
+            if !reached[member.cluster as usize] {
+                for (id, _) in self
+                    .chain(arena, member.cluster)
+                    .ok_or_else(damaged)?
+                    .into_iter()
+                    .flatten()
+                {
+                    reached[id as usize] = true;
+                }
+                head.users = [0; CLUSTER_PAGES];
+                self.payload_bytes += u64::from(head.len);
+                self.stale_bytes += head.stale_bytes();
+                self.set_head(arena, member.cluster, &head);
+            }
+            self.count_user(arena, member, 1);
+        }
+        for id in (0..self.directory.len()).filter(|&id| !reached[id as usize]) {
+            if let Some(piece) = self.directory.remove(id) {
+                arena.free(piece.extent);
+            }
+        }
+        // The index keeps the size that it had, so that opening never takes more memory.
+        users.for_each(|(_, member, checksum)| self.index.insert(checksum, member));
+        self.trim()
+    }
+
+    /// What the kernel holds for the directory and the index.
+    pub fn backed_bytes(&self) -> u64 {
+        (self.directory.backed_bytes() + self.index.backed_bytes()) as u64
+    }
+
+    /// Returns the memory of the directory's unused end, and of the index if there are no clusters.
+    pub fn trim(&mut self) -> Result<()> {
+        self.directory.trim()?;
+        if self.directory.len() == 0 {
+            self.index.clear()
+        } else {
+            Ok(())
+        }
+    }
+
+    fn object<'a>(&self, arena: &'a Arena, id: u32) -> Option<(Piece, Object<'a>)> {
+        let piece = self.directory.get(id)?;
+        arena
+            .get(piece.extent)
+            .filter(|object| object.owner == self.directory.owner(id))
+            .map(|object| (piece, object))
+    }
+
+    fn head(&self, arena: &Arena, cluster: u32) -> Option<Head> {
+        self.object(arena, cluster)
+            .filter(|(piece, _)| piece.is_head)
+            .and_then(|(_, object)| Head::read(object.payload))
+    }
+
+    /// Only the counts of users ever change, and those are not relied on after a kill.
+    fn set_head(&mut self, arena: &mut Arena, cluster: u32, head: &Head) {
+        if let Some(payload) = self
+            .directory
+            .get(cluster)
+            .and_then(|piece| arena.payload_mut(piece.extent))
+        {
+            head.write_users(payload);
+        }
+    }
+
+    /// A cluster's pieces in order. A piece's object has the next one's id in place of a checksum.
+    fn chain(&self, arena: &Arena, cluster: u32) -> Option<[Option<(u32, Piece)>; MAX_PIECES]> {
+        let (mut pieces, mut id) = ([None; MAX_PIECES], cluster);
+        for (position, slot) in pieces.iter_mut().enumerate() {
+            let (piece, object) = self
+                .object(arena, id)
+                .filter(|(piece, _)| piece.is_head == (position == 0))?;
+            (*slot, id) = (Some((id, piece)), object.checksum);
+            if id == END {
+                return Some(pieces);
+            }
+        }
+        None
+    }
+
+    /// Decodes a member, unchecked. False if the cluster is missing or damaged.
+    pub fn read(
+        &mut self,
+        arena: &Arena,
+        decoder: &mut Decoder,
+        member: Member,
+        out: &mut Page,
+    ) -> bool {
+        let Some(head) = self
+            .head(arena, member.cluster)
+            .filter(|head| head.has(member.position))
+        else {
+            return false;
+        };
+        if self.decoded[0].cluster != member.cluster {
+            self.decoded.swap(0, 1);
+        }
+        if self.decoded[0].cluster != member.cluster {
+            self.decoded[0].cluster = END;
+            let Some(pieces) = self.chain(arena, member.cluster) else {
+                return false;
+            };
+            self.joined.clear();
+            for (_, piece) in pieces.into_iter().flatten() {
+                self.joined.extend(
+                    arena
+                        .get(piece.extent)
+                        .map_or(&[][..], |object| object.payload),
+                );
+            }
+            let pages = self.decoded[0].pages[..head.count()].as_flattened_mut();
+            if !decoder.decode_zstd(&self.joined[Head::BYTES..], pages) {
+                return false;
+            }
+            self.decoded[0].cluster = member.cluster;
+        }
+        filter::undo(
+            head.filters[member.position],
+            &self.decoded[0].pages[head.rank(member.position)],
+            out,
+        );
+        true
+    }
+
+    /// Adds or removes a user of a member. Says whether the cluster still has any.
+    fn count_user(&mut self, arena: &mut Arena, member: Member, change: i16) -> bool {
+        let Some(mut head) = self.head(arena, member.cluster) else {
+            return true;
+        };
+        self.stale_bytes = self.stale_bytes.saturating_sub(head.stale_bytes());
+        head.users[member.position] = head.users[member.position].saturating_add_signed(change);
+        self.stale_bytes += head.stale_bytes();
+        self.set_head(arena, member.cluster, &head);
+        head.in_use() > 0
+    }
+
+    /// Call this before an entry that names the member is published.
+    pub fn add_user(&mut self, arena: &mut Arena, member: Member) {
+        self.count_user(arena, member, 1);
+    }
+
+    /// Call this once an entry that named the member is gone. The last user frees the cluster.
+    pub fn remove_user(&mut self, arena: &mut Arena, member: Member) {
+        if !self.count_user(arena, member, -1) {
+            self.free(arena, member.cluster);
+        }
+    }
+
+    fn free(&mut self, arena: &mut Arena, cluster: u32) {
+        let pieces = self.retire(arena, cluster);
+        self.free_pieces(arena, pieces);
+    }
+
+    /// Takes a cluster out of the figures and the cache, and returns its pieces.
+    fn retire(
+        &mut self,
+        arena: &Arena,
+        cluster: u32,
+    ) -> impl Iterator<Item = (u32, Piece)> + use<> {
+        if let Some(head) = self.head(arena, cluster) {
+            self.payload_bytes = self.payload_bytes.saturating_sub(head.len.into());
+            self.stale_bytes = self.stale_bytes.saturating_sub(head.stale_bytes());
+        }
+        self.decoded
+            .iter_mut()
+            .filter(|decoded| decoded.cluster == cluster)
+            .for_each(|decoded| decoded.cluster = END);
+        self.chain(arena, cluster).into_iter().flatten().flatten()
+    }
+
+    fn free_pieces(&mut self, arena: &mut Arena, pieces: impl Iterator<Item = (u32, Piece)>) {
+        for (id, piece) in pieces {
+            self.directory.remove(id);
+            arena.free(piece.extent);
+        }
+    }
+
+    /// A member that holds exactly `contents`, whose checksum is given, if one is known.
+    pub fn find(
+        &mut self,
+        arena: &Arena,
+        decoder: &mut Decoder,
+        contents: &Page,
+        checksum: u32,
+    ) -> Option<Member> {
+        let member = self.index.get(checksum)?;
+        let head = self.head(arena, member.cluster)?;
+        let likely = head.tags[member.position] == Head::tag(checksum)
+            && head.users[member.position] < u16::MAX;
+        let mut found = [0; PAGE_SIZE];
+        (likely && self.read(arena, decoder, member, &mut found) && found == *contents)
+            .then_some(member)
+    }
+
+    /// Looks at the next few clusters for one with at least its share of unused members.
+    fn next_stale(&mut self, arena: &Arena) -> Option<(u32, Head)> {
+        (0..self.directory.len().min(1024)).find_map(|_| {
+            self.cursor = (self.cursor + 1) % self.directory.len();
+            let head = self
+                .directory
+                .get(self.cursor)
+                .filter(|piece| piece.is_head)
+                .and_then(|_| self.head(arena, self.cursor))?;
+            let share = |stale: u64, of: u64| u128::from(stale) * u128::from(of);
+            let worth_it = share(head.stale_bytes(), self.payload_bytes)
+                >= share(self.stale_bytes, head.len.into());
+            (head.stale_bytes() > 0 && worth_it).then_some((self.cursor, head))
+        })
+    }
+
+    /// Starts a job off with the members still in use of a cluster that has unused ones.
+    pub fn reopen_stale(&mut self, arena: &Arena, decoder: &mut Decoder, job: &mut Cluster) {
+        let Some((cluster, head)) = self.next_stale(arena) else {
+            return;
+        };
+        for position in (0..CLUSTER_PAGES).filter(|&position| head.users[position] > 0) {
+            // Damage is for a read of one of its pages to report.
+            if !self.read(
+                arena,
+                decoder,
+                Member { cluster, position },
+                &mut job.pages[position],
+            ) {
+                return job.clear();
+            }
+            job.keep(cluster, position, head.tags[position]);
+        }
+    }
+
+    /// Writes an encoded job, under the id of the cluster that it replaces if that is still there.
+    /// The new members have no users yet. `None` means that there is no room, and nothing changed.
+    pub fn write(&mut self, arena: &mut Arena, job: &mut Cluster) -> Option<u32> {
+        let old = job
+            .replaces
+            .and_then(|cluster| Some((cluster, self.head(arena, cluster)?)));
+        for position in 0..CLUSTER_PAGES {
+            let kept = old.as_ref().filter(|_| job.is_kept(position));
+            job.head.users[position] = kept.map_or(0, |(_, head)| head.users[position]);
+        }
+        let head = job.head;
+        let bytes = job.bytes()?;
+        if !self.directory.has_room(MAX_PIECES) || !arena.has_segments(2) {
+            return None;
+        }
+        let mut next = END;
+        // The head comes last, so the chain is whole when it is published.
+        for (position, payload) in bytes.chunks(MAX_PAYLOAD_BYTES).enumerate().rev() {
+            let replaced = old
+                .as_ref()
+                .filter(|_| position == 0)
+                .map(|(cluster, _)| *cluster);
+            let id = replaced.unwrap_or_else(|| self.directory.take());
+            let object = Object {
+                owner: self.directory.owner(id),
+                checksum: next,
+                payload,
+            };
+            let extent = arena
+                .insert(&object)
+                .expect("a cluster's pieces are of two classes, and two segments are free");
+            let mut old_pieces = replaced
+                .map(|cluster| self.retire(arena, cluster))
+                .into_iter()
+                .flatten();
+            self.directory.publish(
+                id,
+                Piece {
+                    is_head: position == 0,
+                    extent,
+                },
+            );
+            if let Some((_, old_head)) = old_pieces.next() {
+                arena.free(old_head.extent);
+            }
+            self.free_pieces(arena, old_pieces);
+            next = id;
+        }
+        self.payload_bytes += u64::from(head.len);
+        self.stale_bytes += head.stale_bytes();
+        Some(next)
+    }
+
+    /// Makes a member findable. The index may grow by up to `budget` bytes, which it uses up.
+    pub fn remember(&mut self, checksum: u32, member: Member, members: u64, budget: &mut u64) {
+        self.index.grow(members, budget);
+        self.index.insert(checksum, member);
+    }
+
+    /// Frees a cluster that was written if none of its members has found a user.
+    pub fn free_if_unused(&mut self, arena: &mut Arena, cluster: u32) {
+        if self
+            .head(arena, cluster)
+            .is_some_and(|head| head.in_use() == 0)
+        {
+            self.free(arena, cluster);
+        }
+    }
+}

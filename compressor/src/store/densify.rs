@@ -1,0 +1,129 @@
+//! Moving pages from the fast tier to the cold one.
+
+use super::Store;
+use crate::checksum::Checksum;
+use crate::cold::{CLUSTER_PAGES, Cluster, Member};
+use crate::entry::Entry;
+use crate::{PageIndex, Result};
+
+/// The pages in the cluster that is being encoded.
+#[derive(Default)]
+pub(super) struct Pending {
+    ticket: u64,
+    /// By position. A page whose entry changes is struck off.
+    pages: [Option<(PageIndex, Checksum)>; CLUSTER_PAGES],
+}
+
+impl Pending {
+    pub fn cancel(&mut self, page: PageIndex) {
+        self.pages
+            .iter_mut()
+            .for_each(|slot| _ = slot.take_if(|(pending, _)| *pending == page));
+    }
+}
+
+impl Store {
+    /// Whether `page` is compressed by itself, and so could be made denser.
+    pub fn is_fast(&self, page: PageIndex) -> bool {
+        matches!(self.table.get(page), Ok(Entry::Compressed { .. }))
+    }
+
+    /// Fills `cluster` from `pages`, taking no more of them than it has room for. With `repack` it
+    /// starts from what is still used of a cluster that has unused members, if it finds one.
+    ///
+    /// A page that the cold tier already has is made to share it at once. The rest stay as they are
+    /// until [`Store::commit`]. Gathering again voids a cluster that has not been committed.
+    pub fn gather(
+        &mut self,
+        cluster: &mut Cluster,
+        pages: &mut impl Iterator<Item = PageIndex>,
+        repack: bool,
+    ) -> Result<()> {
+        self.pending = Pending {
+            ticket: self.pending.ticket + 1,
+            ..Pending::default()
+        };
+        cluster.clear();
+        cluster.ticket = self.pending.ticket;
+        if repack {
+            self.cold
+                .reopen_stale(&self.arena, &mut self.decoder, cluster);
+        }
+        while let Some(position) = cluster.free_position()
+            && let Some(page) = pages.next()
+        {
+            if !self.is_fast(page) {
+                continue;
+            }
+            self.read(page, &mut cluster.pages[position])?;
+            let checksum = Checksum::of(&cluster.pages[position]);
+            let twin = self.cold.find(
+                &self.arena,
+                &mut self.decoder,
+                &cluster.pages[position],
+                checksum.short(),
+            );
+            // An unused member of the cluster that is being rewritten is about to go.
+            match twin.filter(|twin| {
+                Some(twin.cluster) != cluster.replaces || cluster.is_kept(twin.position)
+            }) {
+                Some(twin) => self.share(page, twin, checksum),
+                None => {
+                    cluster.add(position, checksum.short());
+                    self.pending.cancel(page);
+                    self.pending.pages[position] = Some((page, checksum));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Stores a cluster that has been encoded, for those of its pages that have not changed since
+    /// they were gathered. Compaction then returns the space that they had.
+    ///
+    /// The arena grows by at most `budget` bytes, which is [`Cluster::MAX_GROWTH_BYTES`] or more.
+    /// Returns false, with nothing changed, if the cluster is void or the cold tier has no room.
+    pub fn commit(&mut self, cluster: &mut Cluster, budget: u64) -> bool {
+        let Some(mut budget) = budget.checked_sub(Cluster::MAX_GROWTH_BYTES) else {
+            return false;
+        };
+        if cluster.ticket != self.pending.ticket {
+            return false;
+        }
+        self.pending.ticket += 1;
+        let pages = std::mem::take(&mut self.pending.pages);
+        let Some(id) = self.cold.write(&mut self.arena, cluster) else {
+            return false;
+        };
+        for (position, (page, checksum)) in pages
+            .into_iter()
+            .enumerate()
+            .filter_map(|(position, page)| Some((position, page?)))
+        {
+            let member = Member {
+                cluster: id,
+                position,
+            };
+            self.share(page, member, checksum);
+            self.cold.remember(
+                checksum.short(),
+                member,
+                self.counts.cold_pages,
+                &mut budget,
+            );
+        }
+        self.cold.free_if_unused(&mut self.arena, id);
+        true
+    }
+
+    fn share(&mut self, page: PageIndex, member: Member, checksum: Checksum) {
+        self.cold.add_user(&mut self.arena, member);
+        self.replace(
+            page,
+            Entry::Cold {
+                member,
+                check: Checksum::bind_short(checksum.short(), page),
+            },
+        );
+    }
+}

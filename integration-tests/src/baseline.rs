@@ -1,0 +1,239 @@
+//! The built-in VMM without Bellows' pager: what benchmarks compare against.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::sync::{Arc, RwLock};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use bellows_microvm::{Config, Control, Disk, Launch, Wanted};
+use bellows_workload::Event;
+use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, fallocate, fcntl};
+use nix::libc;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use crate::lines::Lines;
+use crate::vm::{Guest, Link};
+use crate::{Host, PAGE, Status, Vm, for_each_page, programs};
+
+// The kernel's structures are all 64-bit words.
+nix::ioctl_readwrite!(uffdio_api, 0xaa, 0x3f, [u64; 3]);
+nix::ioctl_readwrite!(uffdio_register, 0xaa, 0x00, [u64; 4]);
+nix::ioctl_readwrite!(uffdio_copy, 0xaa, 0x03, [u64; 5]);
+
+const POLL: Duration = Duration::from_millis(10);
+
+/// A bare guest that has yet to boot on the built-in VMM alone.
+#[derive(Default)]
+pub struct Baseline {
+    /// What the guest sees, under 3 GiB.
+    pub memory: u64,
+    /// What it loads pages from.
+    pub disk: PathBuf,
+    /// Whether its RAM is in 2 MiB pages from the host's pool.
+    pub huge_pages: bool,
+    /// The folder of the cgroup to run in.
+    pub cgroup: Option<PathBuf>,
+}
+
+/// A running [`Baseline`]. Dropping it kills its VMM.
+pub struct Unpaged {
+    vmm: Child,
+    control: Control,
+    ram: File,
+    /// Until the bare handler takes it.
+    userfaultfd: Option<OwnedFd>,
+    /// Guest RAM as it was last paged out.
+    copy: Arc<RwLock<Vec<u8>>>,
+    keyboard: UnixStream,
+    console: Lines,
+    _agent: UnixStream,
+    deadline: Instant,
+}
+
+impl Baseline {
+    /// Boots the guest, and returns at the first `wait` of its `steps`.
+    pub fn boot(self, host: &Host, steps: &str) -> Result<Vm<Unpaged>> {
+        host.require_vmm()?;
+        let mut flags = MFdFlags::MFD_CLOEXEC;
+        flags.set(MFdFlags::MFD_HUGETLB, self.huge_pages);
+        let ram = File::from(memfd_create("baseline", flags)?);
+        ram.set_len(self.memory)?;
+        let ((keyboard, serial), (agent, agent_port)) = (UnixStream::pair()?, UnixStream::pair()?);
+        let config = Config {
+            ram: ram.try_clone()?.into(),
+            cpus: 1,
+            kernel: bellows_images::bare_image()?,
+            initrd: None,
+            cmdline: steps.to_owned(),
+            disks: vec![Disk {
+                path: self.disk,
+                read_only: true,
+            }],
+            net: None,
+            serial: serial.into(),
+            agent: agent_port.into(),
+        };
+        let mut launch = Launch::prepare(Command::new(host.binary()), config)?;
+        inherit(
+            &mut launch.command,
+            &launch.inherited,
+            self.cgroup.as_deref(),
+        )?;
+        let vmm = programs::spawn_tied(&mut launch.command)?;
+        drop(launch.inherited);
+        let mut run = Unpaged {
+            vmm,
+            userfaultfd: Some(launch.control.wait_until_ready()?),
+            control: launch.control,
+            ram,
+            copy: Arc::default(),
+            console: Lines::follow(keyboard.try_clone()?),
+            keyboard,
+            _agent: agent,
+            deadline: Instant::now() + host.timeout(),
+        };
+        run.set_running(true)?;
+        let mut vm = Vm::booted(run, Guest::Bare)?;
+        vm.await_event(Event::Waiting)?;
+        Ok(vm)
+    }
+}
+
+/// Has a command keep `descriptors` open, and join `cgroup`.
+fn inherit(command: &mut Command, descriptors: &[OwnedFd], cgroup: Option<&Path>) -> Result<()> {
+    let numbers: Vec<_> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
+    let members = cgroup.map(|folder| {
+        File::options()
+            .write(true)
+            .open(folder.join("cgroup.procs"))
+    });
+    let mut members = members.transpose()?;
+    // SAFETY: the closure only makes system calls, on the child's own descriptor table.
+    unsafe {
+        command.pre_exec(move || {
+            for &number in &numbers {
+                libc::fcntl(number, libc::F_SETFD, 0);
+            }
+            members.as_mut().map_or(Ok(()), |file| file.write_all(b"0"))
+        })
+    };
+    Ok(())
+}
+
+impl Unpaged {
+    fn set_running(&mut self, running: bool) -> Result<()> {
+        let wanted = Wanted {
+            running,
+            balloon_bytes: 0,
+        };
+        while self.control.poll(wanted)?.running != running {
+            self.keep_waiting("the vCPU to stop or start")?;
+            thread::sleep(POLL);
+        }
+        Ok(())
+    }
+
+    /// Where the VMM has mapped guest RAM.
+    fn ram_address(&self) -> Result<u64> {
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", self.vmm.id()))?;
+        let line = maps.lines().find(|line| line.contains("/memfd:baseline"));
+        let (start, _) = line
+            .and_then(|line| line.split_once('-'))
+            .context("the VMM has no RAM")?;
+        Ok(u64::from_str_radix(start, 16)?)
+    }
+
+    /// Starts the least that a pager can be: one read and one copy of one page for each fault.
+    fn start_handler(&self, userfaultfd: OwnedFd, bytes: u64) -> Result<()> {
+        let (start, fd) = (self.ram_address()?, userfaultfd.as_raw_fd());
+        fcntl(&userfaultfd, FcntlArg::F_SETFL(OFlag::empty()))?;
+        // SAFETY: the arrays have the layouts of `uffdio_api` and `uffdio_register`, and the
+        // addresses are the VMM's.
+        unsafe {
+            uffdio_api(fd, &mut [0xaa, 0, 0])?;
+            uffdio_register(fd, &mut [start, bytes, 1, 0])?;
+        }
+        let (mut faults, copy) = (File::from(userfaultfd), Arc::downgrade(&self.copy));
+        // Nothing ends the last read, so the thread must not keep the copy alive.
+        thread::spawn(move || {
+            let mut message = [0; 32];
+            while let (Ok(()), Some(copy)) = (faults.read_exact(&mut message), copy.upgrade()) {
+                let address = u64::from_ne_bytes(message.as_chunks().0[2]) / PAGE * PAGE;
+                let copy = copy.read().expect("paging out does not panic");
+                let page = &copy[(address - start) as usize..][..PAGE as usize];
+                // SAFETY: the array has the layout of `uffdio_copy`, and `page` is a page long.
+                let _ =
+                    unsafe { uffdio_copy(fd, &mut [address, page.as_ptr() as u64, PAGE, 0, 0]) };
+            }
+        });
+        Ok(())
+    }
+}
+
+impl Vm<Unpaged> {
+    /// Moves all of guest RAM to a plain copy, from which a bare handler serves it.
+    pub fn page_out(&mut self) -> Result<()> {
+        let run = &mut self.run;
+        run.set_running(false)?;
+        let bytes = run.ram.metadata()?.size();
+        let mut copy = run.copy.write().expect("the handler does not panic");
+        copy.resize(bytes as usize, 0);
+        for_each_page(&run.ram, |offset, _: &mut [u8; 0]| {
+            Ok(run
+                .ram
+                .read_exact_at(&mut copy[offset as usize..][..PAGE as usize], offset)?)
+        })?;
+        drop(copy);
+        if let Some(userfaultfd) = run.userfaultfd.take() {
+            run.start_handler(userfaultfd, bytes)?;
+        }
+        let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        fallocate(&run.ram, punch, 0, bytes.cast_signed())?;
+        run.set_running(true)
+    }
+}
+
+impl Link for Unpaged {
+    fn keep_waiting(&mut self, awaited: &str) -> Result<()> {
+        if let Some(exit) = self.vmm.try_wait()? {
+            bail!("the VMM ended ({exit}) before {awaited}");
+        }
+        ensure!(
+            Instant::now() < self.deadline,
+            "timed out waiting for {awaited}"
+        );
+        Ok(())
+    }
+
+    fn next_line(&mut self, awaited: &str) -> Result<String> {
+        loop {
+            if let Some(line) = self.console.next(20 * POLL) {
+                return Ok(line);
+            }
+            self.keep_waiting(awaited)?;
+        }
+    }
+
+    fn send(&mut self, line: &str) -> Result<()> {
+        writeln!(self.keyboard, "{line}").context("cannot write to the console")
+    }
+
+    fn status(&mut self) -> Result<Status> {
+        bail!("a VM without a pager has no status")
+    }
+}
+
+impl Drop for Unpaged {
+    fn drop(&mut self) {
+        let _ = self.vmm.kill();
+        let _ = self.vmm.wait();
+    }
+}

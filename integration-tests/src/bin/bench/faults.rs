@@ -1,0 +1,149 @@
+//! The cost of faults, against a handler that only copies one page for each.
+
+use anyhow::{Context, Result};
+use bellows_integration_tests::{Daemon, MIB, Timed};
+use serde_json::json;
+
+use crate::Bench;
+use crate::plot::Bars;
+use crate::rig::{Guest, RANDOM, plan};
+use crate::stats::Sample;
+
+const ROUNDS: usize = 5;
+const FOOTPRINT: u64 = 768 * MIB;
+const MEMORY: u64 = 800 * MIB;
+const SEQUENTIAL: &str = "run:access=sequential";
+
+/// A guest's name, format and DRAM. Those that fit are compressed again before each step.
+const CASES: [(&str, &str, u64); 3] = [
+    ("fast-tier", "lz4", 832 * MIB),
+    ("cold-tier", "auto", 832 * MIB),
+    ("at-the-limit", "lz4", 384 * MIB),
+];
+
+#[derive(Default)]
+struct Figures {
+    median: Sample,
+    p99: Sample,
+    /// The share of random accesses that faulted.
+    faulted: Sample,
+    sequential: Sample,
+}
+
+impl Figures {
+    fn add_random(&mut self, step: Timed) -> Result<()> {
+        let latency = step.latency.context("the guest timed no accesses")?;
+        self.median.push(latency.median_ns as f64 / 1e3);
+        self.p99.push(latency.p99_ns as f64 / 1e3);
+        Ok(())
+    }
+}
+
+/// Compresses all that the block will let go of, and leaves it the room to take it back.
+fn squeeze(daemon: &Daemon, name: &str, vm: &mut Guest) -> Result<()> {
+    let dram = vm.status()?.dram_bytes;
+    if dram < MEMORY {
+        return vm.settle().map(drop);
+    }
+    let keep_unused = |bytes| {
+        let patch = json!({"keep_unused": bytes, "pages_per_visit": 4096});
+        daemon.api().patch(&format!("/v1/blocks/{name}"), &patch)
+    };
+    keep_unused(dram)?;
+    vm.settle()?;
+    if name == "cold-tier" {
+        vm.await_status("the cold tier to fill", |status| {
+            status.cold_original_bytes > status.compressed_original_bytes * 95 / 100
+        })?;
+    }
+    keep_unused(0)?;
+    vm.settle().map(drop)
+}
+
+pub fn run(bench: &Bench) -> Result<()> {
+    let (daemon, plan) = (
+        bench.daemon()?,
+        plan(FOOTPRINT, &[RANDOM, SEQUENTIAL], ROUNDS),
+    );
+    let (mut bare, mut floor) = (bench.baseline(MEMORY, &plan)?, Figures::default());
+    bare.advance()?;
+    let mut cases = Vec::new();
+    for (name, format, dram) in CASES {
+        let request = json!({"name": name, "memory": MEMORY, "dram": dram, "format": format});
+        let mut vm = bench.guest(&daemon, request, &plan)?;
+        vm.advance()?;
+        cases.push((name, vm, Figures::default()));
+    }
+    for _ in 0..ROUNDS {
+        // Everything is prepared first, so that the steps that are compared run close together.
+        for step in [RANDOM, SEQUENTIAL] {
+            cases
+                .iter_mut()
+                .try_for_each(|(name, vm, _)| squeeze(&daemon, name, vm))?;
+            bare.page_out()?;
+            match step {
+                RANDOM => floor.add_random(bare.time()?)?,
+                _ => floor.sequential.push(bare.time()?.rate() / 1e3),
+            }
+            for (_, vm, figures) in &mut cases {
+                let before = vm.status()?.compressed_page_accesses;
+                let timed = vm.time()?;
+                if step == RANDOM {
+                    figures.add_random(timed)?;
+                    let faults = vm.settle()?.compressed_page_accesses - before;
+                    figures
+                        .faulted
+                        .push(100.0 * faults as f64 / timed.accesses as f64);
+                } else {
+                    figures.sequential.push(timed.rate() / 1e3);
+                }
+            }
+        }
+    }
+    println!(
+        "bare handler: random median {:.1} µs, p99 {:.0} µs; sequential {:.0} thousand pages a second",
+        floor.median, floor.p99, floor.sequential
+    );
+    for (name, vm, figures) in &mut cases {
+        println!(
+            "{name}:\n  random median {:.1} µs, over bare {}; p99 {:.0} µs; {:.0}% of accesses faulted\n  \
+             sequential {:.0} thousand pages a second, over bare {:.1}",
+            figures.median,
+            figures.median.over(&floor.median),
+            figures.p99,
+            figures.faulted.median(),
+            figures.sequential,
+            figures.sequential.over(&floor.sequential)
+        );
+        vm.finish_workload()?;
+    }
+    let all = || {
+        [&floor]
+            .into_iter()
+            .chain(cases.iter().map(|(_, _, figures)| figures))
+    };
+    let medians = |of: fn(&Figures) -> &Sample| all().map(|figures| of(figures).median()).collect();
+    let groups = &[
+        "bare handler",
+        "fast tier",
+        "cold tier",
+        "fast tier at the limit",
+    ];
+    Bars {
+        title: "A random access to compressed memory",
+        unit: "microseconds",
+        groups,
+        series: vec![
+            ("median", medians(|it| &it.median)),
+            ("p99", medians(|it| &it.p99)),
+        ],
+    }
+    .save(&bench.out.join("random.svg"))?;
+    Bars {
+        title: "A sequential read of compressed memory",
+        unit: "thousand pages a second",
+        groups,
+        series: vec![("median", medians(|it| &it.sequential))],
+    }
+    .save(&bench.out.join("sequential.svg"))
+}

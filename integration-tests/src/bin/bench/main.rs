@@ -1,0 +1,92 @@
+//! The benchmarks behind `docs/performance.md`. Each runs its baselines alongside.
+
+mod api;
+mod collocation;
+mod corpus;
+mod density;
+mod faults;
+mod kernel;
+mod plot;
+mod rig;
+mod scale;
+mod stats;
+mod steady;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use bellows_integration_tests::{Host, Skip, Vmm};
+use clap::{Parser, ValueEnum};
+
+use self::corpus::Corpus;
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Benchmark {
+    /// Cold memory of Linux guests against per-page lz4 and zstd
+    Density,
+    /// Random and sequential faults against a bare handler
+    Faults,
+    /// A guest that fits, and one with half its footprint, against no pager
+    Steady,
+    /// Metadata, and fragmentation after churn
+    Churn,
+    /// A guest ten times the size
+    Scale,
+    /// A graph job beside three neighbours
+    Collocation,
+    /// zswap, zram and huge pages, in the lab
+    Kernel,
+    /// The API, with many blocks and many guests
+    Api,
+}
+
+#[derive(Parser)]
+#[command(about = "Measures Bellows against its baselines")]
+struct Args {
+    /// What to run, if not everything
+    benchmarks: Vec<Benchmark>,
+    /// Where plots go, and where images of guests' memory are kept between runs
+    #[arg(long, default_value = "target/bench")]
+    out: PathBuf,
+}
+
+/// What every benchmark is given.
+struct Bench {
+    host: Host,
+    corpus: Corpus,
+    out: PathBuf,
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    std::fs::create_dir_all(&args.out)?;
+    let out = args.out.canonicalize()?;
+    let bench = Bench {
+        host: Host::new(Vmm::Builtin)?,
+        corpus: Corpus::in_folder(&out),
+        out,
+    };
+    let chosen = match &args.benchmarks[..] {
+        [] => Benchmark::value_variants(),
+        some => some,
+    };
+    for benchmark in chosen {
+        println!("\n== {benchmark:?}");
+        let outcome = match benchmark {
+            Benchmark::Density => density::run(&bench),
+            Benchmark::Faults => faults::run(&bench),
+            Benchmark::Steady => steady::run(&bench),
+            Benchmark::Churn => density::churn(&bench),
+            Benchmark::Scale => scale::run(&bench),
+            Benchmark::Collocation => collocation::run(&bench),
+            Benchmark::Kernel => kernel::run(&bench),
+            Benchmark::Api => api::run(),
+        };
+        match outcome.map_err(anyhow::Error::downcast) {
+            Ok(()) => {}
+            Err(Ok(Skip(reason))) => println!("Not measured: {reason}"),
+            Err(Err(error)) => return Err(error),
+        }
+    }
+    Ok(())
+}
