@@ -8,6 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, RwLock};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -52,6 +53,7 @@ pub struct Unpaged {
     userfaultfd: Option<OwnedFd>,
     /// Guest RAM as it was last paged out.
     copy: Arc<RwLock<Vec<u8>>>,
+    faults: Arc<AtomicU64>,
     keyboard: UnixStream,
     console: Lines,
     _agent: UnixStream,
@@ -95,6 +97,7 @@ impl Baseline {
             control: launch.control,
             ram,
             copy: Arc::default(),
+            faults: Arc::default(),
             console: Lines::follow(keyboard.try_clone()?),
             keyboard,
             _agent: agent,
@@ -162,11 +165,13 @@ impl Unpaged {
             uffdio_register(fd, &mut [start, bytes, 1, 0])?;
         }
         let (mut faults, copy) = (File::from(userfaultfd), Arc::downgrade(&self.copy));
+        let count = Arc::clone(&self.faults);
         // Nothing ends the last read, so the thread must not keep the copy alive.
         thread::spawn(move || {
             let mut message = [0; 32];
             while let (Ok(()), Some(copy)) = (faults.read_exact(&mut message), copy.upgrade()) {
                 let address = u64::from_ne_bytes(message.as_chunks().0[2]) / PAGE * PAGE;
+                count.fetch_add(1, Ordering::Relaxed);
                 let copy = copy.read().expect("paging out does not panic");
                 let page = &copy[(address - start) as usize..][..PAGE as usize];
                 // SAFETY: the array has the layout of `uffdio_copy`, and `page` is a page long.
@@ -179,6 +184,11 @@ impl Unpaged {
 }
 
 impl Vm<Unpaged> {
+    /// How many faults the bare handler has served.
+    pub fn faults(&self) -> u64 {
+        self.run.faults.load(Ordering::Relaxed)
+    }
+
     /// Moves all of guest RAM to a plain copy, from which a bare handler serves it.
     pub fn page_out(&mut self) -> Result<()> {
         let run = &mut self.run;

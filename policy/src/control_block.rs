@@ -4,6 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{BATCH_BYTES, GRACE_BYTES, MIB};
 
+/// What faults leave free: one batch on its way to the store, and one cluster.
+pub(crate) const HELD_BACK_BYTES: u64 = BATCH_BYTES + BATCH_BYTES / 2;
+
 /// What the operator asks of a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Objectives {
@@ -154,9 +157,10 @@ impl ControlBlock {
         self.overdraft
     }
 
-    /// DRAM that faults may take now. It leaves the cold tier room for one cluster.
+    /// DRAM that faults may take now.
     pub fn room(&self) -> u64 {
-        self.cold_room().saturating_sub(BATCH_BYTES / 2)
+        self.cold_room()
+            .saturating_sub(HELD_BACK_BYTES - BATCH_BYTES)
     }
 
     /// DRAM that the cold tier may take now.

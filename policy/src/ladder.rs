@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::control_block::HELD_BACK_BYTES;
+use crate::recency::LENT_PAGES;
 use crate::{BATCH_BYTES, ControlBlock, GRACE_BYTES, MIB, PAGE_BYTES, Pressure, Rung};
 
 /// How long the balloon has to bring a block back inside its purchase.
@@ -14,6 +16,8 @@ pub struct Supply {
     pub fixed: u64,
     /// Uncompressed pages on the recency list.
     pub listed: u64,
+    /// Uncompressed pages that are lent to scans, and so are in the store as well.
+    pub lent: u64,
     /// Pages that are being compressed now.
     pub in_flight: u64,
     /// DRAM that the store's arena takes.
@@ -41,6 +45,8 @@ pub enum Step {
     Compact,
     /// Compress a batch from the cold end.
     Compress,
+    /// Take back a batch of lent pages.
+    Recall,
     /// Put incompressible pages that were touched back on the recency list.
     Recheck,
     /// Move pages to the cold tier, however young they are.
@@ -68,9 +74,9 @@ impl ControlBlock {
         let short = balance + allowance.cast_signed() + supply.in_flight.cast_signed()
             < self.goal(supply).cast_signed();
         let tolerated = if short {
-            BATCH_BYTES.max(supply.arena / 64)
+            BATCH_BYTES.max(supply.arena / 128)
         } else {
-            MIB.max(supply.arena / 32)
+            MIB.max(supply.arena / 96)
         };
         if supply.reclaimable >= tolerated {
             return Step::Compact;
@@ -83,6 +89,9 @@ impl ControlBlock {
         }
         if self.can_compress(supply) {
             return Step::Compress;
+        }
+        if supply.lent > 0 && (self.rung == Rung::Spilling || self.is_out_of_credit(supply)) {
+            return Step::Recall;
         }
         if supply.reclaimable > 0 {
             return Step::Compact;
@@ -119,7 +128,9 @@ impl ControlBlock {
 
     fn is_out_of_credit(&self, supply: &Supply) -> bool {
         let left = self.balance() + self.usable_grace().cast_signed();
-        left < (self.reserve() / 2).cast_signed() || supply.overdrawn_for > GRACE_PERIOD
+        // A fault that has to wait for room must always count.
+        let least = (self.reserve() / 2).max(HELD_BACK_BYTES + BATCH_BYTES);
+        left < least.cast_signed() || supply.overdrawn_for > GRACE_PERIOD
     }
 
     fn descend(&mut self) {
@@ -160,7 +171,16 @@ impl ControlBlock {
     }
 
     fn can_compress(&self, supply: &Supply) -> bool {
-        supply.listed >= self.floor(supply) + BATCH_BYTES
+        supply.listed >= BATCH_BYTES
+            && supply.listed + supply.lent >= self.floor(supply) + BATCH_BYTES
+    }
+
+    /// Whether a scan should only borrow its pages: they would displace others, and the loans would
+    /// be a small part of what is uncompressed.
+    pub fn can_lend(&self, supply: &Supply) -> bool {
+        self.rung != Rung::Spilling
+            && self.balance() < (self.goal(supply) + self.reserve()).cast_signed()
+            && supply.listed + supply.lent >= 3 * u64::from(LENT_PAGES.start) * PAGE_BYTES
     }
 
     /// Whether the block belongs on the ring: it is shrinking or short of `keep_unused`, and has

@@ -6,13 +6,13 @@ use crate::BATCH_PAGES;
 
 /// Runs followed at once: several vCPUs, each with a source and a destination.
 const STREAMS: usize = 16;
-/// Resident pages raise no fault, so a run may step over this many.
+/// Resident pages raise no fault, so a run may step over four times its last window.
 const GAP: i64 = 4;
 const MAX_STRIDE: i64 = 512;
 /// First touches, and pages that were evicted together, are looked for in aligned groups this big.
 const GROUP_PAGES: u32 = 16;
 /// How many windows a long run is filled ahead of its faults.
-const MAX_LEAD: u8 = 4;
+const MAX_LEAD: u8 = 6;
 /// A kind of guess is made freely while at least this share of it, in 256ths, is used.
 const TRUSTED: u16 = 96;
 
@@ -103,7 +103,7 @@ impl Stream {
             return None;
         }
         let steps_past = |end: i64, stride: i64| {
-            (page - end) % stride == 0 && (1..=GAP).contains(&((page - end) / stride))
+            (page - end) % stride == 0 && (1..=GAP * self.len).contains(&((page - end) / stride))
         };
         if steps_past(self.first + (self.len - 1) * self.stride, self.stride) {
             Some(self.stride)

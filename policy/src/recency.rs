@@ -11,9 +11,10 @@
 //!  quick refault ────►  Hot
 //! ```
 //!
-//! A scan passes through Fresh and Watched without disturbing Hot.
+//! A scan passes through Fresh and Watched without disturbing Hot. A long one that only reads gets
+//! no further than Lent.
 
-use std::ops::DerefMut;
+use std::ops::{DerefMut, Range};
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
@@ -37,15 +38,18 @@ pub enum Place {
     Incompressible,
     /// Chosen for eviction.
     Leaving,
+    /// Installed for a scan, read-only and with its stored copy kept. Off the recency list proper.
+    Lent,
 }
 
-const PLACES: [Place; 6] = [
+const PLACES: [Place; 7] = [
     Place::Away,
     Place::Fresh,
     Place::Watched,
     Place::Hot,
     Place::Incompressible,
     Place::Leaving,
+    Place::Lent,
 ];
 
 /// One page's recency node. All zeros is a page that has never been resident.
@@ -71,6 +75,8 @@ const MAX_TRUST: u32 = 4 * TRUST_STEP;
 const DISTRUST: u32 = 16;
 /// Pages evicted within this many of each other were evicted together.
 const TOGETHER: u32 = 128;
+/// Bounds on how many pages stay lent. One scan is read ahead by up to seven batches.
+pub(crate) const LENT_PAGES: Range<u32> = 512..4096;
 const TICK_MILLIS: u32 = 100;
 
 fn ticks(time: Duration) -> u32 {
@@ -137,8 +143,7 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
     /// If it was evicted, returns its refault distance: how many pages were evicted since.
     pub fn admit(&mut self, page: PageId) -> Option<u32> {
         debug_assert_eq!(self.place(page), Place::Away);
-        let left = self.nodes[page.0 as usize].older;
-        let distance = (left != 0).then(|| self.evictions.wrapping_sub(left));
+        let distance = self.refault_distance(page);
         // A page that comes back this soon would have stayed, had the cold pages made way for it.
         let soon = distance.is_some_and(|distance| distance < self.listed() / 2);
         self.nodes[page.0 as usize].heat = u8::from(soon);
@@ -146,10 +151,26 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
         distance
     }
 
+    fn refault_distance(&self, page: PageId) -> Option<u32> {
+        let left = self.eviction(page);
+        (self.place(page) == Place::Away && left != 0).then(|| self.evictions.wrapping_sub(left))
+    }
+
+    /// Whether a page left so lately that the list could have held it all the while.
+    pub fn would_have_stayed(&self, page: PageId) -> bool {
+        self.refault_distance(page)
+            .is_some_and(|distance| distance < self.listed())
+    }
+
+    /// Whether more pages are lent than scans can still be reading.
+    pub fn has_loans_due(&self) -> bool {
+        self.count(Place::Lent) > (self.listed() / 8).clamp(LENT_PAGES.start, LENT_PAGES.end)
+    }
+
     /// Notes that a resident page was touched.
     pub fn touched(&mut self, page: PageId) {
         match self.place(page) {
-            Place::Away => {}
+            Place::Away | Place::Lent => {}
             // Its contents may have changed, so it earns another try but no favour.
             Place::Incompressible => self.put(page, Place::Fresh),
             _ => {

@@ -215,3 +215,28 @@ fn a_block_that_the_balloon_cannot_help_does_not_keep_living_on_its_grace() {
     model.settle();
     assert!(model.block.used() <= 256 * MIB);
 }
+
+#[test]
+fn the_cold_tier_and_loans_come_before_the_disk() {
+    let mut model = Model::new(Objectives::new(256 * MIB));
+    model.percent = 100;
+    model.touch(256 * MIB);
+    model.block.charge(model.block.room());
+    (model.supply.can_densify, model.supply.lent) = (true, PAGE_BYTES);
+    assert_eq!(model.block.next_step(&model.supply), Step::Recall);
+    model.supply.lent = 0;
+    assert_eq!(model.block.next_step(&model.supply), Step::Densify);
+    assert_eq!(model.block.rung(), Rung::Ballooning);
+    model.supply.can_densify = false;
+    assert_eq!(model.block.next_step(&model.supply), Step::Spill);
+}
+
+#[test]
+fn a_block_with_the_smallest_reserve_never_leaves_a_fault_waiting() {
+    let mut model = Model::new(Objectives::new(40 * MIB));
+    model.percent = 100;
+    // Off a batch's boundary, so that the room passes through sizes under one batch.
+    model.block.charge(BATCH * 3 / 4);
+    model.touch(100 * MIB);
+    assert_eq!(model.block.rung(), Rung::Spilling);
+}

@@ -27,6 +27,8 @@ pub const CLUSTER_PAGES: usize = 16;
 /// The most that a cluster's head and payload take together.
 const MAX_CLUSTER_BYTES: usize = u16::MAX as usize;
 const MAX_PIECES: usize = MAX_CLUSTER_BYTES.div_ceil(MAX_PAYLOAD_BYTES);
+/// Directory words searched for a cluster to rewrite.
+const STALE_SEARCH: u32 = 512;
 /// In place of the id of the piece after the last.
 const END: u32 = u32::MAX;
 
@@ -285,20 +287,17 @@ impl Cold {
             .then_some(member)
     }
 
-    /// Looks at the next few clusters for one with at least its share of unused members.
+    /// Of the next few clusters, the one that would gain the most pages by being rewritten.
     fn next_stale(&mut self, arena: &Arena) -> Option<(u32, Head)> {
-        (0..self.directory.len().min(1024)).find_map(|_| {
-            self.cursor = (self.cursor + 1) % self.directory.len();
-            let head = self
-                .directory
-                .get(self.cursor)
-                .filter(|piece| piece.is_head)
-                .and_then(|_| self.head(arena, self.cursor))?;
-            let share = |stale: u64, of: u64| u128::from(stale) * u128::from(of);
-            let worth_it = share(head.stale_bytes(), self.payload_bytes)
-                >= share(self.stale_bytes, head.len.into());
-            (head.stale_bytes() > 0 && worth_it).then_some((self.cursor, head))
-        })
+        let (start, len) = (self.cursor, self.directory.len());
+        let count = len.min(STALE_SEARCH);
+        self.cursor = (start + count).checked_rem(len)?;
+        (start..start + count)
+            .map(|id| id % len)
+            .filter(|&id| self.directory.get(id).is_some_and(|piece| piece.is_head))
+            .filter_map(|id| Some((id, self.head(arena, id)?)))
+            .max_by_key(|(_, head)| head.count().saturating_sub(head.in_use()))
+            .filter(|(_, head)| head.stale_bytes() > 0)
     }
 
     /// Starts a job off with the members still in use of a cluster that has unused ones.

@@ -1,4 +1,4 @@
-//! A store written in format version 1 still opens. The fixture is never regenerated.
+//! A store written in any format version still opens. The fixtures are never regenerated.
 
 use std::os::unix::fs::FileExt;
 
@@ -24,14 +24,49 @@ fn load(fixture: &str, name: &str) -> std::fs::File {
     file
 }
 
-#[test]
-fn version_1_opens() {
-    let fixture = include_str!("fixtures/version-1.txt");
+fn open(fixture: &str) -> Store {
     let files = StoreFiles {
         table: load(fixture, "table"),
         arena: load(fixture, "arena"),
     };
-    let mut store = Store::open(files).unwrap();
+    Store::open(files).unwrap()
+}
+
+/// One page for each filter, a pair that is stored once, and enough noise for two pieces.
+fn cold_pages() -> [Page; 6] {
+    let words =
+        |word: fn(u64) -> u64| std::array::from_fn(|at| word(at as u64 / 8).to_le_bytes()[at % 8]);
+    let heap = words(|index| {
+        if index % 37 == 0 {
+            0x7f00_1234_0000 + index * 24
+        } else {
+            0
+        }
+    });
+    let array = words(|index| 1_000_000 + index * 977);
+    [
+        heap,
+        array,
+        records(2),
+        noise(3, 1700),
+        noise(4, 1700),
+        records(2),
+    ]
+}
+
+#[test]
+fn version_2_opens() {
+    let mut store = open(include_str!("fixtures/version-2.txt"));
+    assert_eq!(store.usage().cold_pages, 6);
+    for (page, contents) in (0..).zip(cold_pages()) {
+        assert_eq!(read(&mut store, page).unwrap(), contents);
+    }
+    assert_eq!(read(&mut store, 6).unwrap(), noise(6, 100));
+}
+
+#[test]
+fn version_1_opens() {
+    let mut store = open(include_str!("fixtures/version-1.txt"));
     assert_eq!(store.pages(), 8);
     let held = [
         filled(0),

@@ -166,7 +166,8 @@ impl<'a> Meter<'a> {
         say(Latency {
             index: self.index as u64,
             accesses: histogram.total(),
-            median_ns: self.clock.ns(histogram.percentile(50)),
+            deciles_ns: [10, 20, 30, 40, 50, 60, 70, 80, 90]
+                .map(|percent| self.clock.ns(histogram.percentile(percent))),
             p99_ns: self.clock.ns(histogram.percentile(99)),
         });
         Ok(())

@@ -117,8 +117,8 @@ pub struct Latency {
     pub index: u64,
     /// How many accesses were timed.
     pub accesses: u64,
-    /// Half of them took at most this long.
-    pub median_ns: u64,
+    /// One in ten took at most the first of these, two in ten the second, and so on.
+    pub deciles_ns: [u64; 9],
     /// 99 in 100 took at most this long.
     pub p99_ns: u64,
 }
@@ -128,9 +128,15 @@ impl Latency {
     pub fn parse(line: &str) -> Option<Self> {
         let fields = line.rsplit_once(PREFIX)?.1.strip_prefix("latency ")?;
         let words = &mut fields.split_ascii_whitespace();
+        let index = number(words, "index=")?;
+        let mut deciles = words.next()?.strip_prefix("deciles_ns=")?.split(',');
+        let mut deciles_ns = [0; 9];
+        for decile in &mut deciles_ns {
+            *decile = deciles.next()?.parse().ok()?;
+        }
         Some(Self {
-            index: number(words, "index=")?,
-            median_ns: number(words, "median_ns=")?,
+            index,
+            deciles_ns,
             p99_ns: number(words, "p99_ns=")?,
             accesses: number(words, "accesses=")?,
         })
@@ -139,10 +145,9 @@ impl Latency {
 
 impl fmt::Display for Latency {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{PREFIX}latency index={} median_ns={} p99_ns={} accesses={}",
-            self.index, self.median_ns, self.p99_ns, self.accesses
-        )
+        let [first, rest @ ..] = self.deciles_ns;
+        write!(f, "{PREFIX}latency index={} deciles_ns={first}", self.index)?;
+        rest.iter().try_for_each(|decile| write!(f, ",{decile}"))?;
+        write!(f, " p99_ns={} accesses={}", self.p99_ns, self.accesses)
     }
 }

@@ -247,7 +247,7 @@ fn a_latency_line_reads_back_and_is_no_record() {
     let latency = Latency {
         index: 2,
         accesses: 1000,
-        median_ns: 90,
+        deciles_ns: [1, 2, 3, 4, 90, 6, 7, 8, 9],
         p99_ns: 40_000,
     };
     let line = format!("{latency}\r");

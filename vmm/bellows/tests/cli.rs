@@ -35,6 +35,7 @@ fn main() -> std::process::ExitCode {
         a_refusal_is_reported_too,
         the_report_never_replaces_a_disk,
         doctor_fails_without_a_vmm,
+        analyze_gives_each_format_or_one_line,
     ];
     let with_launch = trials![
         a_dead_vmm_is_quoted,
@@ -325,6 +326,36 @@ fn the_report_never_replaces_a_disk() {
         &["disk"],
     );
     assert_eq!(fs::read(scene.path("disk")).unwrap(), b"data");
+}
+
+fn analyze_gives_each_format_or_one_line() {
+    let analyze = |path: &Path| {
+        Command::new(BELLOWS)
+            .args(["analyze", "--json"])
+            .arg(path)
+            .output()
+            .unwrap()
+    };
+    let dir = TempDir::new().unwrap();
+    let image = dir.path().join("guest, 1.raw");
+    let rows: String = (0..100_000).map(|row| format!("row {row:>11}\n")).collect();
+    fs::write(&image, &rows).unwrap();
+    let analysis: Value = serde_json::from_slice(&analyze(&image).stdout).unwrap();
+    let [lz4, zstd, auto] = ["lz4", "zstd", "auto"]
+        .map(|name| analysis["formats"][name]["dram_bytes"].as_u64().unwrap());
+    assert!(
+        rows.len() as u64 > lz4 && lz4 > zstd && zstd > auto,
+        "{analysis}"
+    );
+    for path in [dir.path(), &dir.path().join("absent")] {
+        let output = analyze(path);
+        let errors = String::from_utf8(output.stderr).unwrap();
+        assert!(
+            !output.status.success() && errors.lines().count() == 1,
+            "{errors}"
+        );
+        assert!(errors.contains("cannot analyze"), "{errors}");
+    }
 }
 
 fn doctor_fails_without_a_vmm() {

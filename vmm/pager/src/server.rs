@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
 
 use bellows_policy::Objectives;
 use nix::errno::Errno;
@@ -20,6 +21,7 @@ use crate::{Error, PROCESS_NAME, Result, channel};
 /// Epoll tokens. A guest's token is its first page id, which is smaller.
 const CONTROL: u64 = u64::MAX;
 const WORKER: u64 = u64::MAX - 1;
+const POLL_TIME: Duration = Duration::from_micros(80);
 
 /// Runs a pager on the socket that is standard input, until that closes.
 pub fn main() -> ExitCode {
@@ -44,6 +46,8 @@ struct Server {
     engine: Engine,
     /// How the latest request went, until that has been sent.
     outcome: Option<Result<()>>,
+    /// The latest wait was shorter than [`POLL_TIME`].
+    polling: bool,
 }
 
 impl Server {
@@ -73,6 +77,7 @@ impl Server {
             epoll,
             engine,
             outcome: None,
+            polling: false,
         })
     }
 
@@ -84,7 +89,7 @@ impl Server {
                 return Ok(());
             }
             let ready = self
-                .wait(&mut events, TimeSpec::from(timeout))
+                .await_events(&mut events, timeout)
                 .during("wait for events")?;
             for event in &events[..ready] {
                 match event.data() {
@@ -94,6 +99,25 @@ impl Server {
                 }
             }
         }
+    }
+
+    /// While events follow each other closely, polls for a moment before it sleeps. Waking up would
+    /// take longer than serving the fault.
+    fn await_events(&mut self, events: &mut [EpollEvent], timeout: Duration) -> nix::Result<usize> {
+        let started = Instant::now();
+        let mut ready = 0;
+        while ready == 0 && self.polling && started.elapsed() < POLL_TIME.min(timeout) {
+            // Anyone else who wants this core comes first.
+            std::thread::yield_now();
+            ready = self.wait(events, Duration::ZERO.into())?;
+        }
+        if ready == 0 {
+            ready = self.wait(events, timeout.into())?;
+        }
+        if !timeout.is_zero() {
+            self.polling = ready > 0 && started.elapsed() < POLL_TIME;
+        }
+        Ok(ready)
     }
 
     /// `epoll_wait` counts in milliseconds, too coarse for retrying a fault, and nix has no

@@ -1,7 +1,6 @@
 //! The DMU paper's collocation experiment: a graph job beside a file-processing job of three sizes.
 
 use std::thread;
-use std::time::Duration;
 
 use anyhow::Result;
 use bellows_integration_tests::{Daemon, MIB, Skip, mib};
@@ -12,11 +11,9 @@ use serde_json::json;
 
 use crate::Bench;
 use crate::plot::Bars;
-use crate::rig::{Guest, plan, threads};
+use crate::rig::{Guest, STATUS_DELAY, plan, threads};
 use crate::stats::Sample;
 
-/// Long enough for the status to show a step that has ended.
-const STATUS_DELAY: Duration = Duration::from_millis(200);
 const ROUNDS: usize = 12;
 const JOB: &str = "run:access=graph,seconds=2";
 const JOB_FOOTPRINT: u64 = 140 * MIB;

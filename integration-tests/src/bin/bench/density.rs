@@ -75,16 +75,16 @@ pub fn run(bench: &Bench) -> Result<()> {
 /// Takes pages out of the store at random and puts changed ones back, with pauses in which they
 /// go cold.
 pub fn churn(bench: &Bench) -> Result<()> {
-    const ROUNDS: usize = 4;
-    const MEMORY: u64 = 1024 * MIB;
-    const FOOTPRINT: u64 = 768 * MIB;
+    const ROUNDS: usize = 3;
+    const MEMORY: u64 = 512 * MIB;
+    const FOOTPRINT: u64 = 448 * MIB;
     let daemon = bench.daemon()?;
     let plan = plan(
         FOOTPRINT,
         &["run:access=uniform,writes=50,passes=1"],
         ROUNDS,
     );
-    let request = json!({"name": "churn", "memory": MEMORY, "dram": "256M"});
+    let request = json!({"name": "churn", "memory": MEMORY, "dram": "192M"});
     let mut vm = bench.guest(&daemon, request, &plan)?;
     vm.advance()?;
     let share = |status: &Status| {

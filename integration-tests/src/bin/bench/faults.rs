@@ -1,6 +1,6 @@
 //! The cost of faults, against a handler that only copies one page for each.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bellows_integration_tests::{Daemon, MIB, Timed};
 use serde_json::json;
 
@@ -10,30 +10,39 @@ use crate::rig::{Guest, RANDOM, plan};
 use crate::stats::Sample;
 
 const ROUNDS: usize = 5;
-const FOOTPRINT: u64 = 768 * MIB;
-const MEMORY: u64 = 800 * MIB;
+const FOOTPRINT: u64 = 640 * MIB;
+const MEMORY: u64 = 672 * MIB;
 const SEQUENTIAL: &str = "run:access=sequential";
 
 /// A guest's name, format and DRAM. Those that fit are compressed again before each step.
 const CASES: [(&str, &str, u64); 3] = [
-    ("fast-tier", "lz4", 832 * MIB),
-    ("cold-tier", "auto", 832 * MIB),
-    ("at-the-limit", "lz4", 384 * MIB),
+    ("fast-tier", "lz4", 704 * MIB),
+    ("cold-tier", "auto", 704 * MIB),
+    ("at-the-limit", "lz4", 360 * MIB),
 ];
 
 #[derive(Default)]
 struct Figures {
     median: Sample,
     p99: Sample,
-    /// The share of random accesses that faulted.
-    faulted: Sample,
     sequential: Sample,
 }
 
 impl Figures {
-    fn add_random(&mut self, step: Timed) -> Result<()> {
+    /// The accesses that did not fault were the quickest, and are left out of the median.
+    fn add_random(&mut self, step: Timed, faults: u64) -> Result<()> {
         let latency = step.latency.context("the guest timed no accesses")?;
-        self.median.push(latency.median_ns as f64 / 1e3);
+        let faulted = (faults as f64 / step.accesses as f64).min(1.0);
+        ensure!(
+            faulted > 0.5,
+            "only {faults} of {} accesses faulted",
+            step.accesses
+        );
+        let rank = 9.0 - 5.0 * faulted;
+        let below = (4..7).rfind(|&index| index as f64 <= rank).unwrap_or(4);
+        let [low, high] = [below, below + 1].map(|index| latency.deciles_ns[index] as f64);
+        self.median
+            .push((low + (high - low) * (rank - below as f64)) / 1e3);
         self.p99.push(latency.p99_ns as f64 / 1e3);
         Ok(())
     }
@@ -81,19 +90,16 @@ pub fn run(bench: &Bench) -> Result<()> {
                 .iter_mut()
                 .try_for_each(|(name, vm, _)| squeeze(&daemon, name, vm))?;
             bare.page_out()?;
+            let (before, timed) = (bare.faults(), bare.time()?);
             match step {
-                RANDOM => floor.add_random(bare.time()?)?,
-                _ => floor.sequential.push(bare.time()?.rate() / 1e3),
+                RANDOM => floor.add_random(timed, bare.faults() - before)?,
+                _ => floor.sequential.push(timed.rate() / 1e3),
             }
             for (_, vm, figures) in &mut cases {
                 let before = vm.status()?.compressed_page_accesses;
                 let timed = vm.time()?;
                 if step == RANDOM {
-                    figures.add_random(timed)?;
-                    let faults = vm.settle()?.compressed_page_accesses - before;
-                    figures
-                        .faulted
-                        .push(100.0 * faults as f64 / timed.accesses as f64);
+                    figures.add_random(timed, vm.settle()?.compressed_page_accesses - before)?;
                 } else {
                     figures.sequential.push(timed.rate() / 1e3);
                 }
@@ -106,12 +112,11 @@ pub fn run(bench: &Bench) -> Result<()> {
     );
     for (name, vm, figures) in &mut cases {
         println!(
-            "{name}:\n  random median {:.1} µs, over bare {}; p99 {:.0} µs; {:.0}% of accesses faulted\n  \
+            "{name}:\n  random median {:.1} µs, over bare {}; p99 {:.0} µs\n  \
              sequential {:.0} thousand pages a second, over bare {:.1}",
             figures.median,
             figures.median.over(&floor.median),
             figures.p99,
-            figures.faulted.median(),
             figures.sequential,
             figures.sequential.over(&floor.sequential)
         );

@@ -32,6 +32,8 @@ enum Benchmark {
     Churn,
     /// A guest ten times the size
     Scale,
+    /// One pager for more and more vCPUs
+    Vcpus,
     /// A graph job beside three neighbours
     Collocation,
     /// zswap, zram and huge pages, in the lab
@@ -78,6 +80,7 @@ fn main() -> Result<()> {
             Benchmark::Steady => steady::run(&bench),
             Benchmark::Churn => density::churn(&bench),
             Benchmark::Scale => scale::run(&bench),
+            Benchmark::Vcpus => scale::vcpus(&bench),
             Benchmark::Collocation => collocation::run(&bench),
             Benchmark::Kernel => kernel::run(&bench),
             Benchmark::Api => api::run(),

@@ -12,6 +12,9 @@ use crate::Bench;
 /// One second of reading one word of any page, each access timed.
 pub const RANDOM: &str = "run:access=uniform,read=word,latency=on,seconds=1";
 
+/// Long enough for the status to show a step that has ended.
+pub const STATUS_DELAY: Duration = Duration::from_millis(200);
+
 pub type Guest<'a> = Vm<Tenant<'a>>;
 
 /// Loads `footprint` bytes, runs `steps` one after the other `rounds` times, and checks every page.

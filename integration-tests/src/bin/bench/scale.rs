@@ -1,14 +1,15 @@
-//! The same work in a guest of 1.5 GiB and in one of 15 GiB.
+//! The same work in a guest of 1.5 GiB and in one of 15 GiB, and on more and more vCPUs.
 
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use bellows_integration_tests::{MIB, Skip, counter};
+use bellows_integration_tests::{MIB, Skip, number};
+use bellows_workload::Event;
 use serde_json::json;
 
 use crate::Bench;
-use crate::rig::{RANDOM, cpu_time, plan};
+use crate::rig::{RANDOM, STATUS_DELAY, cpu_time, plan};
 use crate::stats::Sample;
 
 const ROUNDS: usize = 9;
@@ -17,13 +18,10 @@ const IDLE: Duration = Duration::from_secs(20);
 
 pub fn run(bench: &Bench) -> Result<()> {
     let meminfo = std::fs::read_to_string("/proc/meminfo")?;
-    let lines = meminfo.lines().map(|line| {
-        line.split_whitespace()
-            .take(2)
-            .collect::<Vec<_>>()
-            .join(" ")
-    });
-    if counter(&lines.collect::<Vec<_>>().join("\n"), "MemAvailable:")? < 10 << 20 {
+    let mut words = meminfo
+        .split_whitespace()
+        .skip_while(|&word| word != "MemAvailable:");
+    if words.nth(1).unwrap_or_default().parse::<u64>()? < 10 << 20 {
         return Err(Skip("it needs 10 GiB of free memory".into()).into());
     }
     let daemon = bench.daemon()?;
@@ -65,5 +63,58 @@ pub fn run(bench: &Bench) -> Result<()> {
         large.1.over(&small.1),
         large.2.over(&small.2)
     );
+    Ok(())
+}
+
+/// Guests that share a block share a pager, as one guest's vCPUs do.
+pub fn vcpus(bench: &Bench) -> Result<()> {
+    const COUNTS: [usize; 4] = [1, 2, 4, 8];
+    const FOOTPRINT: u64 = 256 * MIB;
+    let daemon = bench.daemon()?;
+    daemon
+        .api()
+        .post("/v1/blocks", &json!({"name": "all", "dram": 9 * FOOTPRINT}))?;
+    let mut guests = Vec::new();
+    for index in 0..8 {
+        let request = json!({"name": format!("g{index}"), "memory": FOOTPRINT + 32 * MIB, "block": "all", "format": "lz4"});
+        guests.push(bench.guest(&daemon, request, &plan(FOOTPRINT, &[RANDOM], COUNTS.len()))?);
+        guests[index].advance()?;
+    }
+    let pager = guests[0].status()?.pager_pid;
+    let figure = |field| number(&daemon.api().get("/v1/blocks/all")?, field);
+    let keep_unused = |bytes| {
+        daemon.api().patch(
+            "/v1/blocks/all",
+            &json!({"keep_unused": bytes, "pages_per_visit": 4096}),
+        )
+    };
+    for count in COUNTS {
+        keep_unused(9 * FOOTPRINT)?;
+        let mut used = 0;
+        daemon.wait_for("compression to end", || {
+            thread::sleep(Duration::from_millis(500));
+            Ok(std::mem::replace(&mut used, figure("used_bytes")?) == used)
+        })?;
+        keep_unused(0)?;
+        let (before, cpu_before) = (figure("compressed_page_accesses")?, cpu_time(pager)?);
+        let started = Instant::now();
+        guests[..count]
+            .iter_mut()
+            .try_for_each(|guest| guest.send(""))?;
+        guests[..count]
+            .iter_mut()
+            .try_for_each(|guest| guest.await_event(Event::Waiting))?;
+        let (seconds, busy) = (
+            started.elapsed().as_secs_f64(),
+            cpu_time(pager)? - cpu_before,
+        );
+        thread::sleep(STATUS_DELAY);
+        let faults = (figure("compressed_page_accesses")? - before) as f64;
+        println!(
+            "{count} vCPUs: {:.0} thousand faults a second, {:.1} µs of the pager's CPU each",
+            faults / seconds / 1e3,
+            busy.as_secs_f64() * 1e6 / faults
+        );
+    }
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use bellows_integration_tests::MIB;
+use bellows_workload::Event;
 use serde_json::json;
 
 use crate::Bench;
@@ -12,9 +13,9 @@ const FOOTPRINT: u64 = 512 * MIB;
 const MEMORY: u64 = 640 * MIB;
 /// Where its pages happen to lie moves a guest's speed by more than a pager does, so each pair of
 /// guests is used for a few rounds only.
-const PAIRS: usize = 7;
-const ROUNDS: usize = 3;
-const WARM_UP: &str = "run:access=skewed,hot=96M,outside=100000,read=word,seconds=3";
+const PAIRS: usize = 5;
+const ROUNDS: usize = 5;
+const WARM_UP: &str = "run:access=skewed,hot=96M,outside=100000,read=word,seconds=10";
 
 pub fn run(bench: &Bench) -> Result<()> {
     let (first_touch, steady) = compare(bench, MEMORY, "run:access=uniform,read=word,seconds=1")?;
@@ -40,11 +41,12 @@ fn compare(bench: &Bench, dram: u64, step: &str) -> Result<(Sample, Sample)> {
         let request = json!({"name": "steady", "memory": MEMORY, "dram": dram});
         let mut paged = bench.guest(&daemon, request, &plan)?;
         let mut unpaged = bench.baseline(MEMORY, &plan)?;
-        let mut ratio = || anyhow::Ok(unpaged.time()?.rate().recip() * paged.time()?.rate());
-        loading.push(ratio()?);
-        ratio()?;
+        loading.push(paged.time()?.rate() / unpaged.time()?.rate());
+        unpaged.send("")?;
+        paged.advance()?;
+        unpaged.await_event(Event::Waiting)?;
         for _ in 0..ROUNDS {
-            running.push(ratio()?);
+            running.push(paged.time()?.rate() / unpaged.time()?.rate());
         }
         paged.finish_workload()?;
     }

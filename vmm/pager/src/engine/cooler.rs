@@ -1,4 +1,4 @@
-//! Encodes one cluster at a time, on a thread that gives way to guests.
+//! Encodes one cluster at a time, on a thread of its own.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
@@ -10,8 +10,6 @@ use nix::sys::eventfd::EventFd;
 use crate::Result;
 use crate::error::During;
 use crate::sys::thread_cpu_time;
-
-const NICE: i32 = 10;
 
 /// A cluster that has been gathered and not yet committed.
 #[derive(Clone, Copy)]
@@ -41,8 +39,6 @@ impl Cooler {
         let (results, from_thread) = sync_channel(1);
         let mut encoder = ClusterEncoder::new()?;
         let work = move || {
-            // SAFETY: the call takes only integers. On Linux it affects this thread alone.
-            unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, NICE) };
             for mut cluster in clusters {
                 let before = thread_cpu_time();
                 encoder.encode(&mut cluster);

@@ -18,7 +18,7 @@ const CANDIDATES: usize = 2 * CLUSTER_PAGES;
 const REST: Duration = Duration::from_millis(500);
 const REST_PER_PAGE: Duration = Duration::from_micros(2);
 /// Clusters are rewritten while more than one part in this many of the store is stale.
-const STALE_SHARE: u64 = 100;
+const STALE_SHARE: u64 = 64;
 /// A guest is not kept waiting for a cooler that takes longer than this over a cluster.
 const PATIENCE: Duration = Duration::from_millis(200);
 
@@ -110,7 +110,7 @@ impl Engine {
     }
 
     fn commit_cluster(&mut self, job: Job) -> Progress {
-        let room = self.block.cold_room();
+        let (room, clock) = (self.block.cold_room(), self.clock());
         let Some(cluster) = self
             .cooler
             .cluster()
@@ -125,7 +125,7 @@ impl Engine {
             guest.sweep.refused_until = self.worked_at + REST;
         }
         let cooled = guest.store.usage().cold_pages - before;
-        guest.sweep.age.cooled(cooled);
+        guest.sweep.age.cooled(cooled, clock);
         self.cooler.job = None;
         self.settle(index);
         Progress::Made

@@ -22,6 +22,7 @@ impl Engine {
     pub(super) fn discard(&mut self, index: usize, addresses: Range<u64>) -> Result<()> {
         for region in 0..self.guests[index].regions.len() {
             let pages = self.guests[index].regions[region].pages_at(addresses.clone());
+            self.end_loans(index, pages.clone());
             // The first page that may be in the file. Looked up when it is needed.
             let mut present = None;
             for page in pages {
@@ -51,6 +52,7 @@ impl Engine {
 
     /// Forgets a page that we took to be resident.
     fn write_off(&mut self, index: usize, page: u32) {
+        self.end_loans(index, page..page + 1);
         let guest = &mut self.guests[index];
         let id = guest.id(page);
         if self.recency.place(id) == Place::Leaving {

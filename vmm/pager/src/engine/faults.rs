@@ -10,7 +10,7 @@ use bytemuck::Zeroable;
 use super::{Engine, Progress};
 use crate::Result;
 use crate::error::During;
-use crate::sys::uffd::{Event, Message, Refusal};
+use crate::sys::uffd::{Access, Event, Message, Refusal};
 
 /// A thread of the VMM that waits for a page.
 pub(super) struct Fault {
@@ -154,7 +154,7 @@ impl Engine {
             .guess
             .filter(|_| probing)
             .and_then(|guess| Some((self.pick_probe(index, window, wanted, fault.page)?, guess)));
-        let installed = self.install(index, window, wanted);
+        let installed = self.install_guess(index, window, wanted, Some(fault.page));
         if let Some((page, guess)) = probe {
             self.place_probe(index, page, guess, fault.since);
         }
@@ -186,15 +186,22 @@ impl Engine {
         if leaving || fault.protected {
             self.recency.touched(id);
         }
-        let range = guest.host_range(fault.page..fault.page + 1);
+        let mut pages = fault.page..fault.page + 1;
+        if fault.protected && self.recency.place(id) == Place::Lent {
+            pages = self.end_loans_for_write(index, fault.page);
+        }
+        let (uffd, range) = (
+            &self.guests[index].uffd,
+            self.guests[index].host_range(pages.clone()),
+        );
         let answered = match fault.protected {
-            true => guest.uffd.unprotect(range),
-            false => match guest.uffd.zero(range) {
-                Err(Refusal::Present) => guest.uffd.wake(range),
-                filled => filled.map(drop),
+            true => uffd.unprotect(range),
+            false => match uffd.zero(range) {
+                Err(Refusal::Present) => uffd.wake(range),
+                filled => filled.map(|_| self.end_loans(index, pages)),
             },
         };
-        answered.map_err(|refusal| Held(guest.refused(refusal)))
+        answered.map_err(|refusal| Held(self.guests[index].refused(refusal)))
     }
 
     pub(super) fn wants(&self, index: usize, page: u32, wanted: Wanted) -> bool {
@@ -206,8 +213,41 @@ impl Engine {
         }
     }
 
-    /// Installs the wanted pages of a window, which lies in one region.
-    pub(super) fn install(&mut self, index: usize, window: &Window, wanted: Wanted) -> Served {
+    /// Installs a window that read-ahead has chosen, for `fault` or ahead of any.
+    pub(super) fn install_guess(
+        &mut self,
+        index: usize,
+        window: &Window,
+        wanted: Wanted,
+        fault: Option<u32>,
+    ) -> Served {
+        if !self.should_lend(index, window) {
+            return self.install(index, window, wanted, Access::ReadWrite);
+        }
+        let Some(page) = fault else {
+            return self.install(index, window, wanted, Access::ReadOnly);
+        };
+        // KVM's asynchronous faults ask for write access, so the faulting page is not lent. It comes
+        // last, or the guest would fault again at once.
+        for span in [window.span.start..page, page + 1..window.span.end] {
+            self.install(
+                index,
+                &window.clone().within(&span),
+                wanted,
+                Access::ReadOnly,
+            )?;
+        }
+        self.install(index, &Window::single(page), wanted, Access::ReadWrite)
+    }
+
+    /// Installs the wanted pages of a window, which lies in one region. Read-only pages are lent.
+    pub(super) fn install(
+        &mut self,
+        index: usize,
+        window: &Window,
+        wanted: Wanted,
+        access: Access,
+    ) -> Served {
         let (mut next, end, step) = (window.span.start, window.span.end, window.step);
         loop {
             let is_wanted = |&page: &u32| self.wants(index, page, wanted);
@@ -219,39 +259,60 @@ impl Engine {
             } else {
                 1
             };
-            next = start + self.install_run(index, start..start + len)? * step;
+            next = start + self.install_run(index, start..start + len, access)? * step;
         }
     }
 
     /// Installs the first page of a run or more, and says how many.
-    fn install_run(&mut self, index: usize, run: Range<u32>) -> std::result::Result<u32, Held> {
+    fn install_run(
+        &mut self,
+        index: usize,
+        run: Range<u32>,
+        mut access: Access,
+    ) -> std::result::Result<u32, Held> {
         let range = self.guests[index].host_range(run.clone());
         let untouched = run
             .clone()
             .all(|page| self.guests[index].location(page) == Location::Absent);
+        let is_stored = |page| {
+            matches!(
+                self.guests[index].location(page),
+                Location::Filled | Location::Compressed
+            )
+        };
+        if !run.clone().all(is_stored) {
+            access = Access::ReadWrite;
+        }
         let installed = if untouched {
             self.guests[index].uffd.zero(range)
         } else {
             self.decode(index, run.clone())?;
             self.guests[index]
                 .uffd
-                .copy(range.start, &self.buffer[..run.len()])
+                .copy(range.start, &self.buffer[..run.len()], access)
         };
         let guest = &mut self.guests[index];
         let count = match installed {
             Ok(count) => count,
             // What is in RAM is current, however it came there.
-            Err(Refusal::Present) => guest
-                .uffd
-                .wake(range)
-                .map(|()| 1)
-                .map_err(|refusal| Held(guest.refused(refusal)))?,
+            Err(Refusal::Present) => {
+                access = Access::ReadWrite;
+                let woken = guest.uffd.wake(range);
+                woken
+                    .map(|()| 1)
+                    .map_err(|refusal| Held(guest.refused(refusal)))?
+            }
             Err(refusal) => return Err(Held(guest.refused(refusal))),
         };
         let cold = guest.store.usage().cold_pages;
         for page in run.take(count as usize) {
-            guest.promoted_pages += u64::from(guest.drop_stored(page) != Location::Absent);
-            self.recency.admit(guest.id(page));
+            guest.promoted_pages += u64::from(guest.location(page) != Location::Absent);
+            if access == Access::ReadOnly {
+                self.recency.put(guest.id(page), Place::Lent);
+            } else {
+                guest.drop_stored(page);
+                self.recency.admit(guest.id(page));
+            }
         }
         guest.resident += count;
         guest

@@ -41,6 +41,10 @@ pub(crate) struct Guest {
     pub(super) unmap_denied: bool,
     pub(super) read_ahead: ReadAhead,
     pub(super) probe: Option<Probe>,
+    /// What `promoted_pages` must reach before the next probe.
+    pub(super) next_probe: u64,
+    /// How many more windows of its scans are not to be lent.
+    pub(super) lending_ban: u32,
     pub(super) sweep: Sweep,
     /// Faults that have been read and not answered, oldest first. A thread has one at most.
     pub(super) faults: VecDeque<Fault>,
@@ -102,6 +106,8 @@ impl Guest {
             unmap_denied: false,
             read_ahead: ReadAhead::default(),
             probe: None,
+            next_probe: 0,
+            lending_ban: 0,
             sweep: Sweep::default(),
             faults: VecDeque::with_capacity(256),
             resident: 0,

@@ -6,7 +6,7 @@
 //!
 //! Two rules make a kill at any instruction harmless:
 //! - A page enters the store before it leaves RAM, and leaves the store after it enters RAM.
-//! - So a page that is in both is current in RAM, and a new pager drops the stored copy.
+//! - So a page that is in both, as a lent one is, is current in RAM. A new pager drops the copy.
 
 mod aging;
 mod cooler;
@@ -16,6 +16,7 @@ mod eviction;
 mod faults;
 mod guest;
 mod prefetch;
+mod scans;
 mod spilling;
 mod status;
 mod visit;
@@ -212,6 +213,7 @@ impl Engine {
         let progress = self
             .serve_faults()
             .max(self.lead())
+            .max(self.follow_scans()?)
             .max(self.climb()?)
             .max(self.continue_visit()?)
             .max(self.age())
@@ -241,6 +243,7 @@ impl Engine {
             Step::Rest => Progress::Idle,
             Step::Compact => self.compact(),
             Step::Compress => self.compress(&supply)?,
+            Step::Recall => self.recall_loans()?,
             Step::Recheck => self.recheck(&supply)?,
             Step::Densify => self.start_cluster(Motive::Cornered),
             Step::Spill => self.spill()?,
@@ -265,6 +268,7 @@ impl Engine {
         let mut supply = Supply {
             fixed: STAGING_BYTES,
             listed: u64::from(self.recency.listed()) * PAGE_BYTES,
+            lent: u64::from(self.recency.count(Place::Lent)) * PAGE_BYTES,
             in_flight: self.pipeline.pages_in_flight() * PAGE_BYTES,
             recheck_due: self.recency.count(Place::Incompressible) > 0
                 && Instant::now() >= self.recheck_at,

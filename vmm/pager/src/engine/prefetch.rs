@@ -10,6 +10,8 @@ use super::{Engine, Progress};
 
 /// How long the guest has to touch a probe. Also the least time between probes.
 const PROBE_TIME: Duration = Duration::from_millis(25);
+/// Pages installed between probes, so that guesses made only to be probed add little.
+const PROBE_SPACING: u64 = 256;
 
 /// A page that was installed on a guess and then unmapped, so that a touch shows.
 pub(super) struct Probe {
@@ -38,7 +40,10 @@ impl Engine {
                     .clone()
                     .within(&guest.region(window.span.start).pages)
             });
-            if window.is_none_or(|window| self.install(index, &window, Wanted::All).is_err()) {
+            if window.is_none_or(|window| {
+                self.install_guess(index, &window, Wanted::All, None)
+                    .is_err()
+            }) {
                 self.guests[index].read_ahead.stop_leading();
             }
         }
@@ -58,7 +63,9 @@ impl Engine {
                 .is_ok_and(|bits| bits == 1);
             guest.read_ahead.report(guess, used);
         }
-        guest.probe.is_none() && guest.tracking == crate::Tracking::ReadsAndWrites
+        guest.probe.is_none()
+            && guest.promoted_pages >= guest.next_probe
+            && guest.tracking == crate::Tracking::ReadsAndWrites
     }
 
     /// The page of a window to judge its guess by, before the window is installed: one of those in
@@ -80,6 +87,7 @@ impl Engine {
 
     pub(super) fn place_probe(&mut self, index: usize, page: u32, guess: Guess, now: Instant) {
         let guest = &mut self.guests[index];
+        guest.next_probe = guest.promoted_pages + PROBE_SPACING;
         let installed = self.recency.place(guest.id(page)) != Place::Away;
         if installed
             && can_unmap(guest)

@@ -12,6 +12,7 @@ use super::guest::SpillTrouble;
 use super::{Engine, Guest, Progress, Runs, TICK};
 use crate::Result;
 use crate::error::During;
+use crate::sys::uffd::Access;
 
 /// Table entries searched in one step.
 const SEARCH_PAGES: u32 = 32768;
@@ -21,6 +22,8 @@ const STORE_TURN: u32 = 4;
 impl Engine {
     /// Spills one batch. Incompressible pages go first, as they free the most for each write.
     pub(super) fn spill(&mut self) -> Result<Progress> {
+        // A lent page's copy must stay in the store.
+        debug_assert_eq!(self.recency.count(Place::Lent), 0);
         if !self.guests.iter().any(Guest::may_spill) {
             return Ok(Progress::Idle);
         }
@@ -137,7 +140,7 @@ impl Engine {
             ..Window::single(page)
         }
         .within(&guest.region(page).pages);
-        match self.install(index, &window, Wanted::Spilled) {
+        match self.install(index, &window, Wanted::Spilled, Access::ReadWrite) {
             Ok(()) => Progress::Made,
             Err(Held(progress)) => progress,
         }

@@ -19,6 +19,7 @@ const FEATURE_MISSING_SHMEM: u64 = 1 << 5;
 const FEATURE_WP_HUGETLBFS_SHMEM: u64 = 1 << 12;
 const REGISTER_MODE_MISSING: u64 = 1;
 const REGISTER_MODE_WP: u64 = 2;
+const COPY_MODE_WP: u64 = 2;
 const WRITEPROTECT_MODE_WP: u64 = 1;
 const EVENT_PAGEFAULT: u8 = 0x12;
 const EVENT_REMOVE: u8 = 0x15;
@@ -111,6 +112,13 @@ impl Message {
     }
 }
 
+/// What the VMM may do with pages that are installed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Access {
+    ReadWrite,
+    ReadOnly,
+}
+
 /// Why an operation on the VMM's memory did nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Refusal {
@@ -197,12 +205,16 @@ impl Uffd {
     }
 
     /// Installs the first of `pages` or more at `address`, wakes their waiters, and says how many.
-    pub fn copy(&self, address: u64, pages: &[Page]) -> Result<u32, Refusal> {
+    pub fn copy(&self, address: u64, pages: &[Page], access: Access) -> Result<u32, Refusal> {
         let mut copy = Copy {
             dst: address,
             src: pages.as_ptr() as u64,
             len: size_of_val(pages) as u64,
-            mode: 0,
+            mode: if access == Access::ReadOnly {
+                COPY_MODE_WP
+            } else {
+                0
+            },
             result: 0,
         };
         let outcome = self.ioctl(UFFDIO_COPY, &mut copy);

@@ -224,7 +224,7 @@ pub fn what_stays_cold_is_made_denser_until_the_guest_fits() {
         status.rung == Rung::Within && status.vms[0].spilled_bytes == 0
     });
     assert!(
-        status.compressed_memory_faults > 0 && status.vms[0].cold_original_bytes > 0,
+        status.vms[0].compressed_original_bytes > 72 * MIB && status.vms[0].cold_original_bytes > 0,
         "{status:#?}"
     );
     let expected: Vec<_> = vm
@@ -266,6 +266,18 @@ pub fn strides_are_prefetched_and_random_faults_are_not() {
     );
 }
 
+pub fn a_scan_that_only_reads_leaves_the_store_as_it_is() {
+    let (vm, mut pager) = start(256, 64);
+    vm.fill(0..170 * M, Data::Text(1));
+    settle(&mut pager);
+    let resident = vm.resident(160 * M..170 * M);
+    vm.verify(0..150 * M, Data::Text(1));
+    let usage = settle(&mut pager).vms.remove(0);
+    assert!(resident > 2000 && vm.resident(160 * M..170 * M) >= resident * 9 / 10);
+    let twice = usage.resident_bytes + usage.compressed_original_bytes - 170 * MIB;
+    assert!((MIB..4 * MIB).contains(&twice), "{usage:#?}");
+}
+
 pub fn vms_of_one_block_share_its_dram() {
     let (first, mut pager) = start(128, 64);
     let second = Vm::new("second", 100);
@@ -304,8 +316,13 @@ pub fn a_damaged_page_is_never_installed() {
     let status = wait_for(&mut pager, "it fails", |status| {
         status.vms[0].failure.is_some()
     });
+    // The cold tier may come upon the damage first.
     assert!(
-        status.vms[0].failure.as_ref().unwrap().contains("page 5 "),
+        status.vms[0]
+            .failure
+            .as_ref()
+            .unwrap()
+            .contains("is damaged"),
         "{status:#?}"
     );
     assert!(vm.resident(5..6) == 0 && !reader.is_finished());

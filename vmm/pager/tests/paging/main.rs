@@ -43,11 +43,13 @@ fn main() -> ExitCode {
         ladder::keep_unused_is_met_as_far_as_it_can_be_and_raises_no_fault,
         ladder::what_stays_cold_is_made_denser_until_the_guest_fits,
         ladder::strides_are_prefetched_and_random_faults_are_not,
+        ladder::a_scan_that_only_reads_leaves_the_store_as_it_is,
         ladder::vms_of_one_block_share_its_dram,
         ladder::a_damaged_page_is_never_installed,
         races::discarded_pages_read_as_zeros,
         races::an_empty_promise_to_discard_stays_on_the_books,
         races::no_write_is_lost_to_eviction_or_discards,
+        races::no_write_or_discard_is_lost_to_a_scan,
         races::no_write_is_lost_to_killed_pagers,
     ];
     let trials = tests.into_iter().map(|(name, test)| {

@@ -118,6 +118,36 @@ pub fn no_write_is_lost_to_eviction_or_discards() {
     );
 }
 
+/// Each scan changes a few of the pages that it has been lent, behind and ahead of itself.
+pub fn no_write_or_discard_is_lost_to_a_scan() {
+    const PAGES: u32 = 170 * M;
+    let (vm, mut pager) = (Vm::new("vm", 256), spawn_pager(64));
+    vm.attach(&mut pager);
+    vm.fill(0..PAGES, Data::Text(0));
+    let mut model = vec![Data::Text(0); PAGES as usize];
+    let mut rng = fastrand::Rng::with_seed(4);
+    for version in 1..=5 {
+        for page in 0..PAGES {
+            vm.verify(page..page + 1, model[page as usize]);
+            let other = (page + rng.u32(..400)).saturating_sub(300).min(PAGES - 1);
+            let data = &mut model[other as usize];
+            // A write stops lending for a while, so writes are rare and come in bursts.
+            if page % (80 * M) / 16 == 30 * M / 16 {
+                *data = Data::Text(version);
+                vm.write(other, *data);
+            } else if rng.u16(..500) == 0 {
+                *data = Data::Zero;
+                vm.discard(other..other + 1);
+            }
+            if version == 4 && page % (40 * M) == 20 * M {
+                drop(std::mem::replace(&mut pager, spawn_pager(64)));
+                vm.attach(&mut pager);
+            }
+        }
+    }
+    settle(&mut pager);
+}
+
 pub fn no_write_is_lost_to_killed_pagers() {
     let (vm, mut pager) = (Vm::new("vm", 128), spawn_pager(34));
     vm.attach(&mut pager);
