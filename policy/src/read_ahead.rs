@@ -8,6 +8,7 @@ use crate::BATCH_PAGES;
 const STREAMS: usize = 16;
 /// Resident pages raise no fault, so a run may step over four times its last window.
 const GAP: i64 = 4;
+const FULL: i64 = (BATCH_PAGES as u64).cast_signed();
 const MAX_STRIDE: i64 = 512;
 /// First touches, and pages that were evicted together, are looked for in aligned groups this big.
 const GROUP_PAGES: u32 = 16;
@@ -202,8 +203,8 @@ impl ReadAhead {
     fn continuation(&self, page: i64) -> Option<(usize, Stream)> {
         let known = self.streams.iter().enumerate().find_map(|(index, stream)| {
             let stride = stream.continued_by(page)?;
-            let full = stream.len == BATCH_PAGES as i64;
-            let len = (stream.len * 4).min(BATCH_PAGES as i64);
+            let full = stream.len == FULL;
+            let len = (stream.len * 4).min(FULL);
             Some((
                 index,
                 Stream {

@@ -18,13 +18,13 @@ const ROUNDS: usize = 12;
 const JOB: &str = "run:access=graph,seconds=2";
 const JOB_FOOTPRINT: u64 = 140 * MIB;
 const JOB_DRAM: u64 = 80 * MIB;
-const NEIGHBOUR_DRAM: u64 = 200 * MIB;
+const NEIGHBOUR_DRAM: u64 = 120 * MIB;
 /// The first is the reference. Its repeat shows the noise.
 const NEIGHBOURS: [(&str, u64); 4] = [
-    ("small", 300),
-    ("medium", 400),
-    ("large", 1400),
-    ("small-again", 300),
+    ("small", 180),
+    ("medium", 240),
+    ("large", 800),
+    ("small-again", 180),
 ];
 
 /// The job's figures beside one neighbour.
@@ -46,16 +46,16 @@ pub fn run(bench: &Bench) -> Result<()> {
     for (title, shared) in [("a block each", false), ("one shared block", true)] {
         println!("With {title}:");
         let all = measure(bench, shared, [first, second])?;
-        let reference = reference.get_or_insert_with(|| all[0].speed.median());
+        let reference = reference.get_or_insert_with(|| all[0].speed.mean());
         for ((name, _), figures) in NEIGHBOURS.iter().zip(&all) {
             println!(
-                "  {name:<12} speed {:.3}, accesses to compressed pages {:.3} of the small neighbour's ({:.0} in a million)",
-                figures.speed.over(&all[0].speed),
-                figures.accesses.over(&all[0].accesses),
-                figures.accesses.median()
+                "  {name:<12} speed {}, accesses to compressed pages {} ({:.0} in a million)",
+                figures.speed.percent_of(&all[0].speed),
+                figures.accesses.percent_of(&all[0].accesses),
+                figures.accesses.mean()
             );
         }
-        let percent = |figures: &Figures| 100.0 * figures.speed.median() / *reference;
+        let percent = |figures: &Figures| 100.0 * figures.speed.mean() / *reference;
         speeds.push((title, all[..3].iter().map(percent).collect()));
     }
     Bars {
@@ -93,7 +93,7 @@ fn order(daemon: &Daemon, name: &str, action: &str) -> Result<()> {
 /// All neighbours stay loaded, and take turns at running. A shared block needs a job of its own.
 fn measure(bench: &Bench, shared: bool, cores: [usize; 2]) -> Result<[Figures; 4]> {
     let daemon = bench.daemon()?;
-    let rounds = if shared { ROUNDS / 2 } else { ROUNDS };
+    let rounds = if shared { ROUNDS / 3 } else { ROUNDS };
     let turns = if shared {
         rounds
     } else {

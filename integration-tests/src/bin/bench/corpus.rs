@@ -9,7 +9,7 @@ use anyhow::Result;
 use bellows_integration_tests::{Host, MIB, PAGE, Vmm, for_each_page, scratch};
 
 const MEMORY: u64 = 512 * MIB;
-/// The mixture takes this many pages from each image in turn.
+/// The mixture is shuffled in runs of this many pages, so that any part of it is like the whole.
 const STRETCH: usize = 256;
 
 pub type Page = [u8; PAGE as usize];
@@ -38,15 +38,14 @@ impl Corpus {
         self.keep("mixture.raw", |file| {
             let images = GUESTS.map(|guest| nonzero_pages(&self.image(guest)?));
             let images = images.into_iter().collect::<Result<Vec<_>>>()?;
-            let longest = images.iter().map(Vec::len).max().unwrap_or(0);
+            let mut stretches: Vec<_> = images
+                .iter()
+                .flat_map(|pages| pages.chunks(STRETCH))
+                .collect();
+            fastrand::Rng::with_seed(1).shuffle(&mut stretches);
             let mut file = BufWriter::new(file);
-            for start in (0..longest).step_by(STRETCH) {
-                for page in images
-                    .iter()
-                    .flat_map(|pages| pages.iter().skip(start).take(STRETCH))
-                {
-                    file.write_all(page)?;
-                }
+            for stretch in stretches {
+                file.write_all(stretch.as_flattened())?;
             }
             Ok(file.flush()?)
         })

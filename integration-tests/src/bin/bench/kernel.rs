@@ -25,7 +25,7 @@ const MEMORY: u64 = 448 * MIB;
 const STEP: u64 = 16 * MIB;
 const TIMED: u64 = 128 * MIB;
 const MOST: u64 = 416 * MIB;
-/// The uncompressed memory that zram's guest is left with, as Bellows' floor leaves its own.
+/// The uncompressed memory that a guest is left with, as under Bellows' floor.
 const FLOOR: u64 = CAP / 16;
 /// This much may reach the disk before a guest counts as no longer held in DRAM.
 const TOLERANCE: u64 = MIB;
@@ -65,7 +65,7 @@ pub fn run(bench: &Bench) -> Result<()> {
 fn plan() -> String {
     let load =
         |bytes: u64| format!(" wait load:size={}M", STEP / MIB).repeat((bytes / STEP) as usize);
-    let timed = "wait run:access=sequential wait run:access=uniform,passes=1";
+    let timed = "wait run:access=sequential wait run:access=uniform,seconds=8";
     format!(
         "bellows.balloon=off{} {timed}{} wait",
         load(TIMED),
@@ -73,23 +73,29 @@ fn plan() -> String {
     )
 }
 
+/// Says whether a guest is still held in DRAM.
+type Fits<'a, L> = &'a mut dyn FnMut(&mut Vm<L>) -> Result<bool>;
+
 /// Loads data until `fits`, which is asked after each step, says no. With no `fits` it only times.
-fn exercise<L: Link>(
-    name: &str,
-    vm: &mut Vm<L>,
-    mut fits: Option<&mut dyn FnMut(&mut Vm<L>) -> Result<bool>>,
-) -> Result<()> {
+fn exercise<L: Link>(name: &str, vm: &mut Vm<L>, mut fits: Option<Fits<'_, L>>) -> Result<()> {
     let (mut held, mut in_dram, mut loading, mut times) = (0, true, 0.0, String::new());
     for loaded in (STEP..=MOST).step_by(STEP as usize) {
-        loading += vm.time()?.seconds;
+        loading += match vm.time() {
+            Ok(step) => step.seconds,
+            Err(error) if loaded > TIMED && format!("{error:#}").contains("SIGKILL") => {
+                times += ", killed for lack of memory in the end";
+                break;
+            }
+            Err(error) => return Err(error),
+        };
         if let Some(fits) = &mut fits {
             in_dram &= fits(vm)?;
         }
         held = if in_dram { loaded } else { held };
         if loaded == TIMED {
-            let (sequential, random) = (vm.time()?.seconds, vm.time()?.seconds);
+            let (sequential, random) = (vm.time()?.seconds, vm.time()?.rate());
             times = format!(
-                "load {loading:.1} s, sequential pass {sequential:.1} s, random pass {random:.1} s"
+                "load {loading:.1} s, sequential pass {sequential:.1} s, {random:.0} random accesses a second"
             );
         }
         if loaded >= TIMED && !(in_dram && fits.is_some()) {
@@ -123,10 +129,9 @@ fn compare(bench: &Bench, disk: &Path) -> Result<()> {
             }),
         )?;
     }
-    for codec in ["zstd", "lz4"] {
-        with_zswap(bench, disk, codec)?;
-        with_zram(bench, codec)?;
-    }
+    with_zswap(bench, disk, "zstd")?;
+    with_zram(bench, "zstd")?;
+    with_zram(bench, "lz4")?;
     set("/proc/sys/vm/nr_hugepages", MEMORY / (2 * MIB))?;
     for (name, huge_pages) in [
         ("no cap, 4 KiB pages", false),
@@ -194,7 +199,9 @@ fn with_zswap(bench: &Bench, disk: &Path, codec: &str) -> Result<()> {
     let statistics = format!("/sys/block/{}/stat", disk.strip_prefix("/dev")?.display());
     let written = || Ok::<_, anyhow::Error>(column(&statistics, 6)? * 512);
     let before = written()?;
-    let (mut vm, ..) = boot_capped(bench, &format!("zswap-{codec}"))?;
+    let (mut vm, cgroup, _) = boot_capped(bench, &format!("zswap-{codec}"))?;
+    // A pool that may fill the cgroup gets the VMM killed before anything is written back.
+    cgroup.write("memory.zswap.max", CAP - FLOOR)?;
     exercise(
         &format!("zswap {codec}"),
         &mut vm,

@@ -17,6 +17,22 @@ impl Sample {
         sorted[(sorted.len() - 1) / 2].midpoint(sorted[sorted.len() / 2])
     }
 
+    pub fn mean(&self) -> f64 {
+        self.0.iter().sum::<f64>() / self.0.len() as f64
+    }
+
+    /// The mean as a percentage of the baseline's, and the standard error of that.
+    pub fn percent_of(&self, baseline: &Self) -> String {
+        let (ratio, rounds) = (self.mean() / baseline.mean(), self.0.len() as f64);
+        let residuals = self
+            .0
+            .iter()
+            .zip(&baseline.0)
+            .map(|(a, b)| (a - ratio * b).powi(2));
+        let error = (residuals.sum::<f64>() / (rounds - 1.0) / rounds).sqrt() / baseline.mean();
+        format!("{:.1}% ± {:.1}", 100.0 * ratio, 100.0 * error)
+    }
+
     /// Each round's figure over the baseline's in the same round.
     pub fn over(&self, baseline: &Self) -> Self {
         Self(self.0.iter().zip(&baseline.0).map(|(a, b)| a / b).collect())
@@ -43,6 +59,15 @@ impl fmt::Display for Sample {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_percentage_carries_its_standard_error() {
+        let baseline = Sample(vec![10.0, 10.0]);
+        assert_eq!(
+            Sample(vec![8.0, 10.0]).percent_of(&baseline),
+            "90.0% ± 10.0"
+        );
+    }
 
     #[test]
     fn ratios_are_taken_round_by_round() {

@@ -20,22 +20,22 @@ const WARM_UP: &str = "run:access=skewed,hot=96M,outside=100000,read=word,second
 pub fn run(bench: &Bench) -> Result<()> {
     let (first_touch, steady) = compare(bench, MEMORY, "run:access=uniform,read=word,seconds=1")?;
     println!("A guest that fits, as a share of the speed with no pager:");
-    println!("  first touch {first_touch}, steady state {steady:.3}");
+    println!("  first touch {first_touch}, steady state {steady}");
     let skewed = "run:access=skewed,hot=96M,outside=100000,read=word,seconds=1";
     let (_, steady) = compare(bench, FOOTPRINT / 2, skewed)?;
-    println!("DRAM at half the footprint, 1 access in 100,000 outside the hot set: {steady:.3}");
+    println!("DRAM at half the footprint, 1 access in 100,000 outside the hot set: {steady}");
     Ok(())
 }
 
 /// The speed of loading and of `step` with `dram`, over that with no pager.
-fn compare(bench: &Bench, dram: u64, step: &str) -> Result<(Sample, Sample)> {
+fn compare(bench: &Bench, dram: u64, step: &str) -> Result<(Sample, String)> {
     let warm_up = if dram < FOOTPRINT { WARM_UP } else { "verify" };
     let plan = plan(
         FOOTPRINT,
         &[[warm_up].as_slice(), &[step; ROUNDS]].concat(),
         1,
     );
-    let (mut loading, mut running) = (Sample::default(), Sample::default());
+    let [mut loading, mut ours, mut theirs] = [(); 3].map(|()| Sample::default());
     for _ in 0..PAIRS {
         let daemon = bench.daemon()?;
         let request = json!({"name": "steady", "memory": MEMORY, "dram": dram});
@@ -46,9 +46,10 @@ fn compare(bench: &Bench, dram: u64, step: &str) -> Result<(Sample, Sample)> {
         paged.advance()?;
         unpaged.await_event(Event::Waiting)?;
         for _ in 0..ROUNDS {
-            running.push(paged.time()?.rate() / unpaged.time()?.rate());
+            ours.push(paged.time()?.rate());
+            theirs.push(unpaged.time()?.rate());
         }
         paged.finish_workload()?;
     }
-    Ok((loading, running))
+    Ok((loading, ours.percent_of(&theirs)))
 }

@@ -25,6 +25,8 @@ const PATIENCE: Duration = Duration::from_millis(200);
 /// Why pages are made denser.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Motive {
+    /// Too much of the clusters holds pages that have left.
+    Stale,
     /// The host wants DRAM unused.
     Host,
     /// It spares hotter pages from compression.
@@ -104,6 +106,8 @@ impl Engine {
             self.start_cluster(Motive::Short)
         } else if self.cooler.allowance > 0 {
             self.start_cluster(Motive::Host)
+        } else if self.block.should_track() {
+            self.start_cluster(Motive::Stale)
         } else {
             Progress::Idle
         }
@@ -144,6 +148,7 @@ impl Engine {
             guest.has_cold_tier(now)
                 && match motive {
                     Motive::Cornered => guest.has_fast_pages(),
+                    Motive::Stale => rested && guest.needs_repacking(),
                     _ => rested && (guest.has_fast_pages() || guest.needs_repacking()),
                 }
         });
