@@ -32,7 +32,7 @@ pub struct Supply {
     pub can_densify: bool,
     /// Whether the ring is working off the block's overdraft, at the host's pace.
     pub paced: bool,
-    /// How long the block has been above its purchase.
+    /// How long the block has been above its purchase, with the cold tier not growing.
     pub overdrawn_for: Duration,
 }
 

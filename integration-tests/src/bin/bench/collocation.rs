@@ -93,12 +93,9 @@ fn order(daemon: &Daemon, name: &str, action: &str) -> Result<()> {
 /// All neighbours stay loaded, and take turns at running. A shared block needs a job of its own.
 fn measure(bench: &Bench, shared: bool, cores: [usize; 2]) -> Result<[Figures; 4]> {
     let daemon = bench.daemon()?;
-    let rounds = if shared { ROUNDS / 3 } else { ROUNDS };
-    let turns = if shared {
-        rounds
-    } else {
-        rounds * NEIGHBOURS.len()
-    };
+    let rounds = if shared { ROUNDS / 4 } else { ROUNDS };
+    // The first round only warms up.
+    let turns = (1 + rounds) * if shared { 1 } else { NEIGHBOURS.len() };
     let (mut jobs, mut neighbours) = (Vec::new(), Vec::new());
     for (name, size) in NEIGHBOURS {
         if shared {
@@ -121,7 +118,7 @@ fn measure(bench: &Bench, shared: bool, cores: [usize; 2]) -> Result<[Figures; 4
             anyhow::Ok(vm)
         };
         if shared || jobs.is_empty() {
-            let plan = plan(JOB_FOOTPRINT, &[JOB], turns + 2);
+            let plan = plan(JOB_FOOTPRINT, &[JOB], turns);
             jobs.push(boot(
                 &format!("job-{name}"),
                 JOB_FOOTPRINT,
@@ -138,19 +135,11 @@ fn measure(bench: &Bench, shared: bool, cores: [usize; 2]) -> Result<[Figures; 4
         let mut neighbour = boot(name, size * MIB, NEIGHBOUR_DRAM, 1, &plan)?;
         neighbour.send("")?;
         neighbour.await_event(Event::Progress)?;
-        let job = jobs.last_mut().expect("there is one by now");
-        for _ in 0..if shared || neighbours.is_empty() {
-            2
-        } else {
-            0
-        } {
-            job.advance()?;
-        }
         order(&daemon, name, "pause")?;
         neighbours.push(neighbour);
     }
     let mut all: [Figures; 4] = Default::default();
-    for _ in 0..rounds {
+    for round in 0..=rounds {
         for (index, ((name, _), figures)) in NEIGHBOURS.iter().zip(&mut all).enumerate() {
             let job = &mut jobs[if shared { index } else { 0 }];
             order(&daemon, name, "resume")?;
@@ -159,10 +148,12 @@ fn measure(bench: &Bench, shared: bool, cores: [usize; 2]) -> Result<[Figures; 4
             order(&daemon, name, "pause")?;
             thread::sleep(STATUS_DELAY);
             let accesses = job.status()?.compressed_page_accesses - before;
-            figures.speed.push(timed.rate());
-            figures
-                .accesses
-                .push(accesses as f64 * 1e6 / timed.accesses as f64);
+            if round > 0 {
+                figures.speed.push(timed.rate());
+                figures
+                    .accesses
+                    .push(accesses as f64 * 1e6 / timed.accesses as f64);
+            }
         }
     }
     for ((name, _), neighbour) in NEIGHBOURS.iter().zip(&mut neighbours) {

@@ -14,7 +14,7 @@ use crate::stats::Sample;
 
 const ROUNDS: usize = 9;
 const SMALL: u64 = 1536 * MIB;
-const IDLE: Duration = Duration::from_secs(20);
+const IDLE: Duration = Duration::from_secs(10);
 
 pub fn run(bench: &Bench) -> Result<()> {
     let meminfo = std::fs::read_to_string("/proc/meminfo")?;

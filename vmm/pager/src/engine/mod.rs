@@ -86,8 +86,10 @@ pub(crate) struct Engine {
     /// A remove event has come since the last pass.
     discarding: bool,
     worked_at: Instant,
-    /// When the block was last inside its purchase, or had no grace.
+    /// When the block was last inside its purchase, had no grace, or set a new `cold_peak`.
     solvent_at: Instant,
+    /// The most pages in the cold tier since it was last inside its purchase.
+    cold_peak: u64,
     visit: Visit,
     /// Until then, an overdraft is left to the ring.
     paced_until: Instant,
@@ -118,6 +120,7 @@ impl Engine {
             discarding: false,
             worked_at: Instant::now(),
             solvent_at: Instant::now(),
+            cold_peak: 0,
             visit: Visit::default(),
             paced_until: Instant::now(),
             recheck_at: Instant::now(),
@@ -220,7 +223,7 @@ impl Engine {
             .max(self.cool(&self.supply()));
         self.worked_at = Instant::now();
         if self.block.grace_lent() == 0 || self.block.used() <= self.block.objectives().dram_bytes {
-            self.solvent_at = self.worked_at;
+            (self.solvent_at, self.cold_peak) = (self.worked_at, 0);
         }
         self.audit()?;
         if progress == Progress::Busy {
