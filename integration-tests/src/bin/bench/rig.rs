@@ -13,7 +13,7 @@ use crate::Bench;
 pub const RANDOM: &str = "run:access=uniform,read=word,latency=on,seconds=1";
 
 /// Long enough for the status to show a step that has ended.
-pub const STATUS_DELAY: Duration = Duration::from_millis(200);
+pub const STATUS_DELAY: Duration = Duration::from_millis(300);
 
 pub type Guest<'a> = Vm<Tenant<'a>>;
 

@@ -17,7 +17,7 @@ use crate::cgroup::Cgroup;
 use crate::host;
 use crate::process::PidFd;
 
-const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const OVERHEAD_INTERVAL: Duration = Duration::from_millis(500);
 /// The block gives up after this many pagers in a row have each died within `SHORT_LIFE`.
 const MAX_SHORT_LIVES: u32 = 8;
