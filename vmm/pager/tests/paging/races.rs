@@ -118,7 +118,8 @@ pub fn no_write_is_lost_to_eviction_or_discards() {
     );
 }
 
-/// Each scan changes a few of the pages that it has been lent, behind and ahead of itself.
+/// Each scan changes a few of the pages that it has been lent. It discards only behind itself:
+/// read-ahead may refill a page between its punch and its remove event, as `docs/design.md` says.
 pub fn no_write_or_discard_is_lost_to_a_scan() {
     const PAGES: u32 = 170 * M;
     let (vm, mut pager) = (Vm::new("vm", 256), spawn_pager(64));
@@ -135,7 +136,7 @@ pub fn no_write_or_discard_is_lost_to_a_scan() {
             if page % (80 * M) / 16 == 30 * M / 16 {
                 *data = Data::Text(version);
                 vm.write(other, *data);
-            } else if rng.u16(..500) == 0 {
+            } else if rng.u16(..500) == 0 && other <= page {
                 *data = Data::Zero;
                 vm.discard(other..other + 1);
             }
