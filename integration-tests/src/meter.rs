@@ -9,11 +9,10 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 
-use crate::{Reading, VmFiles, swap_device};
+use crate::lab::poll_interval;
+use crate::{Reading, VmFiles};
 
 const INTERVAL: Duration = Duration::from_millis(5);
-/// In the lab, a sample takes long enough to starve the only CPU.
-const LAB_INTERVAL: Duration = Duration::from_millis(40);
 
 /// The sample in which a run took the most.
 #[derive(Clone, Copy, Debug, Default)]
@@ -39,7 +38,7 @@ impl Meter {
     /// Follows the pagers that process `bellows` starts, one after another.
     pub fn start(bellows: u32) -> Self {
         let (stop, stopped) = mpsc::channel();
-        let interval = swap_device().map_or(INTERVAL, |_| LAB_INTERVAL);
+        let interval = poll_interval(INTERVAL);
         let thread = thread::spawn(move || {
             let (mut peak, mut samples) = (Peak::default(), 0);
             let (mut pager, mut files) = (None, None);

@@ -12,6 +12,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
+use crate::lab::poll_interval;
 use crate::lines::Lines;
 use crate::meter::{self, Meter};
 use crate::vm::Link;
@@ -254,7 +255,7 @@ impl Link for Run {
     fn next_line(&mut self, awaited: &str) -> Result<String> {
         loop {
             self.check_deadline(awaited)?;
-            if let Some(line) = self.console.next(4 * POLL) {
+            if let Some(line) = self.console.next(poll_interval(4 * POLL)) {
                 return Ok(line);
             }
             self.keep_waiting(awaited)?;

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bellows_workload::{Event, Latency, Record};
 use nix::sys::signal::Signal;
 
+use crate::lab::poll_interval;
 use crate::{Ending, Host, MIB, PAGE, Run, Status, VmFiles, mib, note};
 
 const READY: &str = "harness: ready";
@@ -276,7 +277,7 @@ impl<L: Link> Vm<L> {
             if is(&status) {
                 return Ok(status);
             }
-            thread::sleep(POLL);
+            thread::sleep(poll_interval(POLL));
         }
     }
 
@@ -309,7 +310,7 @@ impl<L: Link> Vm<L> {
             } else if since.elapsed() >= QUIET {
                 break (status, kernel);
             }
-            thread::sleep(POLL);
+            thread::sleep(poll_interval(POLL));
         };
         note!(
             "settled: used {} (kernel {} + staging {}), resident {}, {} compressed to {}, \

@@ -29,6 +29,11 @@ pub fn swap_device() -> Option<PathBuf> {
     std::env::var_os(SWAP_VARIABLE).map(PathBuf::from)
 }
 
+/// How often to poll. In the lab, the `usual` rate would take much of the only CPU.
+pub(crate) fn poll_interval(usual: Duration) -> Duration {
+    swap_device().map_or(usual, |_| (10 * usual).max(Duration::from_millis(200)))
+}
+
 /// A lab that has yet to boot.
 pub struct Lab {
     initramfs: Initramfs,

@@ -17,8 +17,9 @@ const DISK: u64 = 16 * MIB;
 /// In the lab, printing progress records would take much of the CPU.
 const NO_PROGRESS: &str = "| grep -v progress";
 /// In the lab, timer ticks would too. With its TSC overstated, Linux sets each timer several times
-/// too far ahead.
-const FEWER_TICKS: &str = "tsc_early_khz=12000000 clocksource=kvm-clock nowatchdog";
+/// too far ahead. The rest leaves out what is dear to emulate.
+const FOR_THE_LAB: &str =
+    "tsc_early_khz=12000000 clocksource=kvm-clock nowatchdog mitigations=off nokaslr noxsave";
 /// The heaps, stacks and page tables of the VMM and the pager, and KVM's own tables.
 const PROCESSES: u64 = 16 * MIB;
 /// The kernel gathers a cgroup's counters in batches.
@@ -36,7 +37,7 @@ pub fn linux_lives_within_its_cgroup(host: &Host) -> Result<()> {
         .flag("--disk", &image)
         .flag("--net", tap::NET)
         .flag("--format", "zstd")
-        .kernel_parameter(if swap.is_some() { FEWER_TICKS } else { "" })
+        .kernel_parameter(if swap.is_some() { FOR_THE_LAB } else { "" })
         .boot()?;
     note!("booted after {:.0} s", vm.status()?.uptime_seconds);
     ensure!(vm.shell("nproc")? == "2");
