@@ -42,7 +42,7 @@ guest_is_waiting() {
 }
 
 check_metrics() {
-    "$bellows" serve --dram 128M --socket "$work/api.sock" --state-dir "$work/state" >"$work/log" 2>&1 &
+    "$bellows" serve --stop-vms-on-exit --dram 128M --socket "$work/api.sock" --state-dir "$work/state" >"$work/log" 2>&1 &
     daemon=$!
     await api /v1/host
     vmm=qemu

@@ -4,6 +4,8 @@ mod recovery;
 
 use std::ops::Range;
 
+use fail::fail_point;
+
 use crate::class::{Class, SEGMENT_BYTES};
 use crate::entry::Extent;
 use crate::mapping::Mapping;
@@ -153,7 +155,9 @@ impl Arena {
         let hole = class.take();
         let (from, to) = (class.offset(slot), class.offset(hole));
         self.map.bytes_mut().copy_within(from..from + bytes, to);
+        fail_point!("compact.copied");
         let moved = repoint(&Object::in_slot(&self.map.bytes()[to..][..bytes]), from, to);
+        fail_point!("compact.repointed");
         class.release(if moved.is_ok() { slot } else { hole });
         moved
     }
@@ -161,6 +165,7 @@ impl Arena {
     fn trim(&mut self, class: usize) -> Result<()> {
         while let Some((pages, len)) = self.classes[class].empty_tail() {
             self.map.punch(pages)?;
+            fail_point!("compact.punched");
             let emptied = self.update(class, |class| class.truncate(len));
             self.free_segments.extend(emptied);
         }

@@ -40,7 +40,7 @@ fn header(version: u32, pages: u32) -> [u8; HEADER_BYTES] {
 }
 
 /// Validates the header and returns its version and page count.
-fn read_header(file: &File) -> Result<(u32, u32)> {
+pub(crate) fn read_header(file: &File) -> Result<(u32, u32)> {
     let mut found = [0; HEADER_BYTES];
     match file.read_exact_at(&mut found, 0) {
         Err(error) if error.kind() == ErrorKind::UnexpectedEof => {

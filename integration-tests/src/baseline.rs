@@ -17,7 +17,6 @@ use anyhow::{Context, Result, bail, ensure};
 use bellows_microvm::{Config, Control, Disk, Launch, Wanted};
 use bellows_workload::Event;
 use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, fallocate, fcntl};
-use nix::libc;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::lines::Lines;
@@ -80,15 +79,14 @@ impl Baseline {
                 read_only: true,
             }],
             net: None,
-            serial: serial.into(),
+            serial_input: serial.try_clone()?.into(),
+            serial_output: serial.into(),
             agent: agent_port.into(),
         };
         let mut launch = Launch::prepare(Command::new(host.binary()), config)?;
-        inherit(
-            &mut launch.command,
-            &launch.inherited,
-            self.cgroup.as_deref(),
-        )?;
+        if let Some(cgroup) = &self.cgroup {
+            join(&mut launch.command, cgroup)?;
+        }
         let vmm = programs::spawn_tied(&mut launch.command)?;
         drop(launch.inherited);
         let mut run = Unpaged {
@@ -110,24 +108,11 @@ impl Baseline {
     }
 }
 
-/// Has a command keep `descriptors` open, and join `cgroup`.
-fn inherit(command: &mut Command, descriptors: &[OwnedFd], cgroup: Option<&Path>) -> Result<()> {
-    let numbers: Vec<_> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
-    let members = cgroup.map(|folder| {
-        File::options()
-            .write(true)
-            .open(folder.join("cgroup.procs"))
-    });
-    let mut members = members.transpose()?;
-    // SAFETY: the closure only makes system calls, on the child's own descriptor table.
-    unsafe {
-        command.pre_exec(move || {
-            for &number in &numbers {
-                libc::fcntl(number, libc::F_SETFD, 0);
-            }
-            members.as_mut().map_or(Ok(()), |file| file.write_all(b"0"))
-        })
-    };
+/// Has a command join `cgroup`.
+fn join(command: &mut Command, cgroup: &Path) -> Result<()> {
+    let mut members = File::options().write(true).open(cgroup.join("cgroup.procs"))?;
+    // SAFETY: the closure makes one system call.
+    unsafe { command.pre_exec(move || members.write_all(b"0")) };
     Ok(())
 }
 

@@ -2,8 +2,9 @@
 
 use std::cell::RefCell;
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -22,13 +23,17 @@ const POLL: Duration = Duration::from_millis(20);
 const METER_INTERVAL: Duration = Duration::from_millis(10);
 const TAIL_LINES: usize = 8;
 const LOG: &str = "log";
+const CONFIG: &str = "config.toml";
+const SOCKET: &str = "api.sock";
 const STATE: &str = "state";
 
 /// A running daemon. Dropping it stops it, and prints its state unless it reached
 /// [`Daemon::finish`].
 pub struct Daemon<'a> {
     host: &'a Host,
-    child: Child,
+    child: RefCell<Child>,
+    /// Its VMs outlive it.
+    durable: bool,
     dir: TempDir,
     api: Client,
     dram: u64,
@@ -39,40 +44,105 @@ pub struct Daemon<'a> {
 }
 
 impl<'a> Daemon<'a> {
-    /// Starts a daemon that sells `dram` bytes, with `config` as the text of its config file.
+    /// Starts a daemon that sells `dram` bytes, with `config` as the text of its config file. Its
+    /// VMs end with it.
     pub fn start(host: &'a Host, dram: u64, config: &str) -> Result<Self> {
+        Self::new(host, dram, config, false)
+    }
+
+    /// Starts a daemon whose VMs outlive it, until this is dropped.
+    pub fn start_durable(host: &'a Host, dram: u64, config: &str) -> Result<Self> {
+        Self::new(host, dram, config, true)
+    }
+
+    fn new(host: &'a Host, dram: u64, config: &str, durable: bool) -> Result<Self> {
         let dir = scratch()?;
-        let path = |name| dir.path().join(name);
-        fs::write(path("config.toml"), config)?;
-        let mut command = Command::new(host.binary());
-        command.args(["serve", "--dram", &format!("{}K", dram >> 10)]);
-        command.arg("--socket").arg(path("api.sock"));
-        command.arg("--state-dir").arg(path(STATE));
-        command.arg("--config").arg(path("config.toml"));
-        let log = File::create(path(LOG))?;
-        command
-            .stdin(Stdio::null())
-            .stdout(log.try_clone()?)
-            .stderr(log);
-        let mut daemon = Self {
+        let config = format!("dram = {dram}\nstop_vms_on_exit = {}\n{config}", !durable);
+        fs::write(dir.path().join(CONFIG), config)?;
+        let daemon = Self {
             host,
-            child: programs::spawn_tied(&mut command)?,
-            api: Client::new(path("api.sock")),
+            child: spawn(host, dir.path())?.into(),
+            durable,
+            api: Client::new(dir.path().join(SOCKET)),
             dir,
             dram,
             started: Instant::now(),
             meter: HostMeter::start(METER_INTERVAL),
             created: RefCell::default(),
         };
-        while daemon.api.get("/v1/host").is_err() {
-            if let Some(exit) = daemon.child.try_wait()? {
-                let log = fs::read_to_string(daemon.dir.path().join(LOG))?;
+        daemon.await_start()?;
+        Ok(daemon)
+    }
+
+    fn await_start(&self) -> Result<()> {
+        self.wait_for("the daemon to listen", || {
+            if let Some(exit) = self.child.borrow_mut().try_wait()? {
+                let log = fs::read_to_string(self.dir.path().join(LOG))?;
                 bail!("the daemon ended ({exit}): {log}");
             }
-            daemon.check_deadline("the daemon to listen")?;
-            thread::sleep(POLL);
+            Ok(self.api.get("/v1/host").is_ok())
+        })
+    }
+
+    /// Starts another daemon in the place of one that has been [ended](Self::end).
+    pub fn restart(&self) -> Result<()> {
+        self.child.replace(spawn(self.host, self.dir.path())?);
+        self.await_start()
+    }
+
+    /// Sends the daemon a signal, and waits for it to exit.
+    pub fn end(&self, signal: Signal) -> Result<ExitStatus> {
+        let mut child = self.child.borrow_mut();
+        ensure!(child.try_wait()?.is_none(), "the daemon has ended");
+        kill(Pid::from_raw(child.id().cast_signed()), signal)?;
+        let deadline = Instant::now() + Duration::from_secs(30);
+        loop {
+            if let Some(exit) = child.try_wait()? {
+                return Ok(exit);
+            }
+            ensure!(Instant::now() < deadline, "the daemon ignored {signal}");
+            thread::sleep(POLL / 10);
         }
-        Ok(daemon)
+    }
+
+    /// The daemon's process.
+    pub fn pid(&self) -> u32 {
+        self.child.borrow().id()
+    }
+
+    /// Kills one of its pagers.
+    pub fn kill(&self, pager: u32) -> Result<()> {
+        self.spill_file(pager).context("that is no pager of this daemon's")?;
+        Ok(kill(Pid::from_raw(pager.cast_signed()), Signal::SIGKILL)?)
+    }
+
+    /// A path to the first spill file that one of its pagers has.
+    pub fn spill_file(&self, pager: u32) -> Result<PathBuf> {
+        let is_spill = |fd: &PathBuf| {
+            let on_disk = fd.metadata().is_ok_and(|file| file.is_file() && file.nlink() == 0);
+            on_disk && fs::read_link(fd).is_ok_and(|to| !to.to_string_lossy().starts_with("/memfd:"))
+        };
+        let fds = fs::read_dir(format!("/proc/{pager}/fd"))?.flatten();
+        let found = fds.map(|fd| fd.path()).find(is_spill);
+        found.context("the pager has no spill file")
+    }
+
+    /// The VMMs that hold a lease in its state directory, whether or not it knows of them.
+    pub fn vmms(&self) -> Result<Vec<u64>> {
+        let holds_lease = |pid: &u32| {
+            let fds = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten();
+            let mut files = fds.filter_map(|fd| fs::read_link(fd.ok()?.path()).ok());
+            files.any(|file| file.starts_with(self.dir.path().join(STATE).join("vms")))
+        };
+        let others = meter::processes().filter(|&pid| pid != self.pid());
+        Ok(others.filter(holds_lease).map(u64::from).collect())
+    }
+
+    /// A `bellows` command that talks to it.
+    pub fn command(&self, name: &str) -> Command {
+        let mut command = Command::new(self.host.binary());
+        command.arg(name).env("BELLOWS_SOCKET", self.dir.path().join(SOCKET));
+        command
     }
 
     /// Its API.
@@ -148,7 +218,7 @@ impl<'a> Daemon<'a> {
 
     /// The processes, memfds, files and cgroups that VMs have, or have left behind.
     pub fn traces(&self) -> Result<Vec<String>> {
-        let (pid, created) = (self.child.id(), self.created.borrow());
+        let (pid, created) = (self.pid(), self.created.borrow());
         let known = created.iter().flat_map(|vm| [vm.vmm_pid, vm.pager_pid]);
         let mut traces: Vec<_> = meter::children(pid)
             .chain(
@@ -169,30 +239,25 @@ impl<'a> Daemon<'a> {
 
     /// Stops the daemon, and checks that its blocks together never took more than its DRAM and that
     /// nothing is left.
-    pub fn finish(mut self) -> Result<()> {
+    pub fn finish(self) -> Result<()> {
         let peak = self.meter.peaks().host;
         note!("host: peak {} of {}", mib(peak), mib(self.dram));
         ensure!(peak <= self.dram, "the blocks took more than the host has");
-        self.stop()?;
-        let exit = self.child.wait()?;
+        let exit = self.stop()?;
         ensure!(exit.success(), "the daemon ended with {exit}");
         let traces = self.traces()?;
         ensure!(traces.is_empty(), "the daemon left {traces:?}");
         Ok(())
     }
 
-    fn stop(&mut self) -> Result<()> {
-        ensure!(self.child.try_wait()?.is_none(), "the daemon has ended");
-        kill(
-            Pid::from_raw(self.child.id().cast_signed()),
-            Signal::SIGTERM,
-        )?;
-        let deadline = Instant::now() + Duration::from_secs(30);
-        while self.child.try_wait()?.is_none() {
-            ensure!(Instant::now() < deadline, "the daemon ignored SIGTERM");
-            thread::sleep(POLL);
+    fn stop(&self) -> Result<ExitStatus> {
+        if self.durable {
+            for vm in self.api.get("/v1/vms")?.as_array().into_iter().flatten() {
+                let name = vm["name"].as_str().unwrap_or_default();
+                self.api.delete(&format!("/v1/vms/{name}"))?;
+            }
         }
-        Ok(())
+        self.end(Signal::SIGTERM)
     }
 
     fn dump(&self) -> Result<()> {
@@ -209,14 +274,32 @@ impl<'a> Daemon<'a> {
 
 impl Drop for Daemon<'_> {
     fn drop(&mut self) {
-        if matches!(self.child.try_wait(), Ok(None)) {
+        if matches!(self.child.get_mut().try_wait(), Ok(None)) {
             let _ = self.dump();
             // Only an orderly end removes the VMs' cgroups.
             let _ = self.stop();
         }
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        let _ = self.child.get_mut().kill();
+        let _ = self.child.get_mut().wait();
+        // Their pagers then leave by themselves.
+        for vmm in self.vmms().into_iter().flatten() {
+            let _ = kill(Pid::from_raw(vmm as i32), Signal::SIGKILL);
+        }
     }
+}
+
+fn spawn(host: &Host, dir: &Path) -> Result<Child> {
+    let mut command = Command::new(host.binary());
+    command.arg("serve");
+    for (flag, name) in [("--socket", SOCKET), ("--state-dir", STATE), ("--config", CONFIG)] {
+        command.arg(flag).arg(dir.join(name));
+    }
+    let log = File::options().create(true).append(true).open(dir.join(LOG))?;
+    command
+        .stdin(Stdio::null())
+        .stdout(log.try_clone()?)
+        .stderr(log);
+    programs::spawn_tied(&mut command)
 }
 
 fn note_tail(title: &str, text: &str) {
@@ -229,14 +312,17 @@ fn note_tail(title: &str, text: &str) {
     }
 }
 
-/// Adds the files under `folder` that are not empty, which leaves out the daemon's lock.
+/// Adds the files under `folder`, but for those that a daemon with no VM keeps.
 fn list_data(folder: &Path, paths: &mut Vec<PathBuf>) -> Result<()> {
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         let metadata = entry.metadata()?;
+        if ["lock", "state.json", ".draft", "blocks"].map(Into::<std::ffi::OsString>::into).contains(&entry.file_name()) {
+            continue;
+        }
         if metadata.is_dir() {
             list_data(&entry.path(), paths)?;
-        } else if metadata.len() > 0 {
+        } else {
             paths.push(entry.path());
         }
     }

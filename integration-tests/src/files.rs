@@ -19,6 +19,7 @@ pub struct VmFiles {
     pub arena: File,
     table: File,
     recency: File,
+    notes: File,
 }
 
 /// The DRAM that the kernel counts in a VM's files, in bytes.
@@ -28,7 +29,7 @@ pub struct Reading {
     pub ram: u64,
     /// The arena.
     pub arena: u64,
-    /// The translation table and the recency nodes.
+    /// The translation table, the recency nodes and the pager's notes.
     pub metadata: u64,
 }
 
@@ -50,7 +51,7 @@ impl Reading {
         Ok(Self {
             ram: before.min(held("bellows-ram")),
             arena,
-            metadata: held("bellows-table") + held("bellows-recency"),
+            metadata: held("bellows-table") + held("bellows-recency") + held("bellows-notes"),
         })
     }
 
@@ -71,6 +72,7 @@ impl VmFiles {
                 .open(memfd_path(pager, "bellows-arena")?)?,
             table: open("bellows-table")?,
             recency: open("bellows-recency")?,
+            notes: open("bellows-notes")?,
         })
     }
 
@@ -82,7 +84,7 @@ impl VmFiles {
         Ok(Reading {
             ram: before.min(after),
             arena,
-            metadata: held(&self.table)? + held(&self.recency)?,
+            metadata: held(&self.table)? + held(&self.recency)? + held(&self.notes)?,
         })
     }
 }

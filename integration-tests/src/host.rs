@@ -142,7 +142,8 @@ impl Host {
         Err(Skip("the CPU has no vmx or svm flag".into()))
     }
 
-    pub(crate) fn binary(&self) -> &Path {
+    /// The `bellows` under test.
+    pub fn binary(&self) -> &Path {
         &self.machine.binary
     }
 

@@ -126,12 +126,15 @@ pub(crate) fn rss_anon(pid: u32) -> Option<u64> {
     Some(status_field(pid, "RssAnon:")? * 1024)
 }
 
-pub(crate) fn children(parent: u32) -> impl Iterator<Item = u32> {
+pub(crate) fn processes() -> impl Iterator<Item = u32> {
     fs::read_dir("/proc")
         .into_iter()
         .flatten()
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
-        .filter(move |&pid| status_field(pid, "PPid:") == Some(parent.into()))
+}
+
+pub(crate) fn children(parent: u32) -> impl Iterator<Item = u32> {
+    processes().filter(move |&pid| status_field(pid, "PPid:") == Some(parent.into()))
 }
 
 fn find_pager(bellows: u32) -> Option<u32> {

@@ -127,10 +127,10 @@ fn run_in_lab(host: &Host, series: &str, name: &str) -> Result<()> {
     let lab = Lab::new(series, host.binary())?.program("tests", env::current_exe()?);
     let command = format!(
         "BELLOWS_TEST_TIMEOUT={} tests --color never --exact {name}",
-        2 * host.timeout().as_secs()
+        3 * host.timeout().as_secs()
     );
     let mut passed = false;
-    let status = lab.run(&command, 3 * host.timeout(), |line| {
+    let status = lab.run(&command, 4 * host.timeout(), |line| {
         passed |= line.starts_with("test result: ok. 1 passed;");
         if !line.is_empty() {
             note!("| {line}");

@@ -91,6 +91,21 @@ impl Drop for Tenant<'_> {
 }
 
 impl Vm<Tenant<'_>> {
+    /// Opens the console of a new daemon, which has the output since the last one ended.
+    pub fn reconnect(&mut self) -> Result<()> {
+        self.run = Tenant::connect(self.run.daemon, &self.run.name)?;
+        Ok(())
+    }
+
+    /// Waits for the VM to stop or fail.
+    pub fn await_end(&mut self) -> Result<Status> {
+        let daemon = self.run.daemon;
+        daemon.wait_for("the VM to end", || {
+            Ok(["stopped", "failed"].contains(&&*self.status()?.state))
+        })?;
+        self.status()
+    }
+
     fn pager(&mut self) -> Result<u32> {
         self.status()?.pager_pid.context("there is no pager")
     }

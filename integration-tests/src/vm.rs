@@ -377,8 +377,13 @@ impl Vm {
 
     /// Kills the VMM or the pager, by its id in the status.
     pub fn kill(&mut self, pid: Option<u32>) -> Result<()> {
+        self.signal(pid, Signal::SIGKILL)
+    }
+
+    /// Like [`Self::kill`], with any signal.
+    pub fn signal(&mut self, pid: Option<u32>, signal: Signal) -> Result<()> {
         let pid = pid.context("the status names no such process")?;
-        self.run.signal(Some(pid), Signal::SIGKILL)
+        self.run.signal(Some(pid), signal)
     }
 
     /// Checks that the guest's kernel killed nothing for want of memory, then powers it off.

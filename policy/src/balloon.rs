@@ -113,6 +113,8 @@ pub struct BalloonController {
     memory: u64,
     target: u64,
     size: u64,
+    /// No report has come since it was resumed.
+    unheard: bool,
     ever_moved: bool,
     /// When the balloon last grew, or was not behind its target.
     progressed_at: Duration,
@@ -132,6 +134,7 @@ impl BalloonController {
             memory: memory_bytes,
             target: 0,
             size: 0,
+            unheard: false,
             ever_moved: false,
             progressed_at: Duration::ZERO,
             statistic: None,
@@ -143,6 +146,17 @@ impl BalloonController {
         }
     }
 
+    /// Carries on from a controller that had asked for `target_bytes`.
+    pub fn resuming(memory_bytes: u64, target_bytes: u64, now: Duration) -> Self {
+        Self {
+            target: target_bytes,
+            unheard: true,
+            progressed_at: now,
+            deflate_after: now + MIN_HOLD,
+            ..Self::new(memory_bytes)
+        }
+    }
+
     /// Decides the target. Call it about ten times a second; `now` counts from any fixed instant.
     pub fn step(
         &mut self,
@@ -151,6 +165,9 @@ impl BalloonController {
         report: BalloonReport,
     ) -> BalloonDecision {
         let size = report.size_bytes.min(self.memory);
+        if std::mem::take(&mut self.unheard) {
+            self.size = size;
+        }
         // A balloon that shrinks below its target was raided by the guest's OOM handler.
         let raided = size < self.size.min(self.target);
         if size > self.size || size >= self.target {

@@ -181,6 +181,11 @@ impl ControlBlock {
         self.rung
     }
 
+    /// Carries on from where another pager left the block, without raising its faults again.
+    pub fn resume_at(&mut self, rung: Rung) {
+        self.rung = rung;
+    }
+
     /// Guest accesses that found their page compressed.
     pub fn compressed_page_accesses(&self) -> u64 {
         self.compressed_page_accesses

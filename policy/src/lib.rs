@@ -8,12 +8,15 @@
 //! - [`Recency`] orders a block's uncompressed pages from hot to cold.
 //! - [`ReadAhead`] guesses which pages a fault announces.
 //! - [`BalloonController`] turns a block's [`Pressure`] into a balloon size.
+//! - [`CrashLoop`] says when a block's pagers die too often for its VMs to run.
 
 #![forbid(unsafe_code)]
 
 mod balloon;
 mod cold_age;
 mod control_block;
+mod crash_loop;
+mod grace_clock;
 mod ladder;
 mod ledger;
 mod read_ahead;
@@ -23,6 +26,8 @@ mod ring;
 pub use balloon::{BalloonController, BalloonDecision, BalloonReport, Hindrance, Pressure};
 pub use cold_age::ColdAge;
 pub use control_block::{ControlBlock, Objectives, Rung};
+pub use crash_loop::{CrashLoop, Death};
+pub use grace_clock::GraceClock;
 pub use ladder::{Step, Supply};
 pub use ledger::{Claim, Ledger, Shortage};
 pub use read_ahead::{Guess, Holds, ReadAhead, Window};

@@ -12,6 +12,8 @@ mod job;
 
 use std::fs::File;
 
+use fail::fail_point;
+
 pub(crate) use self::directory::Directory;
 use self::directory::Piece;
 use self::head::Head;
@@ -361,6 +363,7 @@ impl Cold {
                     extent,
                 },
             );
+            fail_point!("recompress.piece");
             if let Some((_, old_head)) = old_pieces.next() {
                 arena.free(old_head.extent);
             }

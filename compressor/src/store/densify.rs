@@ -1,5 +1,7 @@
 //! Moving pages from the fast tier to the cold one.
 
+use fail::fail_point;
+
 use super::Store;
 use crate::checksum::Checksum;
 use crate::cold::{CLUSTER_PAGES, Cluster, Member};
@@ -90,11 +92,13 @@ impl Store {
         if cluster.ticket != self.pending.ticket {
             return false;
         }
+        fail_point!("recompress.encoded");
         self.pending.ticket += 1;
         let pages = std::mem::take(&mut self.pending.pages);
         let Some(id) = self.cold.write(&mut self.arena, cluster) else {
             return false;
         };
+        fail_point!("recompress.written");
         for (position, (page, checksum)) in pages
             .into_iter()
             .enumerate()
@@ -118,6 +122,7 @@ impl Store {
 
     fn share(&mut self, page: PageIndex, member: Member, checksum: Checksum) {
         self.cold.add_user(&mut self.arena, member);
+        fail_point!("recompress.sharing");
         self.replace(
             page,
             Entry::Cold {

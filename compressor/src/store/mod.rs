@@ -2,6 +2,8 @@
 
 mod densify;
 
+use fail::fail_point;
+
 use self::densify::Pending;
 use crate::arena::{Arena, Layout};
 use crate::checksum::{self, Checksum};
@@ -10,7 +12,7 @@ use crate::cold::{Cold, Directory};
 use crate::entry::{Entry, Extent};
 use crate::files::expect_len;
 use crate::object::Object;
-use crate::table::{Table, table_bytes};
+use crate::table::{Table, read_header, table_bytes};
 use crate::{Encoded, Error, Page, PageIndex, Result, SpillSlot, StoreFiles};
 
 /// Where a page's contents are.
@@ -133,6 +135,11 @@ impl Store {
         })
     }
 
+    /// Checks the header alone, which is safe beside a running store. Returns [`Self::pages`].
+    pub fn check_format(files: &StoreFiles) -> Result<u32> {
+        read_header(&files.table).map(|(_, pages)| pages)
+    }
+
     /// How many pages the table covers.
     pub fn pages(&self) -> u32 {
         self.table.pages()
@@ -180,6 +187,7 @@ impl Store {
                 Entry::Compressed { codec, extent }
             }
         };
+        fail_point!("evict.written");
         self.replace(page, entry);
         Ok(())
     }
@@ -296,6 +304,7 @@ impl Store {
         let old = self.table.get(page);
         let location = Location::of(&old);
         self.table.publish(page, entry);
+        fail_point!("store.published");
         self.counts.count(entry, u64::saturating_add);
         if let Ok(old) = old {
             self.counts.count(old, u64::saturating_sub);

@@ -5,6 +5,7 @@ use core::ops::Range;
 use bellows_workload::PAGE_BYTES;
 
 use crate::clock::ticks;
+use crate::liar::Liar;
 use crate::paging::{AddressSpace, Ram};
 use crate::virtio::{Buffer, Device, Queue};
 
@@ -35,10 +36,11 @@ pub struct Balloon {
     statistic_values: *mut [Statistic; 3],
     pages: usize,
     is_moving: bool,
+    liar: Option<Liar>,
 }
 
 impl Balloon {
-    pub fn find(space: &mut AddressSpace, ram: &Ram) -> Option<Self> {
+    pub fn find(space: &mut AddressSpace, ram: &Ram, liar: Option<Liar>) -> Option<Self> {
         let device = Device::find(DEVICE_ID, space)?;
         let offered =
             device.negotiate(MUST_TELL_HOST | STATISTICS | DEFLATE_ON_OOM | FREE_PAGE_REPORTING);
@@ -54,6 +56,7 @@ impl Balloon {
             statistic_values: space.allocate(1).cast(),
             pages: 0,
             is_moving: false,
+            liar,
             device,
         };
         balloon.device.start();
@@ -82,7 +85,14 @@ impl Balloon {
             }
         }
         self.is_moving = self.pages != target;
-        self.send_statistics(ram, room - self.pages);
+        let mut free_pages = room - self.pages;
+        if let Some(liar) = &mut self.liar {
+            liar.report();
+            free_pages = liar.distort(free_pages as u64) as usize;
+            let actual = liar.distort(self.pages as u64) as u32;
+            self.device.write_config(CONFIG_ACTUAL, actual);
+        }
+        self.send_statistics(ram, free_pages);
     }
 
     /// Takes back all but the last `room` pages of RAM, whatever the host's target.
@@ -118,6 +128,9 @@ impl Balloon {
             self.page_numbers as u64,
             count as u32 * 4,
         )]);
+        if let Some(liar) = self.liar.as_ref().filter(|_| after > self.pages) {
+            (first..first + count).step_by(16).for_each(|page| liar.reuse(ram.base().wrapping_add(page).cast()));
+        }
         self.pages = after;
         self.device.write_config(CONFIG_ACTUAL, after as u32);
     }
@@ -127,7 +140,7 @@ impl Balloon {
         let Some(queue) = self.statistics.as_mut().filter(|queue| queue.is_idle()) else {
             return;
         };
-        let free = (free_pages * PAGE_BYTES) as u64;
+        let free = free_pages.wrapping_mul(PAGE_BYTES) as u64;
         let values = [
             Statistic(STATISTIC_FREE, free),
             Statistic(

@@ -2,6 +2,14 @@
 
 use crate::crash;
 
+/// The balloon's driver.
+#[derive(Debug, PartialEq)]
+pub enum Driver {
+    Off,
+    Honest,
+    Lying,
+}
+
 pub struct Cmdline<'a>(&'a str);
 
 impl<'a> Cmdline<'a> {
@@ -9,15 +17,16 @@ impl<'a> Cmdline<'a> {
         Self(text)
     }
 
-    pub fn wants_balloon(&self) -> bool {
+    pub fn balloon(&self) -> Driver {
         let values = self
             .words()
             .filter_map(|word| word.strip_prefix("bellows.balloon="));
         match values.last() {
-            None | Some("on") => true,
-            Some("off") => false,
+            None | Some("on") => Driver::Honest,
+            Some("off") => Driver::Off,
+            Some("lie") => Driver::Lying,
             Some(other) => crash(format_args!(
-                "bellows.balloon takes on or off, not {other:?}"
+                "bellows.balloon takes on, off or lie, not {other:?}"
             )),
         }
     }
@@ -54,6 +63,6 @@ mod tests {
             cmdline.workload().collect::<Vec<_>>(),
             ["--seed=2", "fill:size=4K", "verfy"]
         );
-        assert!(!cmdline.wants_balloon());
+        assert_eq!(cmdline.balloon(), Driver::Off);
     }
 }

@@ -16,6 +16,7 @@ mod console;
 mod disk;
 mod histogram;
 mod idle;
+mod liar;
 mod memory;
 mod paging;
 mod port;
@@ -30,9 +31,10 @@ use bellows_workload::{PREFIX, Plan, Step};
 
 use crate::balloon::Balloon;
 use crate::clock::{Clock, KvmClock};
-use crate::cmdline::Cmdline;
+use crate::cmdline::{Cmdline, Driver};
 use crate::console::say;
 use crate::disk::Disk;
+use crate::liar::Liar;
 use crate::memory::Memory;
 use crate::paging::{AddressSpace, Table};
 use crate::pvh::StartInfo;
@@ -60,10 +62,14 @@ pub unsafe extern "C" fn main(
     let cmdline = Cmdline::new(start_info.cmdline());
     let clock = Clock::calibrate(kvmclock);
     let ram = space.map_ram(start_info.ram());
-    let balloon = cmdline
-        .wants_balloon()
-        .then(|| Balloon::find(&mut space, &ram))
-        .flatten();
+    let balloon = match cmdline.balloon() {
+        Driver::Off => None,
+        Driver::Honest => Balloon::find(&mut space, &ram, None),
+        Driver::Lying => {
+            let liar = Liar::new(&mut space);
+            Balloon::find(&mut space, &ram, Some(liar))
+        }
+    };
     say("bellows-guest: ready");
 
     let plan = Plan::parse(cmdline.workload(), runner::refusal).unwrap_or_else(|e| refuse(e));

@@ -5,6 +5,7 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Result, bail, ensure};
 use bellows_integration_tests::{Ending, Host, PAGE, for_each_page, note};
 use bellows_workload::{Event, Record};
+use nix::sys::signal::Signal;
 
 use crate::{MEMORY, SMALL_DRAM};
 
@@ -81,4 +82,24 @@ pub fn a_killed_pager_is_replaced(host: &Host) -> Result<()> {
     vm.settle()?;
     ensure!(vm.finish_bare()?.status.pager_restarts == KILLS);
     Ok(())
+}
+
+pub fn a_pager_that_keeps_crashing_leaves_its_vm_paused(host: &Host) -> Result<()> {
+    let mut vm = host
+        .vm(MEMORY, SMALL_DRAM)
+        .boot_bare("fill:size=128M wait run:access=uniform,writes=50,seconds=5 verify")?;
+    vm.send("")?;
+    let mut status = vm.status()?;
+    while status.state != "paused" {
+        ensure!(status.pager_restarts < 20, "the VM is still {}", status.state);
+        let victim = status.pager_pid;
+        vm.signal(victim, Signal::SIGABRT)?;
+        status = vm.await_status("a new pager", |now| now.pager_pid != victim)?;
+    }
+    let reason = status.reason.unwrap_or_default();
+    note!("{reason}");
+    ensure!(reason.contains("pagers in a row") && reason.contains("SIGABRT"));
+    // It goes on once a pager lasts.
+    vm.await_intact()?;
+    vm.finish(0).map(drop)
 }

@@ -64,6 +64,10 @@ pub fn incompressible_memory_spills_without_a_balloon(host: &Host) -> Result<()>
         .vm(MEMORY, SMALL_DRAM)
         .kernel_parameter("bellows.balloon=off")
         .boot_bare(&format!("fill:size={size}M,data=random wait verify"))?;
+    vm.await_status("the balloon's excuse", |status| {
+        let reason = status.balloon_reason.as_deref().unwrap_or_default();
+        reason.contains("no balloon driver")
+    })?;
     let status = vm.settle()?;
     ensure!(status.spilled_bytes >= SMALL_DRAM - 10 * MIB);
     ensure!(status.compressed_memory_faults >= 2);

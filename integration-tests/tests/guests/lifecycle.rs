@@ -25,6 +25,22 @@ pub fn a_compressed_guest_reboots(host: &Host) -> Result<()> {
     vm.finish(130).map(drop)
 }
 
+pub fn a_guest_reboots_while_inflated(host: &Host) -> Result<()> {
+    let mut vm = host
+        .vm(256 * MIB, SMALL_DRAM)
+        .boot_bare("fill:size=80M,data=random verify wait reboot")?;
+    for reboots in 0..2 {
+        if reboots > 0 {
+            vm.advance()?;
+        }
+        vm.await_status("the balloon", |status| {
+            status.reboots == reboots && status.balloon_bytes > 32 * MIB
+        })?;
+    }
+    vm.interrupt()?;
+    vm.finish(130).map(drop)
+}
+
 pub fn a_failing_spill_file_pauses_the_vm_until_it_works(host: &Host) -> Result<()> {
     let mut vm = host
         .vm(MEMORY, SMALL_DRAM)

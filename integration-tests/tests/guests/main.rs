@@ -8,7 +8,9 @@ mod kvm;
 mod ladder;
 mod lifecycle;
 mod linux;
+mod neighbours;
 mod objectives;
+mod restarts;
 mod selling;
 mod settings;
 mod swap;
@@ -60,6 +62,8 @@ const BARE: &[Test] = tests![
     failures::a_killed_vmm_is_one_line_and_a_failure,
     failures::a_damaged_arena_stops_the_vm,
     failures::a_killed_pager_is_replaced,
+    restarts::vms_run_on_without_the_daemon_and_are_adopted,
+    lifecycle::a_guest_reboots_while_inflated,
 ];
 
 const DAEMON_LINUX: &[Test] =
@@ -72,6 +76,11 @@ const DAEMON_BARE: &[Test] = tests![
     objectives::the_ring_is_fair_and_keeps_to_its_budget,
     blocks::vms_in_one_block_share_its_limit,
     blocks::the_implicit_block_shrinks_when_dram_is_sold,
+    failures::a_pager_that_keeps_crashing_leaves_its_vm_paused,
+    restarts::a_daemon_killed_in_mid_request_leaves_no_stray_vm,
+    restarts::running_vms_move_to_a_new_pager_program,
+    neighbours::a_guest_that_thrashes_and_lies_changes_nothing_next_door,
+    neighbours::a_spill_disk_that_fails_pauses_only_the_vm_that_needs_it,
     selling::a_vm_pauses_resumes_and_leaves_nothing,
     selling::a_refused_vm_changes_nothing,
     selling::racing_buyers_get_exactly_16384_blocks,

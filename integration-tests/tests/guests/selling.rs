@@ -9,7 +9,7 @@ use bellows_workload::Event;
 use serde_json::{Value, json};
 
 /// What only a request can change.
-fn books(api: &Client) -> Result<Value> {
+pub fn books(api: &Client) -> Result<Value> {
     let pick = |answer: &Value, fields: &[&str]| -> Value {
         fields.iter().map(|&field| answer[field].clone()).collect()
     };

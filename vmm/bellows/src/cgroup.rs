@@ -33,8 +33,14 @@ impl Cgroup {
         let parent = choose_parent(&root, &own)?;
         remove_abandoned(parent);
 
-        let number = CREATED.fetch_add(1, Ordering::Relaxed);
-        let path = parent.join(format!("{PREFIX}{}-{number}", std::process::id()));
+        let path = loop {
+            let number = CREATED.fetch_add(1, Ordering::Relaxed);
+            let path = parent.join(format!("{PREFIX}{}-{number}", std::process::id()));
+            // An earlier daemon may have had this process id.
+            if !path.exists() {
+                break path;
+            }
+        };
         fs::create_dir(&path).with_context(|| format!("cannot create {path:?}"))?;
         let procs = fs::write(path.join("memory.swap.max"), "0")
             .and_then(|()| File::options().write(true).open(path.join("cgroup.procs")))
@@ -48,6 +54,15 @@ impl Cgroup {
             .try_out()
             .with_context(|| format!("cannot move a process into {:?}", cgroup.path))?;
         Ok(cgroup)
+    }
+
+    /// Opens one that an earlier daemon made.
+    pub(crate) fn adopt(path: &Path) -> Result<Self> {
+        let procs = File::options().write(true).open(path.join("cgroup.procs"));
+        Ok(Self {
+            procs: Arc::new(procs.with_context(|| format!("cannot open {path:?}"))?),
+            path: path.to_owned(),
+        })
     }
 
     /// The right to create a cgroup is not the right to enter it.

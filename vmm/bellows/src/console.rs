@@ -1,7 +1,7 @@
 //! Carries a guest's serial output to its reader, and notices a kernel panic on the way.
 
+use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
@@ -37,9 +37,9 @@ pub(crate) struct Console {
 }
 
 impl Console {
-    /// Copies from `socket` to `output` until the VMM closes it.
+    /// Copies from `pipe` to `output` until the VMM closes it.
     pub(crate) fn start(
-        mut socket: UnixStream,
+        mut pipe: File,
         mut output: Box<dyn Write + Send>,
     ) -> io::Result<Self> {
         let last_panic = Arc::new(Mutex::new(None));
@@ -51,7 +51,7 @@ impl Console {
             .spawn(move || {
                 let (mut buffer, mut lines) = ([0; 4096], Lines::default());
                 loop {
-                    let bytes = match socket.read(&mut buffer) {
+                    let bytes = match pipe.read(&mut buffer) {
                         Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                         Ok(0) | Err(_) => return,
                         Ok(length) => &buffer[..length],
@@ -107,9 +107,9 @@ mod tests {
 
     #[test]
     fn a_panic_is_noticed_even_when_the_reader_has_gone() {
-        let (ours, mut guest) = UnixStream::pair().unwrap();
+        let (ours, mut guest) = io::pipe().unwrap();
         let (_, closed) = io::pipe().unwrap();
-        let console = Console::start(ours, Box::new(closed)).unwrap();
+        let console = Console::start(std::os::fd::OwnedFd::from(ours).into(), Box::new(closed)).unwrap();
         guest
             .write_all(b"hello\r\n[ 1.5] Kernel panic - not syncing: No init\r\n")
             .unwrap();

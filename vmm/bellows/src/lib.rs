@@ -19,5 +19,6 @@ mod rodata;
 mod schema;
 mod size;
 mod spec;
+mod state;
 mod status;
 mod vm;

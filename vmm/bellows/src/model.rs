@@ -115,6 +115,27 @@ pub struct NewVm {
     /// How pages are compressed; `auto` if absent.
     #[schema(value_type = Option<schema::Format>)]
     pub format: Option<bellows_pager::Format>,
+    /// The most that its spill file may hold; its memory if absent.
+    pub spill_quota: Option<Size>,
+}
+
+/// A request to move every running VM to a new pager.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Upgrade {
+    /// The absolute path of a `bellows` program; the daemon's own path if absent.
+    #[schema(value_type = Option<String>, pattern = "^/")]
+    pub pager: Option<PathBuf>,
+}
+
+/// An upgrade that is complete.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Upgraded {
+    /// The program that pagers now run.
+    #[schema(value_type = String)]
+    pub pager: PathBuf,
+    /// The blocks that were moved.
+    pub blocks: Vec<String>,
 }
 
 /// A block to create.
@@ -192,6 +213,9 @@ pub enum Event {
         rung: Rung,
     },
     PagerRestarted {
+        block: String,
+    },
+    PagerUpgraded {
         block: String,
     },
 }

@@ -1,13 +1,12 @@
 //! A VM's status, the same in a report and in the API. `docs/running.md` explains each field.
 
-use bellows_pager::{FaultLatency, Tracking, VmUsage};
+use bellows_pager::{FaultLatency, Tracking, VmOptions, VmUsage};
 use bellows_policy::Rung;
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::block::Summary;
 use crate::schema;
-use crate::spec::Name;
 
 /// Where a VM is in its life.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, ToSchema)]
@@ -21,6 +20,12 @@ pub enum State {
     /// Powered off, or stopped on request.
     Stopped,
     Failed,
+}
+
+impl State {
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Stopped | Self::Failed)
+    }
 }
 
 /// A VM's state, and where its memory is.
@@ -50,6 +55,7 @@ pub struct VmStatus {
     pub vmm_overhead_bytes: u64,
     pub spilled_bytes: u64,
     pub peak_spilled_bytes: u64,
+    pub spill_quota_bytes: u64,
 
     pub balloon_bytes: u64,
     pub peak_balloon_bytes: u64,
@@ -78,13 +84,18 @@ pub struct VmStatus {
 
 impl VmStatus {
     /// The status of a VM that has nothing running yet.
-    pub fn new(name: &Name, memory_bytes: u64, dram_bytes: u64) -> Self {
+    pub fn new(name: &str, memory_bytes: u64, dram_bytes: u64) -> Self {
         Self {
-            name: name.as_str().to_owned(),
+            name: name.to_owned(),
             memory_bytes,
             dram_bytes,
             ..Self::default()
         }
+    }
+
+    pub fn record_options(&mut self, options: &VmOptions) {
+        let quota = options.spill_quota_bytes.unwrap_or(u64::MAX);
+        self.spill_quota_bytes = quota.min(self.memory_bytes);
     }
 
     pub fn record_block(&mut self, block: Summary) {

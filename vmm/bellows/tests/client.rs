@@ -101,7 +101,7 @@ impl Host {
         let socket = host.dir.path().join("api");
         let mut serve = Command::new(BELLOWS);
         serve
-            .args(["serve", "--dram", "1G", "--socket"])
+            .args(["serve", "--stop-vms-on-exit", "--dram", "1G", "--socket"])
             .arg(&socket);
         serve.arg("--state-dir").arg(host.dir.path().join("state"));
         host.daemon = Some(Running(serve.stderr(Stdio::null()).spawn().unwrap()));

@@ -1,14 +1,14 @@
 //! The driver's end of the control socket.
 
 use std::collections::VecDeque;
-use std::io::IoSliceMut;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use bellows_process::rights;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::socket::{ControlMessageOwned, MsgFlags, recv, recvmsg, send};
+use nix::sys::socket::{MsgFlags, recv, send};
 
 use crate::protocol::{MAX_MESSAGE_BYTES, Request, Status, Wanted, decode, encode};
 
@@ -19,17 +19,26 @@ pub struct Control {
     socket: OwnedFd,
     status: Status,
     heard_at: Instant,
+    answered: bool,
     last_sent: Option<Wanted>,
     /// When each unanswered request was sent.
     unanswered: VecDeque<Instant>,
 }
 
+impl AsFd for Control {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
 impl Control {
-    pub(crate) fn new(socket: OwnedFd) -> Self {
+    /// Carries on from an earlier handle, on a copy of its socket.
+    pub fn new(socket: OwnedFd) -> Self {
         Self {
             socket,
             status: Status::default(),
             heard_at: Instant::now(),
+            answered: false,
             last_sent: None,
             unanswered: VecDeque::new(),
         }
@@ -41,18 +50,9 @@ impl Control {
         let mut watched = [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)];
         while poll(&mut watched, PollTimeout::from(READY_TIMEOUT_MS)) == Err(Errno::EINTR) {}
         let mut buffer = [0; MAX_MESSAGE_BYTES];
-        let mut buffers = [IoSliceMut::new(&mut buffer)];
-        let mut space = nix::cmsg_space!(RawFd);
-        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
-        let socket = self.socket.as_raw_fd();
-        let message = recvmsg::<()>(socket, &mut buffers, Some(&mut space), flags)
+        let (length, mut fds) = rights::receive(&self.socket, &mut buffer, MsgFlags::MSG_DONTWAIT)
             .context("the VMM did not become ready")?;
-        let Some(ControlMessageOwned::ScmRights(received)) = message.cmsgs()?.next() else {
-            bail!("the VMM sent no userfaultfd");
-        };
-        // SAFETY: the kernel has just installed this descriptor, and nothing else has it.
-        let userfaultfd = unsafe { OwnedFd::from_raw_fd(received[0]) };
-        let length = message.bytes;
+        let userfaultfd = fds.pop().context("the VMM sent no userfaultfd")?;
         self.status = decode(&buffer[..length])?;
         Ok(userfaultfd)
     }
@@ -68,7 +68,7 @@ impl Control {
                 Err(errno) => return Err(errno).context("cannot hear from the VMM"),
             }
             self.heard_at = Instant::now();
-            self.unanswered.pop_front();
+            self.answered |= self.unanswered.pop_front().is_some();
         }
         if (self.unanswered.is_empty() || self.last_sent != Some(wanted))
             && self.send(&Request::Want(wanted))?
@@ -79,6 +79,11 @@ impl Control {
         let mut status = self.status;
         status.available_age = status.available_age.saturating_add(self.heard_at.elapsed());
         Ok(status)
+    }
+
+    /// Whether the VMM has answered a request of this handle's.
+    pub fn has_answered(&self) -> bool {
+        self.answered
     }
 
     /// How long the oldest unanswered request has waited.

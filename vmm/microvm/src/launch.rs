@@ -33,8 +33,10 @@ pub struct Config {
     pub disks: Vec<Disk>,
     /// The network card.
     pub net: Option<Net>,
-    /// A stream socket for the serial port.
-    pub serial: OwnedFd,
+    /// A pipe or socket that the serial port reads.
+    pub serial_input: OwnedFd,
+    /// A pipe or socket that it writes to.
+    pub serial_output: OwnedFd,
     /// A stream socket for the guest agent's console port.
     pub agent: OwnedFd,
 }
@@ -59,7 +61,7 @@ pub struct Net {
 pub struct Launch {
     /// What to run.
     pub command: Command,
-    /// Descriptors that it must inherit under their present numbers. Close them once it has.
+    /// Descriptors that it inherits. Close them once it has started.
     pub inherited: Vec<OwnedFd>,
     /// How to steer it.
     pub control: Control,
@@ -77,7 +79,8 @@ pub(crate) struct Parts {
     /// Each with whether it is read-only.
     pub disks: Vec<(Inherited, bool)>,
     pub net: Option<(Inherited, [u8; 6])>,
-    pub serial: Inherited,
+    pub serial_input: Inherited,
+    pub serial_output: Inherited,
     pub agent: Inherited,
 }
 
@@ -142,10 +145,12 @@ impl Launch {
             disks: (config.disks.iter().map(|disk| files.open_disk(disk)))
                 .collect::<Result<_>>()?,
             net: config.net.map(|net| files.open_tap(&net)).transpose()?,
-            serial: files.add(config.serial),
+            serial_input: files.add(config.serial_input),
+            serial_output: files.add(config.serial_output),
             agent: files.add(config.agent),
         };
         command.arg0(PROCESS_NAME).arg(protocol::encode(&parts)?);
+        bellows_process::rights::bequeath(&mut command, &files.0);
         Ok(Self {
             command,
             inherited: files.0,

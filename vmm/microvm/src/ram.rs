@@ -46,11 +46,14 @@ impl Ram {
         Ok(ram)
     }
 
-    /// Makes all of it read as zeros. The `madvise` is what tells the pager to drop its copies.
+    /// Makes all of it read as zeros. The `madvise` is what tells the pager to drop its copies,
+    /// and the second punch removes any that it installed before it knew.
     pub fn discard(&self) -> Result<()> {
-        let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-        fallocate(&self.file, punch, 0, self.bytes.try_into()?)
+        let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        let punch = || fallocate(&self.file, mode, 0, self.bytes.cast_signed());
+        punch()
             .and_then(|()| self.advise(libc::MADV_DONTNEED))
+            .and_then(|()| punch())
             .context("cannot discard guest RAM")
     }
 

@@ -1,7 +1,7 @@
-//! A 16550 serial port on a stream socket, with flow control in both directions.
+//! A 16550 serial port on a pair of streams, with flow control in both directions.
 
+use std::fs::File;
 use std::io::{self, ErrorKind, Read};
-use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
 use parking_lot::{Condvar, Mutex};
@@ -22,27 +22,29 @@ impl Trigger for Interrupt {
     }
 }
 
-type Uart = Serial<Interrupt, NoEvents, UnixStream>;
+type Uart = Serial<Interrupt, NoEvents, File>;
 
 pub(crate) struct SerialPort {
-    socket: UnixStream,
+    input: File,
+    output: File,
     uart: Mutex<Uart>,
     has_room: Condvar,
 }
 
 impl SerialPort {
-    pub fn new(socket: UnixStream) -> io::Result<Self> {
+    pub fn new(input: File, output: File) -> io::Result<Self> {
         let unconnected = Interrupt(EventFd::new(EFD_NONBLOCK)?);
         Ok(Self {
-            uart: Mutex::new(Serial::new(unconnected, socket.try_clone()?)),
-            socket,
+            uart: Mutex::new(Serial::new(unconnected, output.try_clone()?)),
+            input,
+            output,
             has_room: Condvar::new(),
         })
     }
 
     /// Returns to the state at power-on. Input that has not reached the FIFO is kept.
     pub fn reset(&self, interrupt: EventFd) -> io::Result<()> {
-        *self.uart.lock() = Serial::new(Interrupt(interrupt), self.socket.try_clone()?);
+        *self.uart.lock() = Serial::new(Interrupt(interrupt), self.output.try_clone()?);
         Ok(())
     }
 
@@ -50,7 +52,7 @@ impl SerialPort {
         self.access(|uart| uart.read(register))
     }
 
-    /// Waits while the socket is full.
+    /// Waits while the output is full.
     pub fn write(&self, register: u8, value: u8) {
         // A reader that went away must not stop the guest.
         let _ = self.access(|uart| uart.write(register, value));
@@ -65,11 +67,11 @@ impl SerialPort {
         result
     }
 
-    /// Feeds the FIFO as fast as the guest empties it, until the socket closes.
+    /// Feeds the FIFO as fast as the guest empties it, until the input ends.
     pub fn carry_input(&self) -> Result<()> {
         let mut buffer = [0; 256];
         loop {
-            let mut input = match (&self.socket).read(&mut buffer) {
+            let mut input = match (&self.input).read(&mut buffer) {
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 Ok(0) | Err(_) => return Ok(()),
                 Ok(length) => &buffer[..length],
@@ -96,6 +98,7 @@ fn accepts_input(uart: &mut Uart) -> bool {
 #[cfg(test)]
 mod tests {
     use std::io::Write;
+    use std::os::fd::OwnedFd;
     use std::thread;
     use std::time::{Duration, Instant};
 
@@ -105,8 +108,9 @@ mod tests {
 
     #[test]
     fn early_input_of_many_fifos_arrives_whole() {
-        let (mut host, socket) = UnixStream::pair().unwrap();
-        let port = std::sync::Arc::new(SerialPort::new(socket).unwrap());
+        let (input, mut host) = io::pipe().unwrap();
+        let (input, output) = (OwnedFd::from(input).into(), tempfile::tempfile().unwrap());
+        let port = std::sync::Arc::new(SerialPort::new(input, output).unwrap());
         let sent: Vec<u8> = (0..5000u32).map(|n| (n % 251) as u8).collect();
         host.write_all(&sent).unwrap();
         let carrier = port.clone();

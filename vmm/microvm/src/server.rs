@@ -1,18 +1,19 @@
 //! The VMM's process, whose first thread answers the control socket.
 
 use std::fmt::Display;
-use std::io::{self, IoSlice, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::io::{self, Write};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
+use bellows_process::rights;
 use bellows_virtio::BalloonHandle;
 use nix::errno::Errno;
 use nix::sys::prctl;
-use nix::sys::socket::{ControlMessage, MsgFlags, recv, send, sendmsg};
+use nix::sys::socket::{MsgFlags, recv, send};
 
 use crate::devices::Backends;
 use crate::launch::{Named, Parts};
@@ -60,7 +61,7 @@ fn serve() -> Result<()> {
     // Open to the end: were the last copy to close, evicted pages would read as zeros.
     let userfaultfd = std::mem::ManuallyDrop::new(ram::create_userfaultfd()?);
     let (board, balloon) = (Arc::<Switchboard>::default(), BalloonHandle::default());
-    let serial = Arc::new(SerialPort::new(parts.serial.claim())?);
+    let serial = Arc::new(SerialPort::new(parts.serial_input.claim(), parts.serial_output.claim())?);
     let disks = parts.disks.into_iter();
     let machine = Machine::new(
         Ram::map(parts.ram.claim())?,
@@ -85,13 +86,8 @@ fn serve() -> Result<()> {
     spawn("serial-input", move || serial.carry_input())?;
 
     let socket = control.as_raw_fd();
-    sendmsg::<()>(
-        socket,
-        &[IoSlice::new(encode(&Status::default())?.as_bytes())],
-        &[ControlMessage::ScmRights(&[userfaultfd.as_raw_fd()])],
-        MsgFlags::MSG_NOSIGNAL,
-        None,
-    )?;
+    let greeting = encode(&Status::default())?;
+    rights::send(&control, greeting.as_bytes(), &[userfaultfd.as_fd()])?;
     let mut buffer = [0; MAX_MESSAGE_BYTES];
     loop {
         let length = match recv(socket, &mut buffer, MsgFlags::empty()) {

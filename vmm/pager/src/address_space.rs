@@ -2,11 +2,11 @@
 
 use std::fs::{self, File};
 use std::ops::Range;
-use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
 use bellows_policy::PAGE_BYTES;
-use nix::errno::Errno;
+use bellows_process::PidFd;
 use serde::{Deserialize, Serialize};
 
 use crate::error::During;
@@ -18,7 +18,7 @@ use crate::{Error, Result};
 pub struct AddressSpace {
     pid: u32,
     pub(crate) uffd: Uffd,
-    pub(crate) pidfd: OwnedFd,
+    pub(crate) pidfd: PidFd,
     pub(crate) pagemap: File,
 }
 
@@ -29,19 +29,25 @@ impl AddressSpace {
         uffd.handshake().during(
             "enable userfaultfd write protection of shared memory (Linux 6.1 or later has it)",
         )?;
-        // SAFETY: pidfd_open takes no pointers.
-        let pidfd = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })
-            .during("open the VMM's pidfd")?;
-        // SAFETY: the call succeeded, so this is a new descriptor that nothing else owns.
-        let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd as RawFd) };
+        Self::adopt(pid, uffd.0)
+    }
+
+    /// Takes a copy of the [`Self::userfaultfd`] that an earlier supervisor had for process `pid`.
+    pub fn adopt(pid: u32, uffd: OwnedFd) -> Result<Self> {
+        let pidfd = PidFd::open(pid).during("open the VMM's pidfd")?;
         let pagemap =
             File::open(format!("/proc/{pid}/pagemap")).during("open the VMM's pagemap")?;
         Ok(Self {
             pid,
-            uffd,
+            uffd: uffd.into(),
             pidfd,
             pagemap,
         })
+    }
+
+    /// The VMM's userfaultfd.
+    pub fn userfaultfd(&self) -> BorrowedFd<'_> {
+        self.uffd.as_fd()
     }
 
     /// Where the process maps `ram`, in page order. Each page must be mapped exactly once.

@@ -1,53 +1,119 @@
 //! The supervisor's handle on a pager process.
 
+use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use bellows_policy::Objectives;
+use bellows_policy::{Death, Objectives, Rung};
+use bellows_process::PidFd;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::signal::Signal;
 
 use crate::error::During;
-use crate::protocol::{ATTACH_FDS, Reply, Request};
+use crate::protocol::{Reply, Request, VERSION};
 use crate::{
     AddressSpace, BlockStatus, Error, GuestMemory, PROCESS_NAME, Result, VmOptions, channel,
 };
 
 /// A pager that is silent for this long is taken for dead.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+/// The same for its first answer, which takes no work.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+const LAST_WORDS_BYTES: usize = 512;
 
 /// A running pager. Dropping it kills the process, which loses nothing.
 #[derive(Debug)]
 pub struct Pager {
-    child: Child,
+    pid: u32,
+    process: PidFd,
+    /// Absent if an earlier supervisor started it.
+    child: Option<Child>,
     socket: UnixStream,
 }
 
 impl Pager {
     /// Starts `command`, a program that calls [`crate::main`] when it is named [`PROCESS_NAME`].
     ///
-    /// The pager gets a process group of its own, and exits when this process does.
+    /// The pager gets a process group of its own. It exits when this process does, unless it has
+    /// been told to [`linger`](Self::linger).
     pub fn spawn(mut command: Command, objectives: Objectives) -> Result<Self> {
         let (socket, theirs) = UnixStream::pair().during("create the pager's socket")?;
-        socket
-            .set_read_timeout(Some(REPLY_TIMEOUT))
-            .during("configure the pager's socket")?;
         command
             .arg0(PROCESS_NAME)
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
+            .stderr(Stdio::piped())
             .process_group(0);
-        let child = command.spawn().during("start the pager")?;
+        let mut child = command.spawn().during("start the pager")?;
         drop(command);
-        let mut pager = Self { child, socket };
+        let process = PidFd::open(child.id())
+            .inspect_err(|_| drop((child.kill(), child.wait())))
+            .during("open the pager's pidfd")?;
+        let mut pager = Self {
+            pid: child.id(),
+            process,
+            child: Some(child),
+            socket,
+        };
+        pager.greet()?;
         pager.set_objectives(objectives)?;
         Ok(pager)
     }
 
+    /// Takes charge of a lingering pager, as [`GuestMemory::pager`] gave it, through a connection
+    /// to its listener. One that does not answer as this build expects is killed.
+    pub fn adopt((pid, process): (u32, PidFd), socket: UnixStream) -> Result<Self> {
+        let mut pager = Self {
+            pid,
+            process,
+            child: None,
+            socket,
+        };
+        pager.greet()?;
+        Ok(pager)
+    }
+
+    fn greet(&mut self) -> Result<()> {
+        let wait = |socket: &UnixStream, timeout| {
+            (socket.set_read_timeout(Some(timeout))).during("configure the pager's socket")
+        };
+        wait(&self.socket, GREETING_TIMEOUT)?;
+        match self.status()?.protocol {
+            VERSION => wait(&self.socket, REPLY_TIMEOUT),
+            other => Err(Error::Refused(format!(
+                "the pager speaks protocol {other}, and this build speaks {VERSION}"
+            ))),
+        }
+    }
+
     /// The process id.
     pub fn pid(&self) -> u32 {
-        self.child.id()
+        self.pid
+    }
+
+    /// The process.
+    pub fn process(&self) -> &PidFd {
+        &self.process
+    }
+
+    /// Has the pager outlive this process for as long as one of its VMs does, and take its next
+    /// supervisor from `listener`.
+    pub fn linger(&mut self, listener: &UnixListener) -> Result<()> {
+        self.tell(&Request::Linger, &[listener.as_fd()])
+    }
+
+    /// Holds all paging until [`Self::resume`], so that the VMs of a block that was on `rung` can
+    /// be attached without one taking DRAM that the next already has.
+    pub fn take_over(&mut self, rung: Rung) -> Result<()> {
+        self.tell(&Request::TakeOver(rung), &[])
+    }
+
+    /// Ends [`Self::take_over`].
+    pub fn resume(&mut self) -> Result<()> {
+        self.tell(&Request::Resume, &[])
     }
 
     /// Starts paging a VM whose VMM has mapped `memory`, or takes it over from a dead pager.
@@ -58,42 +124,25 @@ impl Pager {
         space: &AddressSpace,
         options: VmOptions,
     ) -> Result<()> {
-        let regions = space.regions(memory.ram())?;
-        let fds: [_; ATTACH_FDS] = [
-            memory.ram.as_fd(),
-            memory.store.table.as_fd(),
-            memory.store.arena.as_fd(),
-            memory.spill.as_fd(),
-            space.uffd.as_fd(),
-            space.pidfd.as_fd(),
-            space.pagemap.as_fd(),
-        ];
-        self.call(
-            &Request::Attach {
-                name: name.to_owned(),
-                regions,
-                options,
-            },
-            &fds,
-        )
-        .map(drop)
+        let request = Request::Attach {
+            name: name.to_owned(),
+            regions: space.regions(memory.ram())?,
+            options,
+        };
+        let mut fds = memory.descriptors().to_vec();
+        fds.extend([space.uffd.as_fd(), space.pidfd.as_fd(), space.pagemap.as_fd()]);
+        self.tell(&request, &fds)
     }
 
     /// Stops paging a VM. Its files stay whole, and its faults wait.
     pub fn detach(&mut self, name: &str) -> Result<()> {
-        self.call(
-            &Request::Detach {
-                name: name.to_owned(),
-            },
-            &[],
-        )
-        .map(drop)
+        let name = name.to_owned();
+        self.tell(&Request::Detach { name }, &[])
     }
 
     /// Changes the block's objectives.
     pub fn set_objectives(&mut self, objectives: Objectives) -> Result<()> {
-        self.call(&Request::SetObjectives(objectives), &[])
-            .map(drop)
+        self.tell(&Request::SetObjectives(objectives), &[])
     }
 
     /// Compresses up to `pages` pages towards `keep_unused` or a lowered purchase.
@@ -106,28 +155,52 @@ impl Pager {
         self.call(&Request::Status, &[])
     }
 
+    fn tell(&mut self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<()> {
+        self.call(request, fds).map(drop)
+    }
+
     fn call(&mut self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<BlockStatus> {
         let exchange = channel::send(&self.socket, request, fds)
             .and_then(|()| channel::receive::<Reply>(&self.socket));
         match exchange {
-            Ok((reply, _)) => reply.map_err(Error::Refused),
-            Err(cause) => {
-                // A late reply would answer the wrong request, and two pagers must never overlap.
-                self.kill();
-                Err(Error::Lost(cause))
-            }
+            Ok((reply, _)) => Ok(reply?),
+            // A late reply would answer the wrong request.
+            Err(cause) => Err(self.bury(&cause)),
         }
     }
 
-    fn kill(&mut self) {
-        // Both fail only when the process has already been reaped.
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+    /// Ends the pager, and says what became of it.
+    fn bury(&mut self, cause: &io::Error) -> Error {
+        self.process.kill();
+        let status = self.child.as_mut().and_then(|child| child.wait().ok());
+        let signal = status.and_then(|status| Signal::try_from(status.signal()?).ok());
+        let (death, ending) = match (cause.kind(), status.and_then(|s| s.code()), signal) {
+            (ErrorKind::WouldBlock, ..) => (Death::Crashed, "did not answer".to_owned()),
+            (ErrorKind::InvalidData, ..) => (Death::Crashed, format!("made no sense ({cause})")),
+            (_, Some(code), _) => (Death::Crashed, format!("exited with status {code}")),
+            (_, _, None | Some(Signal::SIGKILL)) => (Death::Killed, "was killed".to_owned()),
+            (_, _, Some(signal)) => (Death::Crashed, format!("died of {signal}")),
+        };
+        let ending = match self.last_words().filter(|words| !words.is_empty()) {
+            Some(words) => format!("{ending}: {words}"),
+            None => ending,
+        };
+        Error::Lost { death, ending }
+    }
+
+    fn last_words(&mut self) -> Option<String> {
+        let mut pipe = self.child.as_mut()?.stderr.take()?;
+        fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).ok()?;
+        let mut bytes = [0; LAST_WORDS_BYTES];
+        let length = pipe.read(&mut bytes).ok()?;
+        let text = String::from_utf8_lossy(&bytes[..length]);
+        Some(text.split_whitespace().collect::<Vec<_>>().join(" "))
     }
 }
 
 impl Drop for Pager {
     fn drop(&mut self) {
-        self.kill();
+        self.process.kill();
+        let _ = self.child.as_mut().map(Child::wait);
     }
 }

@@ -3,6 +3,10 @@
 use std::io;
 use std::path::PathBuf;
 
+use bellows_policy::Death;
+
+use crate::protocol::Refusal;
+
 /// A failure to set up or talk to a pager. Each message includes its cause.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -35,9 +39,39 @@ pub enum Error {
     /// The pager turned a request down.
     #[error("{0}")]
     Refused(String),
+    /// The pager found the VM's store damaged.
+    #[error("{0}")]
+    Damaged(String),
     /// The pager has died or does not answer. Replace it.
-    #[error("lost the pager: {0}")]
-    Lost(io::Error),
+    #[error("the pager {ending}")]
+    Lost {
+        /// Whose doing it was.
+        death: Death,
+        /// What became of it, with its last words.
+        ending: String,
+    },
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        use bellows_compressor::Error::{Damaged, DamagedArena, Format};
+        let reason = error.to_string();
+        let damaged = matches!(
+            error,
+            Error::Store(Damaged { .. } | DamagedArena { .. } | Format(_))
+        );
+        Self { reason, damaged }
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(Refusal { reason, damaged }: Refusal) -> Self {
+        if damaged {
+            Self::Damaged(reason)
+        } else {
+            Self::Refused(reason)
+        }
+    }
 }
 
 /// Names the action that a failed system call was part of.

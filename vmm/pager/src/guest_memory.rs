@@ -1,17 +1,20 @@
 //! The files that hold one VM's memory, and outlive any pager.
 
 use std::fs::{File, OpenOptions};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-use bellows_compressor::{StoreFiles, table_bytes};
+use bellows_compressor::{Store, StoreFiles, table_bytes};
 use bellows_policy::PAGE_BYTES;
-use nix::fcntl::{FcntlArg, SealFlag, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
+use bellows_process::{PidFd, lock};
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 
 use crate::error::During;
+use crate::sys::cipher::create_key;
 use crate::sys::nodes;
+use crate::sys::notes::Notes;
+use crate::sys::ram::sealed_memfd;
 use crate::{Error, Result};
 
 const MAX_MEMORY_BYTES: u64 = 2 << 40;
@@ -33,31 +36,63 @@ pub fn metadata_bytes(pages: u32) -> u64 {
 pub struct GuestMemory {
     pub(crate) ram: File,
     pub(crate) store: StoreFiles,
+    pub(crate) notes: File,
     pub(crate) spill: File,
+    pub(crate) key: OwnedFd,
 }
 
 impl GuestMemory {
+    /// How many [`Self::descriptors`] there are.
+    pub const DESCRIPTORS: usize = 6;
+
     /// Empty memory of `bytes`, with its spill file on the file system of `spill_dir`.
     pub fn create(name: &str, bytes: u64, spill_dir: &Path) -> Result<Self> {
         if bytes == 0 || bytes > MAX_MEMORY_BYTES || !bytes.is_multiple_of(PAGE_BYTES) {
             return Err(Error::MemorySize(bytes));
         }
         let spill = create_spill_file(spill_dir)?;
-        let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
-        let ram = File::from(
-            memfd_create(format!("bellows-ram:{name}").as_str(), flags)
-                .during("create guest RAM")?,
-        );
-        ram.set_len(bytes).during("size guest RAM")?;
-        fcntl(
-            &ram,
-            FcntlArg::F_ADD_SEALS(
-                SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL,
-            ),
-        )
-        .during("seal the size of guest RAM")?;
-        let store = StoreFiles::create(name, (bytes / PAGE_BYTES) as u32)?;
-        Ok(Self { ram, store, spill })
+        let pages = (bytes / PAGE_BYTES) as u32;
+        Ok(Self {
+            ram: sealed_memfd(&format!("bellows-ram:{name}"), bytes).during("create guest RAM")?,
+            store: StoreFiles::create(name, pages)?,
+            notes: Notes::create(name, pages).during("create the pager's notes")?,
+            spill,
+            key: create_key().during("create the spill file's key")?,
+        })
+    }
+
+    /// All that there is to the memory. Whoever keeps these open keeps it alive.
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; Self::DESCRIPTORS] {
+        [
+            self.ram.as_fd(),
+            self.store.table.as_fd(),
+            self.store.arena.as_fd(),
+            self.notes.as_fd(),
+            self.spill.as_fd(),
+            self.key.as_fd(),
+        ]
+    }
+
+    /// Takes copies of [`Self::descriptors`]. A format that is too new is refused untouched.
+    pub fn adopt(descriptors: [OwnedFd; Self::DESCRIPTORS]) -> Result<Self> {
+        let [ram, table, arena, notes, spill, key] = descriptors;
+        let memory = Self {
+            ram: ram.into(),
+            store: StoreFiles {
+                table: table.into(),
+                arena: arena.into(),
+            },
+            notes: notes.into(),
+            spill: spill.into(),
+            key,
+        };
+        Notes::check(&memory.notes, Store::check_format(&memory.store)?)?;
+        Ok(memory)
+    }
+
+    /// The pager that has the memory now, if one does.
+    pub fn pager(&self) -> Result<Option<(u32, PidFd)>> {
+        lock::holder(&self.store.table).during("find the VM's pager")
     }
 
     /// The file that the VMM maps, shared, as guest RAM.
@@ -76,7 +111,7 @@ impl GuestMemory {
                 .during("measure guest memory")
         };
         let (before, arena, after) = (held(&self.ram)?, held(&self.store.arena)?, held(&self.ram)?);
-        Ok(before.min(after) + arena + held(&self.store.table)?)
+        Ok(before.min(after) + arena + held(&self.store.table)? + held(&self.notes)?)
     }
 }
 

@@ -8,6 +8,7 @@
 //! - Every write to guest RAM goes through the VMM's page tables: no DMA, no second process.
 //! - The VMM keeps its own copy of the userfaultfd open, and has transparent huge pages disabled.
 //! - The VMM discards guest memory with a hole punch and `madvise`, which raises a remove event.
+//!   If it then punches again, the pages are certain to read as zeros.
 
 mod address_space;
 mod channel;

@@ -8,6 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::address_space::Region;
 
+/// Changes when a pager and a supervisor of different builds could misread each other, or their
+/// stored formats differ. Every version answers [`Request::Status`] with its number.
+pub(crate) const VERSION: u32 = 1;
+
 /// How a VM's cold pages are encoded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -56,6 +60,8 @@ pub struct VmOptions {
     /// The VMM and the pager are in a cgroup that cannot swap, so read tracking is safe on a host
     /// that has swap.
     pub swap_shielded: bool,
+    /// The most that its spill file may hold. With none, that is all of its memory.
+    pub spill_quota_bytes: Option<u64>,
 }
 
 /// A histogram of the time from reading a fault to answering it.
@@ -98,7 +104,7 @@ pub struct VmUsage {
     pub cold_original_bytes: u64,
     /// The part of the arena that holds no page's payload.
     pub fragmentation_bytes: u64,
-    /// The translation table and the recency nodes.
+    /// The translation table, the recency nodes and the seals of spilled pages.
     pub metadata_bytes: u64,
     /// This VM's share of the block's staging buffers.
     pub staging_bytes: u64,
@@ -127,6 +133,7 @@ pub struct VmUsage {
 #[serde(default)]
 #[non_exhaustive]
 pub struct BlockStatus {
+    pub(crate) protocol: u32,
     /// DRAM that its VMs use together.
     pub used_bytes: u64,
     /// The most that `used_bytes` has been at any instant.
@@ -149,14 +156,11 @@ pub struct BlockStatus {
     pub vms: Vec<VmUsage>,
 }
 
-/// How many descriptors come with [`Request::Attach`]: RAM, table, arena, spill file,
-/// userfaultfd, pidfd and pagemap, in that order.
-pub(crate) const ATTACH_FDS: usize = 7;
-
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Request {
     SetObjectives(Objectives),
+    /// Comes with the descriptors of the memory, then the userfaultfd, pidfd and pagemap.
     Attach {
         name: String,
         regions: Vec<Region>,
@@ -170,7 +174,18 @@ pub(crate) enum Request {
         pages: u32,
     },
     Status,
+    /// Comes with a listening socket.
+    Linger,
+    TakeOver(Rung),
+    Resume,
 }
 
 /// Every request that succeeds is answered with the status after it.
-pub(crate) type Reply = Result<BlockStatus, String>;
+pub(crate) type Reply = Result<BlockStatus, Refusal>;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Refusal {
+    pub reason: String,
+    /// No other pager would do better.
+    pub damaged: bool,
+}

@@ -1,9 +1,9 @@
 //! The pager process: one thread that waits for faults, finished batches and requests.
 
 use std::ffi::CString;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -15,15 +15,20 @@ use nix::sys::time::TimeSpec;
 
 use crate::engine::{Engine, Guest};
 use crate::error::During;
-use crate::protocol::{Reply, Request};
+use crate::protocol::{Refusal, Reply, Request};
+use crate::sys::sandbox;
 use crate::{Error, PROCESS_NAME, Result, channel};
 
 /// Epoll tokens. A guest's token is its first page id, which is smaller.
 const CONTROL: u64 = u64::MAX;
 const WORKER: u64 = u64::MAX - 1;
+const LISTENER: u64 = u64::MAX - 2;
 const POLL_TIME: Duration = Duration::from_micros(80);
+/// How often a pager with no supervisor looks for VMs that have ended.
+const REAP_EVERY: Duration = Duration::from_millis(200);
 
-/// Runs a pager on the socket that is standard input, until that closes.
+/// Runs a pager on the socket that is standard input, until it has no supervisor and no VM to
+/// linger for.
 pub fn main() -> ExitCode {
     // A panic on the worker thread must end the whole pager, so that it gets replaced.
     let report = std::panic::take_hook();
@@ -31,17 +36,24 @@ pub fn main() -> ExitCode {
         report(panic);
         std::process::abort();
     }));
-    match Server::start().and_then(Server::run) {
+    // Where locking is refused, so is the key's own page, and attaching a VM reports that.
+    let _ = sandbox::lock_stack();
+    match Server::start().and_then(|mut server| server.run()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("{PROCESS_NAME}: {error}");
+            // The supervisor that would read this may be gone.
+            let _ = writeln!(io::stderr(), "{error}");
             ExitCode::FAILURE
         }
     }
 }
 
 struct Server {
-    socket: UnixStream,
+    /// Absent between two supervisors.
+    socket: Option<UnixStream>,
+    /// Where the next supervisor will connect, if there is to be one.
+    listener: Option<UnixListener>,
+    reap_at: Instant,
     epoll: Epoll,
     engine: Engine,
     /// How the latest request went, until that has been sent.
@@ -62,6 +74,7 @@ impl Server {
                 .try_clone_to_owned()
                 .during("take the control socket")?,
         );
+        sandbox::drop_privileges().during("drop the pager's privileges")?;
         let engine = Engine::new(Objectives::new(0))?;
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).during("create an epoll set")?;
         epoll
@@ -72,8 +85,11 @@ impl Server {
         epoll
             .add(engine.worker_event(), finished)
             .during("watch the worker")?;
+        sandbox::confine().during("install the pager's seccomp filter")?;
         Ok(Self {
-            socket,
+            socket: Some(socket),
+            listener: None,
+            reap_at: Instant::now(),
             epoll,
             engine,
             outcome: None,
@@ -81,24 +97,62 @@ impl Server {
         })
     }
 
-    fn run(mut self) -> Result<()> {
+    fn run(&mut self) -> Result<()> {
         let mut events = [EpollEvent::empty(); 32];
-        loop {
+        while self.socket.is_some() || self.lingers()? {
             let timeout = self.engine.work()?;
-            if !self.engine.is_visiting() && !self.reply()? {
-                return Ok(());
+            if !self.engine.is_visiting() {
+                self.reply()?;
             }
             let ready = self
                 .await_events(&mut events, timeout)
                 .during("wait for events")?;
+            let mut called = false;
             for event in &events[..ready] {
                 match event.data() {
-                    CONTROL if !self.take_request()? => return Ok(()),
-                    CONTROL | WORKER => {}
+                    CONTROL => self.take_request()?,
+                    LISTENER => called = true,
+                    WORKER => {}
                     base => self.engine.read_events(base as u32)?,
                 }
             }
+            // This comes last, or an event of the old socket would be taken for the new one's.
+            if called {
+                self.accept()?;
+            }
         }
+        Ok(())
+    }
+
+    /// Lets go of the VMs that have ended, and says whether any is left to wait for a supervisor.
+    fn lingers(&mut self) -> Result<bool> {
+        if Instant::now() >= self.reap_at {
+            self.reap_at = Instant::now() + REAP_EVERY;
+            while let Some(name) = self.engine.find_ended() {
+                self.detach(&name)?;
+            }
+        }
+        Ok(self.listener.is_some() && !self.engine.is_empty())
+    }
+
+    fn accept(&mut self) -> Result<()> {
+        let Some(Ok((socket, _))) = self.listener.as_ref().map(UnixListener::accept) else {
+            return Ok(());
+        };
+        self.epoll
+            .add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, CONTROL))
+            .during("watch the control socket")?;
+        self.hang_up()?;
+        self.socket = Some(socket);
+        Ok(())
+    }
+
+    fn hang_up(&mut self) -> Result<()> {
+        self.outcome = None;
+        let socket = self.socket.take();
+        socket
+            .map_or(Ok(()), |socket| self.epoll.delete(socket))
+            .during("stop watching the control socket")
     }
 
     /// While events follow each other closely, polls for a moment before it sleeps. Waking up would
@@ -145,26 +199,38 @@ impl Server {
         }
     }
 
-    /// Carries out one request. False when the supervisor has gone.
-    fn take_request(&mut self) -> Result<bool> {
-        let received = channel::receive(&self.socket);
-        still_connected(
-            received.map(|(request, fds)| self.outcome = Some(self.handle(request, fds))),
-        )
+    /// Carries out one request.
+    fn take_request(&mut self) -> Result<()> {
+        let Some(received) = self.socket.as_ref().map(channel::receive) else {
+            return Ok(());
+        };
+        let handled = received.map(|(request, fds)| self.outcome = Some(self.handle(request, fds)));
+        self.check_connection(handled)
     }
 
-    /// Answers the latest request, if it is unanswered. False when the supervisor has gone.
-    fn reply(&mut self) -> Result<bool> {
-        let Some(outcome) = self.outcome.take() else {
-            return Ok(true);
+    /// Answers the latest request, if it is unanswered.
+    fn reply(&mut self) -> Result<()> {
+        let (Some(outcome), Some(socket)) = (self.outcome.take(), &self.socket) else {
+            return Ok(());
         };
         let reply: Reply = outcome
             .map(|()| self.engine.status())
-            .map_err(|error| error.to_string());
-        still_connected(channel::send(&self.socket, &reply, &[]))
+            .map_err(Refusal::from);
+        let sent = channel::send(socket, &reply, &[]);
+        self.check_connection(sent)
     }
 
-    fn handle(&mut self, request: Request, fds: Vec<OwnedFd>) -> Result<()> {
+    fn check_connection(&mut self, exchange: io::Result<()>) -> Result<()> {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        match exchange {
+            Err(cause) if matches!(cause.kind(), UnexpectedEof | ConnectionReset | BrokenPipe) => {
+                self.hang_up()
+            }
+            other => other.during("talk to the supervisor"),
+        }
+    }
+
+    fn handle(&mut self, request: Request, mut fds: Vec<OwnedFd>) -> Result<()> {
         match request {
             Request::SetObjectives(objectives) => self.engine.set_objectives(objectives),
             Request::Attach {
@@ -172,9 +238,6 @@ impl Server {
                 regions,
                 options,
             } => {
-                let fds = fds.try_into().map_err(|_| {
-                    Error::Refused("the pager did not get the VM's files".to_owned())
-                })?;
                 let guest = self
                     .engine
                     .attach(Guest::open(name, regions, options, fds)?)?;
@@ -183,25 +246,27 @@ impl Server {
                     .add(&guest.uffd, faults)
                     .during("watch a userfaultfd")?;
             }
-            Request::Detach { name } => {
-                let guest = self.engine.detach(&name)?;
-                self.epoll
-                    .delete(&guest.uffd)
-                    .during("stop watching a userfaultfd")?;
-            }
+            Request::Detach { name } => self.detach(&name)?,
             Request::Visit { pages } => self.engine.start_visit(pages),
             Request::Status => {}
+            Request::Linger => {
+                let missing = || Error::Refused("the pager did not get a listener".to_owned());
+                let listener = UnixListener::from(fds.pop().ok_or_else(missing)?);
+                self.epoll
+                    .add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))
+                    .during("watch the listener")?;
+                self.listener = Some(listener);
+            }
+            Request::TakeOver(rung) => self.engine.take_over(rung),
+            Request::Resume => self.engine.resume(),
         }
         Ok(())
     }
-}
 
-fn still_connected(exchange: io::Result<()>) -> Result<bool> {
-    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-    match exchange {
-        Err(cause) if matches!(cause.kind(), UnexpectedEof | ConnectionReset | BrokenPipe) => {
-            Ok(false)
-        }
-        other => other.map(|()| true).during("talk to the supervisor"),
+    fn detach(&mut self, name: &str) -> Result<()> {
+        let guest = self.engine.detach(name)?;
+        self.epoll
+            .delete(&guest.uffd)
+            .during("stop watching a userfaultfd")
     }
 }

@@ -60,12 +60,14 @@ fn discard_bytes(region: &GuestRegionMmap, offset: u64, len: u64) -> io::Result<
     let slice = region
         .get_slice(MemoryRegionAddress(offset), len as usize)
         .map_err(io::Error::other)?;
-    if let Some(backing) = region.file_offset() {
+    let punch = || {
         let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-        let start = i64::try_from(backing.start() + offset).map_err(io::Error::other)?;
-        let len = i64::try_from(len).map_err(io::Error::other)?;
-        retry(|| fallocate(backing.file(), mode, start, len))?;
-    }
+        region.file_offset().map_or(Ok(()), |backing| {
+            let start = (backing.start() + offset).cast_signed();
+            retry(|| fallocate(backing.file(), mode, start, len.cast_signed()))
+        })
+    };
+    punch()?;
     // This raises the pager's remove event, and returns once the pager has read it.
     let pages = slice.ptr_guard_mut();
     retry(|| {
@@ -74,7 +76,9 @@ fn discard_bytes(region: &GuestRegionMmap, offset: u64, len: u64) -> io::Result<
         let result =
             unsafe { libc::madvise(pages.as_ptr().cast(), pages.len(), libc::MADV_DONTNEED) };
         Errno::result(result).map(drop)
-    })
+    })?;
+    // Until then the pager may have put old contents back, on a guess.
+    punch()
 }
 
 fn retry(call: impl Fn() -> nix::Result<()>) -> io::Result<()> {

@@ -88,6 +88,7 @@ const VM: &[Field<VmStatus>] = fields! {
     gauge vmm_overhead_bytes "The fixed cost of the VMM."
     gauge spilled_bytes "Pages in the spill file."
     gauge peak_spilled_bytes "The most that has been spilled."
+    gauge spill_quota_bytes "The most that may be spilled."
     gauge balloon_bytes "The balloon's size."
     gauge peak_balloon_bytes "The largest that the balloon has been."
     gauge balloon_target_bytes "The size asked of the balloon."

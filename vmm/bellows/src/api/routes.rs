@@ -20,7 +20,7 @@ use super::problem::Problem;
 use super::server::Connection;
 use super::{App, metrics, openapi, streams};
 use crate::daemon::Daemon;
-use crate::model::{BlockPatch, BlockStatus, HostStatus, NewBlock, NewVm, Refusal};
+use crate::model::{BlockPatch, BlockStatus, HostStatus, NewBlock, NewVm, Refusal, Upgrade, Upgraded};
 use crate::status::VmStatus;
 
 type Answer<T> = Result<T, Problem>;
@@ -33,6 +33,7 @@ struct Document(Bytes);
 pub fn all(app: App) -> Result<Router> {
     let (router, document) = OpenApiRouter::with_openapi(openapi::base())
         .routes(routes!(show_host))
+        .routes(routes!(upgrade))
         .routes(routes!(list_vms, create_vm))
         .routes(routes!(show_vm, delete_vm))
         .routes(routes!(pause_vm))
@@ -135,6 +136,15 @@ fn created(location: String, status: impl Serialize) -> Response {
 #[utoipa::path(get, path = "/v1/host", tag = "host", responses((status = 200, description = "The host", body = HostStatus)))]
 async fn show_host(State(app): State<App>) -> Json<HostStatus> {
     Json(app.daemon.host())
+}
+
+/// Moves every running VM to a pager of another program.
+#[utoipa::path(post, path = "/v1/upgrade", tag = "host", request_body = Upgrade, responses(
+    (status = 200, description = "All have moved", body = Upgraded),
+    (status = 409),
+))]
+async fn upgrade(State(app): State<App>, Object(request): Object<Upgrade>) -> Answer<Json<Upgraded>> {
+    app.aside(|daemon| daemon.upgrade(request)).await.map(Json)
 }
 
 /// Every VM, by name.

@@ -1,320 +1,308 @@
 //! The thread that talks to a block's pager, and replaces it when it dies.
 
 use std::collections::{HashMap, HashSet};
-use std::process::Command;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
-use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use bellows_pager::{BlockStatus, Error, Pager, VmUsage};
-use bellows_policy::Objectives;
+use anyhow::{Context, Result};
+use bellows_pager::{BlockStatus, Error, Pager};
+use bellows_policy::{CrashLoop, Death, Objectives};
 use parking_lot::Mutex;
 
-use super::{Member, Order, Shared};
+use super::figures::Earlier;
+use super::{Member, Nursery, Order, Program, Shared};
 use crate::cgroup::Cgroup;
 use crate::host;
-use crate::process::PidFd;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const OVERHEAD_INTERVAL: Duration = Duration::from_millis(500);
-/// The block gives up after this many pagers in a row have each died within `SHORT_LIFE`.
-const MAX_SHORT_LIVES: u32 = 8;
-const SHORT_LIFE: Duration = Duration::from_secs(1);
 
-fn spawn_pager(
-    objectives: Objectives,
-    cgroup: Option<&Cgroup>,
-    shared: &Mutex<Shared>,
-) -> Result<Pager> {
-    let mut command = Command::new("/proc/self/exe");
-    if let Some(cgroup) = cgroup {
-        cgroup.admit(&mut command);
-    }
-    let pager = Pager::spawn(command, objectives)?;
-    let pidfd = PidFd::open(pager.pid())?;
-    let mut shared = shared.lock();
-    shared.summary.pager_pid = pager.pid();
-    shared.pager = Some(pidfd);
-    Ok(pager)
-}
-
-/// Whether a VMM has said that its RAM is mapped.
+/// Why a VM is attached.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Mapping {
-    Promised,
-    Unknown,
+enum Occasion {
+    /// Its VMM has just mapped its RAM, and waits. A refusal ends it.
+    Mapped,
+    /// It is running, and only damage ends it.
+    TakeOver,
 }
 
 pub(super) struct Keeper {
-    pager: Pager,
+    nursery: Arc<Nursery>,
     cgroup: Option<Arc<Cgroup>>,
-    /// VMs whose VMM has no mapping for a pager to take, since it is in the middle of a reboot.
-    unmapped: HashSet<String>,
+    shared: Arc<Mutex<Shared>>,
+    /// Absent between two pagers.
+    pager: Option<Pager>,
+    /// What the pager was last told.
+    objectives: Objectives,
+    members: HashMap<String, Member>,
+    /// Those that the pager has. The VMM of any other is in the middle of a reboot, or gone.
+    attached: HashSet<String>,
     /// Remaps to confirm when a pager is known to have all members.
     remaps: Vec<Sender<()>>,
-    objectives: Objectives,
-    shared: Arc<Mutex<Shared>>,
-    /// Each VM, with its figures under earlier pagers: a new pager counts from zero.
-    members: HashMap<String, (Member, VmUsage)>,
-    earlier_faults: u64,
-    earlier_accesses: u64,
+    earlier: Earlier,
     measured_at: Option<Instant>,
-    serving_since: Instant,
-    short_lives: u32,
+    serving_since: Option<Instant>,
+    deaths: CrashLoop,
+    last_death: String,
+    retry_at: Instant,
 }
 
 impl Keeper {
-    pub fn start(
+    /// A keeper with no pager yet.
+    pub fn new(
+        nursery: Arc<Nursery>,
         objectives: Objectives,
         cgroup: Option<Arc<Cgroup>>,
-        shared: &Arc<Mutex<Shared>>,
-    ) -> Result<Self> {
-        Ok(Self {
-            pager: spawn_pager(objectives, cgroup.as_deref(), shared)?,
+        shared: Arc<Mutex<Shared>>,
+    ) -> Self {
+        Self {
+            nursery,
             cgroup,
+            shared,
+            pager: None,
             objectives,
-            shared: Arc::clone(shared),
             members: HashMap::new(),
-            unmapped: HashSet::new(),
+            attached: HashSet::new(),
             remaps: Vec::new(),
-            earlier_faults: 0,
-            earlier_accesses: 0,
+            earlier: Earlier::default(),
             measured_at: None,
-            serving_since: Instant::now(),
-            short_lives: 0,
-        })
+            serving_since: None,
+            deaths: CrashLoop::default(),
+            last_death: String::new(),
+            retry_at: Instant::now(),
+        }
+    }
+
+    /// Starts a pager of the present program, which takes over all members.
+    pub fn start_pager(&mut self) -> Result<()> {
+        let pager = self.spawn(&self.nursery.program())?;
+        self.take_over(pager)
+    }
+
+    /// Takes on running VMs, and their pager if it is still fit. If not, the thread replaces it.
+    pub fn adopt(&mut self, members: Vec<Member>) {
+        let named = members.into_iter().map(|vm| (vm.name.clone(), vm));
+        self.members.extend(named);
+        if self.adopt_pager().is_err() {
+            self.drop_pager();
+        }
+    }
+
+    fn adopt_pager(&mut self) -> Result<()> {
+        let mut holders = self.members.values().map(|vm| vm.memory.pager());
+        let holder = holders.find_map(Result::transpose).context("no pager")??;
+        let mut pager = self.nursery.adopt(holder)?;
+        let status = pager.status()?;
+        pager.take_over(status.rung)?;
+        self.shared.lock().summary.rung = status.rung;
+        for vm in status.vms {
+            if self.members.contains_key(&vm.name) {
+                self.attached.insert(vm.name);
+            } else {
+                pager.detach(&vm.name)?;
+            }
+        }
+        self.complete(pager)
     }
 
     pub fn run(mut self, inbox: &Receiver<Order>) {
-        let mut lost = None;
         loop {
-            // Orders come before a replacement, so that a block that is closing starts none.
-            let order = match inbox.recv_timeout(if lost.is_some() {
-                Duration::ZERO
-            } else {
-                POLL_INTERVAL
-            }) {
+            let wait = match self.pager {
+                Some(_) => POLL_INTERVAL,
+                None => self.retry_at.saturating_duration_since(Instant::now()),
+            };
+            let order = match inbox.recv_timeout(wait) {
                 Ok(order) => Some(order),
                 Err(RecvTimeoutError::Timeout) => None,
-                Err(RecvTimeoutError::Disconnected) => return,
+                Err(RecvTimeoutError::Disconnected) => return self.drop_pager(),
             };
-            if order.is_none()
-                && let Some(cause) = lost.take()
-                && let Err(error) = self.replace_pager(cause)
-            {
-                self.shared.lock().failure = Some(format!("{error:#}"));
-                return;
-            }
             if let Err(error) = self.obey(order) {
-                lost.get_or_insert(error.into());
+                self.mourn(&error);
             }
+            let lived = self.serving_since.map(|since| since.elapsed());
+            let verdict = self.deaths.verdict(lived.unwrap_or_default());
+            self.shared.lock().trouble = verdict.map(|count| {
+                format!("{count} pagers in a row have died; last, {}", self.last_death)
+            });
         }
     }
 
-    /// Carries out an order and updates the figures. An error means that the pager is gone.
-    fn obey(&mut self, order: Option<Order>) -> Result<(), Error> {
+    /// Carries out an order and updates the figures. An error means that the pager is of no use.
+    fn obey(&mut self, order: Option<Order>) -> Result<()> {
         let wanted = self.shared.lock().objectives;
         if let Some(objectives) = wanted.filter(|wanted| *wanted != self.objectives) {
             self.objectives = objectives;
-            self.pager.set_objectives(objectives)?;
+            if let Some(pager) = &mut self.pager {
+                pager.set_objectives(objectives)?;
+            }
         }
+        // Those who wait for an order's end are released when this returns.
+        let mut _waiter = None;
         match order {
             Some(Order::Attach(member)) => {
                 let name = member.name.clone();
-                self.members
-                    .insert(name.clone(), (member, VmUsage::default()));
-                self.attach(&name, Mapping::Promised)?;
+                self.members.insert(name.clone(), member);
+                self.attach(&name, Occasion::Mapped)?;
             }
             Some(Order::Remap(name, pending)) => {
                 self.remaps.push(pending);
-                if self.members.contains_key(&name) {
-                    self.keep_counters(&name);
-                    if !self.unmapped.remove(&name) {
-                        self.pager.detach(&name)?;
-                    }
-                    self.attach(&name, Mapping::Promised)?;
-                }
+                self.earlier.keep(&name, &self.shared.lock());
+                self.detach(&name)?;
+                self.attach(&name, Occasion::Mapped)?;
             }
             Some(Order::Detach(name)) => {
                 self.shared.lock().vms.remove(&name);
-                if self.members.remove(&name).is_some() && !self.unmapped.remove(&name) {
-                    self.pager.detach(&name)?;
+                self.members.remove(&name);
+                self.earlier.forget(&name);
+                self.detach(&name)?;
+            }
+            Some(Order::Refresh(pending)) => _waiter = Some(pending),
+            Some(Order::Visit(pages, report)) => {
+                if let Some(pager) = &mut self.pager {
+                    let status = pager.visit(pages)?;
+                    let cpu = status.visit_cpu;
+                    self.record(status);
+                    // The ring may have stopped waiting.
+                    let _ = report.send(cpu);
+                    return Ok(());
                 }
             }
-            Some(Order::Refresh(_pending)) => return self.poll(),
-            Some(Order::Visit(pages, report)) => {
-                let status = self.pager.visit(pages)?;
-                let cpu = status.visit_cpu;
-                self.record(status);
-                // The ring may have stopped waiting.
-                let _ = report.send(cpu);
-                return Ok(());
+            Some(Order::Upgrade(program, report)) => {
+                let _ = report.send(self.upgrade(&program));
             }
             None => {}
+        }
+        if self.pager.is_none() && Instant::now() >= self.retry_at && !self.shared.lock().closing {
+            self.retry_at = Instant::now() + POLL_INTERVAL;
+            self.shared.lock().summary.pager_restarts += 1;
+            self.start_pager()?;
         }
         self.poll()
     }
 
-    /// Remembers a VM's counters, before a pager starts them from zero.
-    fn keep_counters(&mut self, name: &str) {
-        if let (Some((_, earlier)), Some(Ok(usage))) =
-            (self.members.get_mut(name), self.shared.lock().vms.get(name))
-        {
-            earlier.clone_from(usage);
+    /// If the new pager cannot start, the old one stays. If it cannot take over, it is replaced.
+    fn upgrade(&mut self, program: &Program) -> Result<()> {
+        let pager = self.spawn(program)?;
+        self.take_over(pager).inspect_err(|error| self.mourn(error))
+    }
+
+    fn spawn(&self, program: &Program) -> Result<Pager> {
+        // A block in mid-shrink keeps its overdraft, by starting from what it held.
+        let dram_bytes = self.objectives.dram_bytes.max(self.shared.lock().held_bytes);
+        let objectives = Objectives {
+            dram_bytes,
+            ..self.objectives
+        };
+        program.spawn(objectives, self.cgroup.as_deref())
+    }
+
+    fn take_over(&mut self, mut pager: Pager) -> Result<()> {
+        self.drop_pager();
+        for member in self.members.values() {
+            if let Some((_, stray)) = member.memory.pager()? {
+                stray.kill();
+            }
+        }
+        let rung = self.shared.lock().summary.rung;
+        let ready = (self.nursery.let_linger(&mut pager)).and_then(|()| Ok(pager.take_over(rung)?));
+        ready.inspect_err(|_| self.nursery.forget(pager.pid()))?;
+        self.complete(pager)
+    }
+
+    /// Gives a pager that is taking over the members that it lacks, and lets it go on.
+    fn complete(&mut self, pager: Pager) -> Result<()> {
+        let mut shared = self.shared.lock();
+        shared.summary.pager_pid = pager.pid();
+        shared.pager = pager.process().try_clone().ok();
+        drop(shared);
+        self.pager = Some(pager);
+        for name in self.members.keys().cloned().collect::<Vec<_>>() {
+            if !self.attached.contains(&name) {
+                self.attach(&name, Occasion::TakeOver)?;
+            }
+        }
+        if let Some(pager) = &mut self.pager {
+            pager.set_objectives(self.objectives)?;
+            pager.resume()?;
+        }
+        self.serving_since = Some(Instant::now());
+        self.poll()
+    }
+
+    fn mourn(&mut self, error: &anyhow::Error) {
+        let death = match error.downcast_ref() {
+            Some(Error::Lost { death, .. }) => *death,
+            _ => Death::Crashed,
+        };
+        let lived = self.serving_since.map(|since| since.elapsed());
+        self.deaths.record(death, lived.unwrap_or_default());
+        self.last_death = format!("{error:#}");
+        self.drop_pager();
+    }
+
+    fn drop_pager(&mut self) {
+        self.attached.clear();
+        self.serving_since = None;
+        if let Some(pager) = self.pager.take() {
+            self.nursery.forget(pager.pid());
+            self.earlier.keep_all(&self.shared.lock());
         }
     }
 
-    fn attach(&mut self, name: &str, mapping: Mapping) -> Result<(), Error> {
-        let (
-            Member {
-                memory,
-                address_space,
-                options,
-                ..
-            },
-            _,
-        ) = &self.members[name];
-        match self.pager.attach(name, memory, address_space, *options) {
-            Ok(()) => {}
-            Err(lost @ Error::Lost(_)) => return Err(lost),
-            Err(Error::Mapping(_)) if mapping == Mapping::Unknown => {
-                self.unmapped.insert(name.to_owned());
-            }
-            Err(refusal) => {
+    fn attach(&mut self, name: &str, occasion: Occasion) -> Result<()> {
+        let (Some(pager), Some(member)) = (&mut self.pager, self.members.get(name)) else {
+            return Ok(());
+        };
+        match pager.attach(name, &member.memory, &member.address_space, member.options) {
+            Ok(()) => drop(self.attached.insert(name.to_owned())),
+            Err(Error::Mapping(_)) if occasion == Occasion::TakeOver => {}
+            Err(error @ Error::Lost { .. }) => return Err(error.into()),
+            Err(error) if occasion == Occasion::Mapped || matches!(error, Error::Damaged(_)) => {
                 self.members.remove(name);
-                self.shared
-                    .lock()
-                    .vms
-                    .insert(name.to_owned(), Err(refusal.to_string()));
+                let refusal = Err(error.to_string());
+                self.shared.lock().vms.insert(name.to_owned(), refusal);
             }
+            Err(error) => return Err(error).context(format!("no pager could take {name:?} over")),
         }
         Ok(())
     }
 
-    fn poll(&mut self) -> Result<(), Error> {
-        let status = self.pager.status()?;
-        self.remaps.clear();
+    fn detach(&mut self, name: &str) -> Result<()> {
+        match &mut self.pager {
+            Some(pager) if self.attached.remove(name) => Ok(pager.detach(name)?),
+            _ => Ok(()),
+        }
+    }
+
+    fn poll(&mut self) -> Result<()> {
+        let Some(pager) = &mut self.pager else {
+            return Ok(());
+        };
+        let (pid, status) = (pager.pid(), pager.status()?);
         if self
             .measured_at
             .is_none_or(|at| at.elapsed() >= OVERHEAD_INTERVAL)
         {
             self.measured_at = Some(Instant::now());
-            self.measure_overhead(&status);
+            // Staging buffers are the pager's own memory, but are already counted as used.
+            let staging: u64 = status.vms.iter().map(|vm| vm.staging_bytes).sum();
+            if let Some(bytes) = host::overhead_bytes(&[pid, std::process::id()]) {
+                self.shared.lock().summary.overhead_bytes = bytes.saturating_sub(staging);
+            }
         }
         self.record(status);
+        self.remaps.clear();
         Ok(())
-    }
-
-    fn measure_overhead(&self, status: &BlockStatus) {
-        // Staging buffers are the pager's own memory, but are already counted as used.
-        let staging: u64 = status.vms.iter().map(|vm| vm.staging_bytes).sum();
-        if let Some(bytes) = host::overhead_bytes(&[self.pager.pid(), std::process::id()]) {
-            self.shared.lock().summary.overhead_bytes = bytes.saturating_sub(staging);
-        }
     }
 
     fn record(&mut self, status: BlockStatus) {
         let mut shared = self.shared.lock();
         if shared.objectives == Some(self.objectives) {
-            // A pager that took over in mid-shrink knows of no overdraft, only of what is used.
+            // A pager that took over in mid-shrink may know of no overdraft, only of what is used.
             let ceiling = self.objectives.dram_bytes + status.overdraft_bytes;
             shared.held_bytes = ceiling.max(status.used_bytes.saturating_sub(status.grace_bytes));
         }
-        let summary = &mut shared.summary;
-        summary.used_bytes = status.used_bytes;
-        summary.wants_visit = status.wants_visit;
-        summary.compressed_page_accesses = self.earlier_accesses + status.compressed_page_accesses;
-        summary.rung = status.rung;
-        summary.grace_bytes = status.grace_bytes;
-        summary.compressed_memory_faults = self.earlier_faults + status.compressed_memory_faults;
-        for usage in status.vms {
-            if let Some((_, earlier)) = self.members.get(&usage.name) {
-                shared
-                    .vms
-                    .insert(usage.name.clone(), Ok(carry_over(earlier, usage)));
-            }
-        }
-    }
-
-    fn replace_pager(&mut self, mut cause: anyhow::Error) -> Result<()> {
-        let summary = self.shared.lock().summary;
-        (self.earlier_faults, self.earlier_accesses) = (
-            summary.compressed_memory_faults,
-            summary.compressed_page_accesses,
-        );
-        for name in self.members.keys().cloned().collect::<Vec<_>>() {
-            self.keep_counters(&name);
-        }
-        if self.serving_since.elapsed() >= SHORT_LIFE {
-            self.short_lives = 0;
-        }
-        loop {
-            self.short_lives += 1;
-            ensure!(
-                self.short_lives < MAX_SHORT_LIVES,
-                "the pager died {MAX_SHORT_LIVES} times in a row: {cause:#}"
-            );
-            match self.take_over() {
-                Ok(()) => return Ok(()),
-                Err(error) => cause = error,
-            }
-            thread::sleep(POLL_INTERVAL);
-        }
-    }
-
-    fn take_over(&mut self) -> Result<()> {
-        self.pager = spawn_pager(self.objectives, self.cgroup.as_deref(), &self.shared)?;
-        self.shared.lock().summary.pager_restarts += 1;
-        for name in self.members.keys().cloned().collect::<Vec<_>>() {
-            self.unmapped.remove(&name);
-            self.attach(&name, Mapping::Unknown)?;
-        }
-        self.serving_since = Instant::now();
-        Ok(())
-    }
-}
-
-/// Continues a VM's counters and peaks from where earlier pagers left them.
-fn carry_over(earlier: &VmUsage, mut usage: VmUsage) -> VmUsage {
-    usage.peak_used_bytes = usage.peak_used_bytes.max(earlier.peak_used_bytes);
-    usage.peak_spilled_bytes = usage.peak_spilled_bytes.max(earlier.peak_spilled_bytes);
-    usage.compressed_page_accesses += earlier.compressed_page_accesses;
-    usage.promoted_pages += earlier.promoted_pages;
-    let latency = &mut usage.fault_latency;
-    latency.total_ns += earlier.fault_latency.total_ns;
-    for (bucket, before) in latency
-        .buckets
-        .iter_mut()
-        .zip(earlier.fault_latency.buckets)
-    {
-        *bucket += before;
-    }
-    usage.failure = usage.failure.or_else(|| earlier.failure.clone());
-    usage
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_new_pager_resets_no_counter_or_peak() {
-        let usage = |used, peak, accesses| {
-            let mut usage = VmUsage::default();
-            (usage.used_bytes, usage.peak_used_bytes) = (used, peak);
-            usage.compressed_page_accesses = accesses;
-            usage
-        };
-        let now = carry_over(&usage(70, 90, 5), usage(60, 60, 2));
-        assert_eq!(
-            (
-                now.used_bytes,
-                now.peak_used_bytes,
-                now.compressed_page_accesses
-            ),
-            (60, 90, 7)
-        );
+        self.earlier.record(status, &mut shared);
     }
 }

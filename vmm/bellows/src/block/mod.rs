@@ -2,22 +2,27 @@
 //!
 //! One thread talks to the pager. Everyone else leaves it orders and reads what it last heard.
 
+mod figures;
 mod keeper;
+mod nursery;
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use bellows_pager::{AddressSpace, GuestMemory, VmOptions, VmUsage};
 use bellows_policy::{Objectives, Rung};
+use bellows_process::PidFd;
+use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 
 use self::keeper::Keeper;
+pub use self::nursery::{Nursery, Program};
 use crate::cgroup::{self, Cgroup};
-use crate::process::PidFd;
 
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -50,13 +55,15 @@ struct Shared {
     summary: Summary,
     /// Each attached VM's figures, or why the pager refused it.
     vms: HashMap<String, Result<VmUsage, String>>,
-    /// Why there will be no more pagers.
-    failure: Option<String>,
+    /// Why the VMs must stay paused, while pagers keep dying.
+    trouble: Option<String>,
     pager: Option<PidFd>,
     /// What the pager should enforce, which it may not have been told yet.
     objectives: Option<Objectives>,
     /// The purchase, or more while the block may still hold more.
     held_bytes: u64,
+    /// No more pagers are wanted.
+    closing: bool,
 }
 
 enum Order {
@@ -68,6 +75,7 @@ enum Order {
     Refresh(Sender<()>),
     /// The sender gets the CPU time that the visit took.
     Visit(u32, Sender<Duration>),
+    Upgrade(Program, Sender<Result<()>>),
 }
 
 /// A running block. Dropping it ends its pager.
@@ -81,24 +89,56 @@ pub struct Block {
 
 impl Block {
     /// Starts a pager with no VMs.
-    pub fn start(objectives: Objectives) -> Result<Self> {
-        let shared = Arc::<Mutex<Shared>>::default();
-        let cgroup = Cgroup::create()
-            .map(Arc::new)
-            .map_err(|error| format!("{error:#}"));
-        let keeper = Keeper::start(objectives, cgroup.clone().ok(), &shared)?;
+    pub fn start(nursery: Arc<Nursery>, objectives: Objectives) -> Result<Self> {
+        Self::keep(nursery, objectives, Cgroup::create(), Keeper::start_pager)
+    }
+
+    /// Takes on VMs that are running in `cgroup`, with their pager or a new one.
+    pub fn adopt(
+        nursery: Arc<Nursery>,
+        objectives: Objectives,
+        cgroup: Option<&Path>,
+        mut members: Vec<Member>,
+    ) -> Result<Self> {
+        let cgroup = cgroup.context("there was none when its VMs started");
+        let cgroup = cgroup.and_then(Cgroup::adopt);
+        for member in &mut members {
+            member.options.swap_shielded = cgroup.is_ok();
+        }
+        Self::keep(nursery, objectives, cgroup, |keeper| {
+            keeper.adopt(members);
+            Ok(())
+        })
+    }
+
+    fn keep(
+        nursery: Arc<Nursery>,
+        objectives: Objectives,
+        cgroup: Result<Cgroup>,
+        begin: impl FnOnce(&mut Keeper) -> Result<()>,
+    ) -> Result<Self> {
+        let cgroup = cgroup.map(Arc::new).map_err(|error| format!("{error:#}"));
         let (orders, inbox) = mpsc::channel();
-        let keeper = thread::Builder::new()
-            .name("block".into())
-            .spawn(move || keeper.run(&inbox))?;
-        let block = Self {
-            shared,
+        let mut block = Self {
+            shared: Arc::default(),
             orders: Some(orders),
-            keeper: Some(keeper),
+            keeper: None,
             cgroup,
         };
         block.set_objectives(objectives);
+        let shared = Arc::clone(&block.shared);
+        let mut keeper = Keeper::new(nursery, objectives, block.cgroup.clone().ok(), shared);
+        begin(&mut keeper)?;
+        let thread = thread::Builder::new().name("block".into());
+        block.keeper = Some(thread.spawn(move || keeper.run(&inbox))?);
         Ok(block)
+    }
+
+    /// Moves the VMs to a pager that runs `program`. They only wait meanwhile.
+    pub fn upgrade(&self, program: Program) -> Result<()> {
+        let (report, outcome) = mpsc::channel();
+        self.order(Order::Upgrade(program, report));
+        outcome.recv().context("its pager died meanwhile")?
     }
 
     /// Changes the objectives. The pager follows within moments.
@@ -165,19 +205,16 @@ impl Block {
     /// and will get none.
     pub fn usage(&self, name: &str) -> Result<Option<VmUsage>> {
         let shared = self.shared.lock();
-        if let Some(failure) = &shared.failure {
-            bail!("{failure}");
+        let usage = shared.vms.get(name).cloned().transpose();
+        let mut usage = usage.map_err(|refusal| anyhow!(refusal))?;
+        if let Some(trouble) = &shared.trouble {
+            usage.get_or_insert_default().blocked = Some(trouble.clone());
         }
-        shared
-            .vms
-            .get(name)
-            .cloned()
-            .transpose()
-            .map_err(|refusal| anyhow!(refusal))
+        Ok(usage)
     }
 
     fn order(&self, order: Order) {
-        // A keeper that has given up has said why in `failure`.
+        // The keeper runs for as long as there is a sender.
         let _ = self.orders.as_ref().map(|orders| orders.send(order));
     }
 }
@@ -186,9 +223,12 @@ impl Drop for Block {
     fn drop(&mut self) {
         self.orders = None;
         // The keeper may be waiting on a pager that is stuck.
-        if let Some(pager) = &self.shared.lock().pager {
-            pager.kill();
+        let mut shared = self.shared.lock();
+        shared.closing = true;
+        if let Some(pager) = &shared.pager {
+            pager.signal(Signal::SIGKILL);
         }
+        drop(shared);
         let _ = self.keeper.take().map(JoinHandle::join);
     }
 }

@@ -29,6 +29,7 @@ pub(super) struct Client {
 #[derive(Clone, Copy)]
 pub(super) enum Route<'a> {
     Host,
+    Upgrade,
     Vms,
     Vm(&'a Name),
     Pause(&'a Name),
@@ -42,6 +43,7 @@ impl Route<'_> {
     fn path(self) -> String {
         match self {
             Self::Host => "/v1/host".into(),
+            Self::Upgrade => "/v1/upgrade".into(),
             Self::Vms => "/v1/vms".into(),
             Self::Vm(name) => format!("/v1/vms/{}", name.as_str()),
             Self::Pause(name) => format!("/v1/vms/{}/pause", name.as_str()),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use bellows_pager::Format;
+use bellows_pager::VmOptions;
 use bellows_policy::GRACE_BYTES;
 use bellows_workload::{Event, Record, StepKind};
 use parking_lot::Mutex;
@@ -96,7 +96,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
         .map(|path| Report::prepare(path, []))
         .transpose()?;
     let name: Name = "demo".parse()?;
-    let mut status = VmStatus::new(&name, args.memory.0, args.dram.0);
+    let mut status = VmStatus::new(name.as_str(), args.memory.0, args.dram.0);
     let mut verdict = Verdict::default();
     let result = demonstrate(args, name, &mut status, &mut verdict);
     foreground::conclude(result, &mut status, |status| {
@@ -138,7 +138,7 @@ fn demonstrate(
         disks: Vec::new(),
         tap: None,
     };
-    let backing = Backing::create(&spec, &args.spill_dir, Format::Auto)?;
+    let backing = Backing::create(&spec, &args.spill_dir, VmOptions::default())?;
     let files = backing.memory();
     match args.guest {
         Guest::Linux => spec.fill_in_default_image()?,

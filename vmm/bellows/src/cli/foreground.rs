@@ -10,7 +10,7 @@ use bellows_policy::{Objectives, PAGE_BYTES};
 
 use super::say;
 use super::signals::{self, Interrupted};
-use crate::block::Block;
+use crate::block::{Block, Nursery};
 use crate::driver::Driver;
 use crate::size::{MIB, Size};
 use crate::spec::{self, VmSpec};
@@ -68,9 +68,9 @@ impl Foreground {
         console: impl Write + Send + 'static,
     ) -> Result<Self> {
         signals::check()?;
-        let block = Arc::new(Block::start(purchase.objectives)?);
+        let block = Arc::new(Block::start(Nursery::new(None)?, purchase.objectives)?);
         Ok(Self {
-            vm: Vm::start(driver, spec, backing, block, Box::new(console))?,
+            vm: Vm::start(driver, spec, backing, block, Box::new(console), None)?,
         })
     }
 

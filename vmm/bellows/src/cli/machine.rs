@@ -42,6 +42,9 @@ pub(super) struct Machine {
     /// How pages are compressed
     #[arg(long, value_enum, default_value_t = FormatChoice::Auto)]
     pub format: FormatChoice,
+    /// The most that the spill file may hold, beyond which the VM pauses [default: its memory]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    pub spill_quota: Option<Size>,
 }
 
 impl Machine {

@@ -16,6 +16,7 @@ mod serve;
 mod signals;
 mod terminal;
 mod top;
+mod upgrade;
 mod view;
 mod vms;
 
@@ -69,6 +70,8 @@ enum Command {
     Console(console::Args),
     /// Watch each VM's memory and faults
     Top(top::Args),
+    /// Move the running VMs to pagers of a new program
+    Upgrade(upgrade::Args),
     /// Manage blocks, which are purchases of DRAM that VMs can share
     #[command(subcommand)]
     Block(blocks::Command),
@@ -100,6 +103,7 @@ pub fn main() -> ExitCode {
         Command::Rm(args) => vms::remove(&args),
         Command::Console(args) => console::run(&args),
         Command::Top(args) => top::run(&args),
+        Command::Upgrade(args) => upgrade::run(&args),
         Command::Block(command) => blocks::run(&command),
         Command::Completions { shell } => completions(shell),
     };

@@ -4,6 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use bellows_pager::VmOptions;
 
 use super::foreground::{self, Foreground, Purchase};
 use super::machine::Machine;
@@ -50,7 +51,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
         .as_deref()
         .map(|path| Report::prepare(path, inputs))
         .transpose()?;
-    let mut status = VmStatus::new(&args.name, args.machine.memory.0, args.dram.0);
+    let mut status = VmStatus::new(args.name.as_str(), args.machine.memory.0, args.dram.0);
     let result = boot(args, disks, &mut status);
     foreground::conclude(result, &mut status, |status| {
         report.map_or(Ok(()), |report| report.write(status))
@@ -63,7 +64,9 @@ fn boot(args: &Args, disks: Vec<Disk>, status: &mut VmStatus) -> Result<()> {
         args.dram,
         args.machine.min_uncompressed,
     )?;
-    let format = args.machine.format.resolve()?;
+    let mut options = VmOptions::default();
+    options.format = args.machine.format.resolve()?;
+    options.spill_quota_bytes = args.machine.spill_quota.map(|size| size.0);
     let driver = driver::select(args.machine.vmm, driver::Needs::HardwareKvm)?;
     // The default image can take a minute to build, so it comes after every other check.
     let mut spec = VmSpec {
@@ -77,7 +80,7 @@ fn boot(args: &Args, disks: Vec<Disk>, status: &mut VmStatus) -> Result<()> {
         tap: args.machine.net.clone(),
     };
     spec.check()?;
-    let backing = Backing::create(&spec, &args.spill_dir, format)?;
+    let backing = Backing::create(&spec, &args.spill_dir, options)?;
     let socket = args.socket.as_deref().map(Socket::bind).transpose()?;
     spec.fill_in_default_image()?;
 

@@ -2,7 +2,6 @@
 
 mod config;
 mod log;
-mod state;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -21,6 +20,7 @@ use crate::api::{self, Socket, Tcp, TcpSettings};
 use crate::daemon::{Daemon, Settings};
 use crate::host;
 use crate::size::{MIB, Size};
+use crate::state::{self, StateDir};
 
 const DEFAULT_STATE_DIR: &str = "/var/lib/bellows";
 const DEFAULT_VM_OVERHEAD: u64 = 16 * MIB;
@@ -57,7 +57,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
         .as_deref()
         .unwrap_or(Path::new(DEFAULT_STATE_DIR));
     let tcp = bind_tcp(&options)?;
-    let _lock = state::claim(state_dir)?;
+    let (state, records) = StateDir::open(state_dir)?;
     let settings = Settings {
         dram_bytes: dram.0 / PAGE_BYTES * PAGE_BYTES,
         vm_overhead_bytes: options.vm_overhead.map_or(DEFAULT_VM_OVERHEAD, |amount| {
@@ -67,6 +67,8 @@ pub(super) fn run(args: &Args) -> Result<()> {
             .ring_cpu_percent
             .map_or(DEFAULT_RING_CPU_PERCENT, |percent| percent.0),
         spill_dir: spill_dir(&options, state_dir)?,
+        stop_vms_on_exit: options.stop_vms_on_exit,
+        program: std::env::current_exe().context("cannot find this program")?,
     };
     let path = options
         .socket
@@ -78,7 +80,8 @@ pub(super) fn run(args: &Args) -> Result<()> {
     raise_file_limit();
     warn_if_oversold(Size(dram.0));
 
-    let daemon = Daemon::start(settings)?;
+    let daemon = Daemon::start(settings, state, &records)?;
+    drop(records);
     log::follow(daemon.subscribe())?;
     let url = tcp.as_ref().map(Tcp::url).transpose()?;
     let server = api::serve(Arc::clone(&daemon), &socket, tcp)?;
@@ -86,6 +89,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
         socket = &*path.to_string_lossy(),
         url,
         dram_bytes = daemon.host().dram_bytes,
+        vms = daemon.host().vms,
         "listening"
     );
 

@@ -113,12 +113,13 @@ pub(super) fn create(args: &Create) -> Result<()> {
             .as_ref()
             .map(|tap| format!("tap={}", tap.interface())),
         format: Some(machine.format.resolve()?),
+        spill_quota: machine.spill_quota,
     };
     print_state(&args.output, &args.client.post(Route::Vms, &request)?)
 }
 
 /// The daemon has its own working directory, and JSON holds only Unicode.
-fn absolute(path: &Path) -> Result<String> {
+pub(super) fn absolute(path: &Path) -> Result<String> {
     let path = path::absolute(path).with_context(|| format!("cannot use the path {path:?}"))?;
     let text = path.to_str().map(str::to_owned);
     text.with_context(|| format!("the API takes only UTF-8 paths, not {path:?}"))

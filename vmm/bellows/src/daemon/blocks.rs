@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 
 use bellows_policy::{Claim, Objectives, PAGE_BYTES, Shortage};
 
-use super::{Books, Daemon, conflict, invalid};
+use super::{Books, Daemon, conflict, failed, invalid};
 use crate::block::Block;
 use crate::model::{BlockPatch, BlockStatus, Event, IMPLICIT_BLOCK, NewBlock, Refusal};
 use crate::size::Size;
 use crate::spec::Name;
+use crate::state::BlockRecord;
 
 const DEFAULT_PAGES_PER_VISIT: u32 = 256;
 const MAX_PAGES_PER_VISIT: u32 = 4096;
@@ -38,6 +39,26 @@ impl Default for Terms {
 }
 
 impl Terms {
+    pub fn record(self, ephemeral: bool) -> BlockRecord {
+        BlockRecord {
+            dram_bytes: self.objectives.dram_bytes,
+            keep_unused_bytes: self.objectives.keep_unused_bytes,
+            min_uncompressed_bytes: self.objectives.min_uncompressed_bytes,
+            pages_per_visit: self.pages_per_visit,
+            ephemeral,
+        }
+    }
+
+    /// The terms of a record, checked like a request's.
+    pub fn restore(record: &BlockRecord) -> Result<Self, Refusal> {
+        Self::default().with(&BlockPatch {
+            dram: (record.dram_bytes > 0).then_some(Size(record.dram_bytes)),
+            keep_unused: Some(Size(record.keep_unused_bytes)),
+            min_uncompressed: Some(Size(record.min_uncompressed_bytes)),
+            pages_per_visit: Some(record.pages_per_visit),
+        })
+    }
+
     /// These terms with a patch applied, if each value in it makes sense.
     pub fn with(mut self, patch: &BlockPatch) -> Result<Self, Refusal> {
         let objectives = &mut self.objectives;
@@ -215,7 +236,7 @@ impl Books {
         self.active.remove(name)
     }
 
-    fn set_terms(&mut self, name: &str, terms: Terms) -> Result<(), Refusal> {
+    pub fn set_terms(&mut self, name: &str, terms: Terms) -> Result<(), Refusal> {
         let running = self.active.contains_key(name);
         let entry = self.blocks.get_mut(name).ok_or_else(|| not_found(name))?;
         let sold = terms.objectives.dram_bytes;
@@ -309,6 +330,9 @@ impl Daemon {
             pages_per_visit,
         })?;
         {
+            let mut state = self.state.lock();
+            let draft = state.draft_block(&name, &terms.record(false));
+            let draft = draft.map_err(failed)?;
             let mut books = self.books.lock();
             if books.blocks.contains_key(&name) {
                 return Err(conflict(
@@ -320,6 +344,9 @@ impl Daemon {
             books
                 .set_terms(&name, terms)
                 .inspect_err(|_| drop(books.close_block(&name)))?;
+            drop(books);
+            let undo = |_: &_| drop(self.books.lock().close_block(&name));
+            draft.commit().map_err(failed).inspect_err(undo)?;
         }
         self.announce(Event::BlockCreated {
             block: name.clone(),
@@ -335,15 +362,19 @@ impl Daemon {
                 "the implicit block has whatever DRAM is unsold, so its dram cannot be set",
             ));
         }
-        let mut books = self.books.lock();
-        let terms = books
-            .blocks
-            .get(name)
-            .ok_or_else(|| not_found(name))?
-            .terms
-            .with(patch)?;
-        books.set_terms(name, terms)?;
-        let status = books.block_status(name).ok_or_else(|| not_found(name))?;
+        let mut state = self.state.lock();
+        let (before, ephemeral) = {
+            let books = self.books.lock();
+            let entry = books.blocks.get(name).ok_or_else(|| not_found(name))?;
+            (entry.terms, entry.ephemeral)
+        };
+        let terms = before.with(patch)?;
+        let draft = state.draft_block(name, &terms.record(ephemeral));
+        let draft = draft.map_err(failed)?;
+        self.books.lock().set_terms(name, terms)?;
+        let undo = |_: &_| drop(self.books.lock().set_terms(name, before));
+        draft.commit().map_err(failed).inspect_err(undo)?;
+        let status = self.block(name)?;
         self.announce(Event::BlockChanged {
             block: name.to_owned(),
             dram_bytes: status.dram_bytes,
@@ -355,7 +386,8 @@ impl Daemon {
     }
 
     pub fn delete_block(&self, name: &str) -> Result<(), Refusal> {
-        let mut books = self.books.lock();
+        let mut state = self.state.lock();
+        let books = self.books.lock();
         let entry = books.blocks.get(name).ok_or_else(|| not_found(name))?;
         if name == IMPLICIT_BLOCK {
             return Err(conflict(None, "the implicit block cannot be deleted"));
@@ -366,11 +398,13 @@ impl Daemon {
                 format!("block {name:?} still has VMs, such as {vm:?}"),
             ));
         }
-        let pager = books.close_block(name);
+        drop(books);
+        state.remove_block(name).map_err(failed)?;
+        let pager = self.books.lock().close_block(name);
         self.announce(Event::BlockDeleted {
             block: name.to_owned(),
         });
-        drop(books);
+        drop(state);
         drop(pager);
         Ok(())
     }

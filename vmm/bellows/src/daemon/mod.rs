@@ -3,9 +3,14 @@
 //! One lock guards the books. It is held for arithmetic only, so admission is exact and no request
 //! waits on another's VMM, pager or disk. Reading methods never block beyond that lock; those that
 //! create, change or delete may, and belong on a blocking thread.
+//!
+//! A change holds the state directory's lock from before it touches the books until its record is
+//! in force, so the records never hold more than the books could grant.
 
+mod adoption;
 mod blocks;
 mod serial;
+mod upgrade;
 mod vms;
 mod watch;
 
@@ -22,8 +27,9 @@ use tokio::sync::broadcast;
 use self::blocks::BlockEntry;
 pub use self::serial::Serial;
 use self::vms::VmEntry;
-use crate::block::Block;
+use crate::block::{Block, Nursery};
 use crate::model::{Event, HostStatus, IMPLICIT_BLOCK, Refusal};
+use crate::state::{Records, StateDir};
 
 /// Events that a slow listener may fall behind by.
 const EVENT_BACKLOG: usize = 1024;
@@ -39,11 +45,19 @@ pub struct Settings {
     pub ring_cpu_percent: u32,
     /// Where spill files go.
     pub spill_dir: PathBuf,
+    /// Whether VMs end with the daemon, instead of waiting for the next.
+    pub stop_vms_on_exit: bool,
+    /// Where this program was when it started.
+    pub program: PathBuf,
 }
 
 pub struct Daemon {
     settings: Settings,
+    /// Taken before the books.
+    state: Mutex<StateDir>,
     books: Mutex<Books>,
+    nursery: Arc<Nursery>,
+    upgrading: Mutex<()>,
     events: broadcast::Sender<Event>,
 }
 
@@ -62,8 +76,8 @@ struct Books {
 }
 
 impl Daemon {
-    /// A host with no VMs. Its threads end when it is dropped.
-    pub fn start(settings: Settings) -> Result<Arc<Self>> {
+    /// A host with the blocks and the VMs of `records`.
+    pub fn start(settings: Settings, state: StateDir, records: &Records) -> Result<Arc<Self>> {
         let books = Books {
             ledger: Ledger::new(settings.dram_bytes),
             blocks: HashMap::from([(IMPLICIT_BLOCK.to_owned(), BlockEntry::default())]),
@@ -75,11 +89,16 @@ impl Daemon {
             ring_cpu_seconds: 0.0,
             closing: false,
         };
+        let sockets = (!settings.stop_vms_on_exit).then(|| state.pager_sockets());
         let daemon = Arc::new(Self {
             settings,
+            nursery: Nursery::new(sockets.as_deref())?,
+            upgrading: Mutex::default(),
+            state: Mutex::new(state),
             books: Mutex::new(books),
             events: broadcast::Sender::new(EVENT_BACKLOG),
         });
+        daemon.carry_on(records)?;
         watch::start(&daemon)?;
         Ok(daemon)
     }
@@ -117,6 +136,10 @@ impl Daemon {
         // This fails only when nobody is listening.
         let _ = self.events.send(event);
     }
+}
+
+fn failed(error: anyhow::Error) -> Refusal {
+    Refusal::Failed(format!("{error:#}"))
 }
 
 fn invalid(field: &'static str, detail: impl Display) -> Refusal {

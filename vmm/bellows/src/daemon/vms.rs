@@ -3,25 +3,35 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bellows_pager::minimum_dram;
+use bellows_pager::{VmOptions, minimum_dram};
 use bellows_policy::Claim;
 
 use super::blocks::{BlockEntry, Terms, short_of};
-use super::{Books, Daemon, Serial, conflict, invalid};
+use super::{Books, Daemon, Serial, conflict, failed, invalid};
 use crate::block::Block;
 use crate::driver::{self, Needs, VmmChoice};
 use crate::model::{BlockPatch, Event, IMPLICIT_BLOCK, NewVm, Refusal};
 use crate::size::{MIB, Size};
 use crate::spec::{self, DEFAULT_CMDLINE, Disk, VmSpec};
+use crate::state::{Ending, VmRecord};
 use crate::status::{State, VmStatus};
-use crate::vm::{Backing, StatusReader, Vm};
+use crate::vm::{Backing, StatusReader, Vault, Vm};
+
+pub(super) enum Handle {
+    /// The request that creates or deletes the VM is under way.
+    Busy,
+    Live(Vm),
+    /// It had ended before this daemon started.
+    Gone,
+}
 
 pub(super) struct VmEntry {
-    block: String,
-    status: StatusReader,
-    serial: Arc<Serial>,
-    /// Absent while the request that creates or deletes it is under way.
-    vm: Option<Vm>,
+    pub block: String,
+    pub status: StatusReader,
+    pub serial: Arc<Serial>,
+    pub handle: Handle,
+    /// What the state directory has.
+    pub record: Option<VmRecord>,
     /// The state that listeners last heard of.
     pub announced: State,
 }
@@ -36,7 +46,7 @@ impl VmEntry {
 
     /// Whether no request is creating or deleting it.
     pub fn is_settled(&self) -> bool {
-        self.vm.is_some()
+        !matches!(self.handle, Handle::Busy)
     }
 
     pub fn state(&self) -> State {
@@ -45,7 +55,7 @@ impl VmEntry {
 }
 
 /// Where a new VM's DRAM comes from.
-enum Source {
+pub(super) enum Source {
     Purchase(Terms),
     Block(String),
 }
@@ -97,7 +107,7 @@ fn busy(name: &str) -> Refusal {
 }
 
 /// The daemon's working directory means nothing to its clients.
-fn absolute(field: &'static str, path: &Path) -> Result<PathBuf, Refusal> {
+pub(super) fn absolute(field: &'static str, path: &Path) -> Result<PathBuf, Refusal> {
     if path.is_absolute() {
         Ok(path.to_owned())
     } else {
@@ -176,8 +186,13 @@ fn check(request: &NewVm) -> Result<(VmSpec, Source), Refusal> {
 
 impl Books {
     /// Books a VM into its block, and returns the block's name.
-    fn admit(&mut self, spec: &VmSpec, source: &Source, reserve: u64) -> Result<String, Refusal> {
-        let name = spec.name.as_str();
+    pub fn admit(
+        &mut self,
+        name: &str,
+        memory_bytes: u64,
+        source: &Source,
+        reserve: u64,
+    ) -> Result<String, Refusal> {
         if self.closing {
             return Err(conflict(None, "the daemon is shutting down"));
         }
@@ -210,7 +225,7 @@ impl Books {
         };
         let (sold, own_minimum) = (
             entry.terms.objectives.dram_bytes,
-            minimum_dram(spec.memory_bytes),
+            minimum_dram(memory_bytes),
         );
         let minimum = entry.minimum_dram + own_minimum;
         if block != IMPLICIT_BLOCK && sold < minimum {
@@ -277,50 +292,65 @@ impl Daemon {
         let name = &request.name;
         let (serial, output) = Serial::new();
         let block = {
+            let _state = self.state.lock();
             let mut books = self.books.lock();
-            let block = books.admit(&spec, &source, self.reserved_per_vm())?;
+            let block = books.admit(name, spec.memory_bytes, &source, self.reserved_per_vm())?;
             let dram = books
                 .objectives(&block)
                 .map_or(0, |objectives| objectives.dram_bytes);
-            let status = StatusReader::new(VmStatus::new(&spec.name, spec.memory_bytes, dram));
+            let status = StatusReader::new(VmStatus::new(name, spec.memory_bytes, dram));
             let entry = VmEntry {
                 block: block.clone(),
                 status,
                 serial: Arc::clone(&serial),
-                vm: None,
+                handle: Handle::Busy,
+                record: None,
                 announced: State::Starting,
             };
             books.vms.insert(name.clone(), entry);
             block
         };
         let start = || {
-            let failed = |error: anyhow::Error| Refusal::Failed(format!("{error:#}"));
             spec.fill_in_default_image().map_err(failed)?;
             let _room = Joining::new(self, &block, &spec);
             self.wait_for_vacancy(&block)?;
-            let backing = Backing::create(
-                &spec,
-                &self.settings.spill_dir,
-                request.format.unwrap_or_default(),
-            )
-            .map_err(failed)?;
+            let mut options = VmOptions::default();
+            options.format = request.format.unwrap_or_default();
+            options.spill_quota_bytes = request.spill_quota.map(|size| size.0);
+            let backing = Backing::create(&spec, &self.settings.spill_dir, options);
+            let (backing, vault) = (backing.map_err(failed)?, self.vault(name).map_err(failed)?);
             let pager = self.pager_of(&block).map_err(failed)?;
+            let record = VmRecord {
+                block: block.clone(),
+                memory_bytes: spec.memory_bytes,
+                vmm: driver.name().to_owned(),
+                format: options.format,
+                spill_quota_bytes: options.spill_quota_bytes,
+                cgroup: pager.cgroup().ok().map(|cgroup| cgroup.path().to_owned()),
+                vault_fd: vault.as_ref().map_or(-1, Vault::number),
+                ending: None,
+            };
             // What a VMM turns down is in the request: its kernel, a disk, its tap.
-            let vm = Vm::start(&*driver, &spec, backing, pager, Box::new(output))
+            let vm = Vm::start(&*driver, &spec, backing, pager, Box::new(output), vault)
                 .map_err(|error| invalid("vmm", error))?;
             vm.set_block_name(&block);
             serial.connect(vm.console_input().map_err(failed)?);
             vm.wait_until_started()
                 .map_err(|error| invalid("vmm", error))?;
-            Ok(vm)
+            self.record_vm(name, &record).map_err(failed)?;
+            Ok((vm, record))
         };
-        let vm = { start }().inspect_err(|_| drop(self.release(name)))?;
+        let (mut vm, record) = { start }().inspect_err(|_| drop(self.release(name)))?;
+        if !self.settings.stop_vms_on_exit {
+            vm.let_outlive();
+        }
         let mut books = self.books.lock();
         let entry = books
             .vms
             .get_mut(name)
             .expect("only this request can remove its entry");
-        (entry.status, entry.vm) = (vm.status_reader(), Some(vm));
+        (entry.status, entry.record) = (vm.status_reader(), Some(record));
+        entry.handle = Handle::Live(vm);
         if let Source::Purchase(terms) = source {
             self.announce(Event::BlockCreated {
                 block: block.clone(),
@@ -334,6 +364,40 @@ impl Daemon {
         Ok(entry.status())
     }
 
+    /// What lets a new VM outlive the daemon, if it is to.
+    fn vault(&self, name: &str) -> anyhow::Result<Option<Vault>> {
+        let vault = || Vault::new(self.state.lock().lease(name)?);
+        (!self.settings.stop_vms_on_exit).then(vault).transpose()
+    }
+
+    /// From here on a new daemon adopts the VM. Before, it would end it.
+    fn record_vm(&self, name: &str, record: &VmRecord) -> anyhow::Result<()> {
+        let mut state = self.state.lock();
+        let block = {
+            let entry = &self.books.lock().blocks[&record.block];
+            entry.terms.record(entry.ephemeral)
+        };
+        state.draft_block(&record.block, &block)?.commit()?;
+        state.save_vm(name, record)
+    }
+
+    /// Stores how a VM ended. If that fails, the next daemon only knows less about it.
+    pub(super) fn record_ending(&self, name: &str) {
+        let mut state = self.state.lock();
+        let record = self.books.lock().vms.get(name).and_then(|entry| {
+            let VmStatus { state, reason, .. } = entry.status();
+            let ending = Some(Ending {
+                failed: state == State::Failed,
+                reason: reason?,
+            });
+            let record = entry.record.clone().filter(|_| state.has_ended())?;
+            Some(VmRecord { ending, ..record })
+        });
+        if let Some(Err(error)) = record.map(|record| state.save_vm(name, &record)) {
+            tracing::warn!(vm = name, "{error:#}");
+        }
+    }
+
     /// The running block of this name, started if need be. The block has a VM on the books.
     fn pager_of(&self, name: &str) -> anyhow::Result<Arc<Block>> {
         let objectives = {
@@ -345,7 +409,7 @@ impl Daemon {
                 .objectives(name)
                 .expect("a block with a VM cannot be deleted")
         };
-        let started = Arc::new(Block::start(objectives)?);
+        let started = Arc::new(Block::start(Arc::clone(&self.nursery), objectives)?);
         let mut books = self.books.lock();
         // Another request may have been quicker, and the objectives may have changed.
         let block = Arc::clone(
@@ -360,15 +424,22 @@ impl Daemon {
 
     /// Pulls a VM's plug, and returns once its DRAM is free.
     pub fn delete_vm(&self, name: &str) -> Result<(), Refusal> {
-        let vm = self
-            .books
-            .lock()
-            .vms
-            .get_mut(name)
-            .ok_or_else(|| not_found(name))?
-            .vm
-            .take();
-        drop(vm.ok_or_else(|| busy(name))?);
+        let mut state = self.state.lock();
+        match self.books.lock().vms.get(name).map(VmEntry::is_settled) {
+            None => return Err(not_found(name)),
+            Some(false) => return Err(busy(name)),
+            Some(true) => {}
+        }
+        // With its record gone, the next daemon finishes the job if this one is killed.
+        state.remove_vm(name).map_err(failed)?;
+        let handle = self.books.lock().vms.get_mut(name).map(|entry| {
+            entry.record = None;
+            std::mem::replace(&mut entry.handle, Handle::Busy)
+        });
+        drop(state);
+        if let Some(Handle::Live(mut vm)) = handle {
+            vm.stop();
+        }
         let closed = self.release(name);
         self.announce(Event::VmDeleted {
             vm: name.to_owned(),
@@ -389,6 +460,9 @@ impl Daemon {
         };
         // The pager has let go of the VM's files by the time that it answers.
         pager.iter().for_each(|pager| pager.refresh());
+        let mut state = self.state.lock();
+        // The next daemon clears away whatever cannot be removed now.
+        let _ = state.remove_lease(name);
         let mut guard = self.books.lock();
         let books = &mut *guard;
         books.vms.remove(name);
@@ -413,6 +487,10 @@ impl Daemon {
         };
         books.push_objectives(&block);
         drop(guard);
+        if closing {
+            let _ = state.remove_block(&block);
+        }
+        drop(state);
         closing.then_some(block)
     }
 
@@ -421,14 +499,13 @@ impl Daemon {
         let status = {
             let books = self.books.lock();
             let entry = books.vms.get(name).ok_or_else(|| not_found(name))?;
-            if matches!(entry.state(), State::Stopped | State::Failed) {
-                return Err(conflict(None, format!("VM {name:?} has ended")));
+            match &entry.handle {
+                _ if entry.state().has_ended() => {
+                    return Err(conflict(None, format!("VM {name:?} has ended")));
+                }
+                Handle::Live(vm) => vm.set_paused(paused),
+                _ => return Err(busy(name)),
             }
-            entry
-                .vm
-                .as_ref()
-                .ok_or_else(|| busy(name))?
-                .set_paused(paused);
             entry.status.clone()
         };
         status.wait_for(if paused {
@@ -439,24 +516,22 @@ impl Daemon {
         self.vm(name)
     }
 
-    /// Stops every VM, and admits no more.
+    /// Admits no more VMs, and deletes those that are not to outlive the daemon.
     pub fn shut_down(&self) {
-        let (vms, blocks): (Vec<_>, _) = {
+        let names: Vec<_> = {
             let mut books = self.books.lock();
             books.closing = true;
-            (
-                books
-                    .vms
-                    .values_mut()
-                    .filter_map(|entry| entry.vm.take())
-                    .collect(),
-                std::mem::take(&mut books.active),
-            )
+            books.vms.keys().cloned().collect()
         };
-        std::thread::scope(|scope| {
-            vms.into_iter()
-                .for_each(|vm| drop(scope.spawn(|| drop(vm))))
-        });
-        drop(blocks);
+        if self.settings.stop_vms_on_exit {
+            std::thread::scope(|scope| {
+                for name in &names {
+                    scope.spawn(|| self.delete_vm(name));
+                }
+            });
+        }
+        // A block that no VM holds would leave its cgroup behind.
+        let idle = super::watch::retire_idle_pagers(&mut self.books.lock());
+        drop(idle);
     }
 }

@@ -32,10 +32,12 @@ fn keep_books(daemon: &Weak<Daemon>) {
         let mut books = daemon.books.lock();
         let idle = retire_idle_pagers(&mut books);
         review_blocks(&daemon, &mut books, &mut seen);
+        let mut ended = Vec::new();
         for (name, entry) in &mut books.vms {
             if entry.is_settled() && entry.state() != entry.announced {
                 let status = entry.status();
                 entry.announced = status.state;
+                ended.extend(status.state.has_ended().then(|| name.clone()));
                 daemon.announce(Event::VmState {
                     vm: name.clone(),
                     state: status.state,
@@ -44,13 +46,14 @@ fn keep_books(daemon: &Weak<Daemon>) {
             }
         }
         drop(books);
+        ended.iter().for_each(|name| daemon.record_ending(name));
         drop((idle, daemon));
         thread::sleep(TICK);
     }
 }
 
 /// Takes out the pagers that no VM holds any more. Drop them after the lock.
-fn retire_idle_pagers(books: &mut Books) -> Vec<Arc<Block>> {
+pub(super) fn retire_idle_pagers(books: &mut Books) -> Vec<Arc<Block>> {
     let idle: Vec<_> = books
         .active
         .extract_if(|_, block| Arc::strong_count(block) == 1)

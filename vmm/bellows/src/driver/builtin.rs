@@ -1,6 +1,6 @@
 //! The driver for Bellows' own microVM.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -15,11 +15,13 @@ use crate::spec::VmSpec;
 /// How long a VMM that did not become ready gets to exit with its reason.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
+pub(super) const NAME: &str = "builtin";
+
 pub(super) struct Builtin;
 
 impl Driver for Builtin {
     fn name(&self) -> &'static str {
-        "builtin"
+        NAME
     }
 
     fn program(&self) -> PathBuf {
@@ -33,14 +35,14 @@ impl Driver for Builtin {
             inherited,
             mut control,
         } = Launch::prepare(command, config(spec, wiring)?)?;
-        let descriptors: Vec<_> = inherited.iter().map(AsFd::as_fd).collect();
-        let mut process = Process::spawn(command, &descriptors)?;
+        let mut process = Process::spawn(command)?;
         // With our copy of its socket open, we would not see the VMM exit.
         drop(inherited);
         match control.wait_until_ready() {
             Ok(userfaultfd) => Ok(Vmm {
                 process,
                 userfaultfd,
+                handles: vec![control.as_fd().try_clone_to_owned()?],
                 monitor: Box::new(control),
             }),
             Err(_) if process.has_exited(EXIT_TIMEOUT) => {
@@ -49,6 +51,10 @@ impl Driver for Builtin {
             Err(error) => Err(error),
         }
     }
+}
+
+pub(super) fn adopt([socket]: [OwnedFd; 1]) -> Box<dyn Monitor> {
+    Box::new(Control::new(socket))
 }
 
 fn config(spec: &VmSpec, wiring: Wiring<'_>) -> Result<Config> {
@@ -67,7 +73,8 @@ fn config(spec: &VmSpec, wiring: Wiring<'_>) -> Result<Config> {
             tap: tap.interface().to_owned(),
             mac: spec.mac(),
         }),
-        serial: wiring.console,
+        serial_input: wiring.serial_input,
+        serial_output: wiring.serial_output,
         agent: wiring.agent,
     })
 }
@@ -80,7 +87,7 @@ impl Monitor for Control {
         };
         let status = Control::poll(self, wanted)?;
         Ok(Observation {
-            ready: true,
+            ready: self.has_answered(),
             remaps: 0,
             running: status.running,
             reboots: status.reboots,

@@ -10,13 +10,16 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, bail};
 use bellows_policy::BalloonReport;
+use bellows_process::PidFd;
 
 use crate::cgroup::Cgroup;
 use crate::host;
-use crate::process::Process;
+use crate::process::{self, Process};
 use crate::spec::VmSpec;
+use crate::status::VmStatus;
+use crate::vm::Vault;
 
 /// The operator's choice of VMM.
 #[derive(
@@ -67,6 +70,26 @@ pub fn select(choice: VmmChoice, needs: Needs) -> Result<Box<dyn Driver>> {
     })
 }
 
+/// The [`Driver::name`] that is spelled so.
+pub fn known_name(name: &str) -> Option<&'static str> {
+    let names = [builtin::NAME, cloud_hypervisor::NAME, qemu::NAME];
+    names.into_iter().find(|known| *known == name)
+}
+
+/// A monitor for a running VMM, from its last known status and its [`Vmm::handles`].
+pub fn adopt(vm: &VmStatus, process: &PidFd, handles: Vec<OwnedFd>) -> Result<Box<dyn Monitor>> {
+    fn exactly<const N: usize>(handles: Vec<OwnedFd>) -> Result<[OwnedFd; N]> {
+        let lost = |_| anyhow!("the VMM has lost its monitor's descriptors");
+        handles.try_into().map_err(lost)
+    }
+    match vm.vmm {
+        Some(builtin::NAME) => Ok(builtin::adopt(exactly(handles)?)),
+        Some(cloud_hypervisor::NAME) => cloud_hypervisor::adopt(vm, process, exactly(handles)?),
+        Some(qemu::NAME) => qemu::adopt(vm, exactly(handles)?),
+        _ => bail!("the VMM is of an unknown kind"),
+    }
+}
+
 /// A VMM that is installed on this host.
 pub trait Driver {
     /// Its name in a VM's status.
@@ -88,11 +111,15 @@ pub trait Driver {
 pub struct Wiring<'a> {
     /// To be mapped shared as the guest's memory.
     pub ram: BorrowedFd<'a>,
-    /// A stream socket for the serial port.
-    pub console: OwnedFd,
+    /// A stream socket that the serial port reads.
+    pub serial_input: OwnedFd,
+    /// A pipe that it writes to.
+    pub serial_output: OwnedFd,
     /// A stream socket for the virtio console, which is the guest agent's port.
     pub agent: OwnedFd,
     pub cgroup: Option<&'a Cgroup>,
+    /// Without one, the VMM dies with this process.
+    pub vault: Option<&'a Vault>,
 }
 
 impl Wiring<'_> {
@@ -102,6 +129,10 @@ impl Wiring<'_> {
         command.stdin(Stdio::null()).stdout(Stdio::null());
         if let Some(cgroup) = self.cgroup {
             cgroup.admit(&mut command);
+        }
+        match self.vault {
+            Some(vault) => vault.entrust(&mut command),
+            None => process::tie(&mut command),
         }
         command
     }
@@ -113,6 +144,8 @@ pub struct Vmm {
     /// Made in the VMM's address space, and still open there.
     pub userfaultfd: OwnedFd,
     pub monitor: Box<dyn Monitor>,
+    /// Copies of what the monitor works with, for [`adopt`].
+    pub handles: Vec<OwnedFd>,
 }
 
 /// Control of a running VMM.
@@ -141,7 +174,7 @@ pub struct Wanted {
 /// The last that was heard from a VMM.
 #[derive(Clone, Debug, Default)]
 pub struct Observation {
-    /// Guest RAM is mapped, so a pager can attach.
+    /// Guest RAM is mapped, so a pager can attach, and the rest of this is the VMM's own word.
     pub ready: bool,
     /// How often the VMM has mapped guest RAM anew. It waits until the pager has followed.
     pub remaps: u64,

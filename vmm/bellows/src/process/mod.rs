@@ -1,29 +1,27 @@
-//! A VMM's process: started so that it cannot outlive us, and remembered by its last words.
+//! A VMM's process: started or adopted, and remembered by its last words.
 
 pub(crate) mod arch;
-mod pidfd;
 mod trace;
 
 use std::collections::VecDeque;
-use std::io::{self, Read};
+use std::io::{self, PipeReader, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use bellows_process::{PidFd, rights};
 use nix::errno::Errno;
-use nix::poll::PollTimeout;
 use nix::sys::signal::Signal;
 use nix::sys::{prctl, ptrace};
 use nix::unistd::{Pid, getppid, setsid};
 use parking_lot::Mutex;
 
-pub(crate) use pidfd::PidFd;
 pub(crate) use trace::TraceError;
 
 const STDERR_TAIL_BYTES: usize = 1024;
@@ -33,22 +31,55 @@ const STDERR_TIMEOUT: Duration = Duration::from_millis(500);
 
 type Tail = Arc<Mutex<VecDeque<u8>>>;
 
-/// A running VMM. Dropping it kills and reaps the process.
+/// A running VMM. Dropping it kills and reaps the process, unless it was adopted.
 pub(crate) struct Process {
-    child: Child,
+    pid: u32,
     pidfd: PidFd,
+    /// Absent if an earlier daemon started it.
+    child: Option<Child>,
     executable: Option<PathBuf>,
-    stderr: Tail,
+    stderr: Arc<PipeReader>,
+    tail: Tail,
     keeper: Option<JoinHandle<()>>,
 }
 
 impl Process {
-    /// Starts a program with the `inherited` descriptors open under their present numbers.
-    pub(crate) fn spawn(command: Command, inherited: &[BorrowedFd<'_>]) -> Result<Self> {
-        Ok(Self::spawn_with(command, inherited, |_| Ok(()))?.0)
+    pub(crate) fn spawn(command: Command) -> Result<Self> {
+        Ok(Self::spawn_with(command, |_| Ok(()))?.0)
+    }
+
+    /// Takes on a VMM that an earlier daemon started, with a copy of [`Self::stderr`].
+    pub(crate) fn adopt(pid: u32, pidfd: PidFd, stderr: OwnedFd) -> Result<Self> {
+        let mut process = Self::new(pid, pidfd, None, stderr.into());
+        let thread = thread::Builder::new().name("vmm-keeper".into());
+        process.keeper = Some(thread.spawn(process.watch()?)?);
+        Ok(process)
+    }
+
+    fn new(pid: u32, pidfd: PidFd, child: Option<Child>, stderr: PipeReader) -> Self {
+        Self {
+            pid,
+            pidfd,
+            child,
+            executable: executable(pid),
+            stderr: Arc::new(stderr),
+            tail: Tail::default(),
+            keeper: None,
+        }
+    }
+
+    /// Work for a thread: it keeps the tail of standard error, and ends when the process has.
+    fn watch(&self) -> io::Result<impl FnOnce() + use<>> {
+        let (pipe, tail) = (Arc::clone(&self.stderr), Arc::clone(&self.tail));
+        let pidfd = self.pidfd.try_clone()?;
+        Ok(move || {
+            keep_tail(&*pipe, &tail);
+            while !pidfd.has_exited(Duration::MAX) {}
+        })
     }
 
     /// Like [`Self::spawn`] for an unmodified program, which is made to create a userfaultfd.
+    /// It has the `inherited` descriptors under their present numbers.
     pub(crate) fn spawn_traced(
         mut command: Command,
         inherited: &[BorrowedFd<'_>],
@@ -59,7 +90,8 @@ impl Process {
         let device = device.as_ref().map(AsRawFd::as_raw_fd);
         // SAFETY: the hook makes one system call; it neither allocates nor takes a lock.
         unsafe { command.pre_exec(|| Ok(ptrace::traceme().map_err(|_| PTRACE_DENIED)?)) };
-        Self::spawn_with(command, &inherited, move |process| {
+        rights::bequeath(&mut command, &inherited);
+        Self::spawn_with(command, move |process| {
             let pid = Pid::from_raw(process.pid().cast_signed());
             Ok(trace::obtain_userfaultfd(pid, &process.pidfd, device)?)
         })
@@ -68,26 +100,20 @@ impl Process {
     /// `first` runs on the thread that spawned the process, which is the one that may trace it.
     fn spawn_with<T: Send + 'static>(
         command: Command,
-        inherited: &[BorrowedFd<'_>],
         first: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<(Self, T)> {
-        let inherited = inherited.iter().map(AsRawFd::as_raw_fd).collect();
         let (sender, receiver) = mpsc::channel();
         // The parent-death signal fires when the spawning *thread* ends, so the child gets a
         // thread that lasts as long as it does.
         let keeper = thread::Builder::new()
             .name("vmm-keeper".into())
             .spawn(move || {
-                match Self::start(command, inherited)
-                    .and_then(|process| Ok((first(&process)?, process.pidfd.try_clone()?, process)))
+                match Self::start(command)
+                    .and_then(|process| Ok((first(&process)?, process.watch()?, process)))
                 {
-                    Ok((outcome, pidfd, mut process)) => {
-                        let (pipe, tail) = (process.child.stderr.take(), process.stderr.clone());
+                    Ok((outcome, watch, process)) => {
                         let _ = sender.send(Ok((process, outcome)));
-                        if let Some(pipe) = pipe {
-                            keep_tail(pipe, &tail);
-                        }
-                        pidfd.wait(PollTimeout::NONE);
+                        watch();
                     }
                     Err(error) => drop(sender.send(Err(error))),
                 }
@@ -97,11 +123,11 @@ impl Process {
         Ok((process, outcome))
     }
 
-    fn start(mut command: Command, inherited: Vec<RawFd>) -> Result<Self> {
-        let parent = Pid::this();
-        command.stderr(Stdio::piped());
+    fn start(mut command: Command) -> Result<Self> {
+        let (stderr, theirs) = io::pipe()?;
+        command.stderr(theirs);
         // SAFETY: `prepare_child` only makes system calls; it neither allocates nor takes a lock.
-        unsafe { command.pre_exec(move || prepare_child(parent, &inherited)) };
+        unsafe { command.pre_exec(prepare_child) };
         let mut child = match command.spawn() {
             Err(error) if error.raw_os_error() == Some(PTRACE_DENIED as i32) => {
                 return Err(TraceError::PtraceDenied.into());
@@ -110,16 +136,13 @@ impl Process {
         };
         let pidfd = PidFd::open(child.id())
             .context("pidfd_open failed")
-            .inspect_err(|_| kill(&mut child))?;
-        let mut process = Self {
-            child,
-            pidfd,
-            executable: None,
-            stderr: Tail::default(),
-            keeper: None,
-        };
-        process.executable = process.current_executable();
-        Ok(process)
+            .inspect_err(|_| drop((child.kill(), child.wait())))?;
+        Ok(Self::new(child.id(), pidfd, Some(child), stderr))
+    }
+
+    /// The pipe that it writes its errors to.
+    pub(crate) fn stderr(&self) -> BorrowedFd<'_> {
+        self.stderr.as_fd()
     }
 
     /// Copies one of the process's descriptors.
@@ -128,12 +151,12 @@ impl Process {
     }
 
     pub(crate) fn pid(&self) -> u32 {
-        self.child.id()
+        self.pid
     }
 
     /// Fails if the process has run another program, which voids its userfaultfd.
     pub(crate) fn check_same_program(&self) -> Result<()> {
-        if let (Some(first), Some(now)) = (&self.executable, self.current_executable()) {
+        if let (Some(first), Some(now)) = (&self.executable, executable(self.pid)) {
             ensure!(
                 *first == now,
                 "the VMM is a wrapper around {now:?}; name that program itself"
@@ -142,22 +165,15 @@ impl Process {
         Ok(())
     }
 
-    fn current_executable(&self) -> Option<PathBuf> {
-        std::fs::read_link(format!("/proc/{}/exe", self.pid())).ok()
-    }
-
     /// Waits up to `timeout` for the process to end, and says whether it has.
     pub(crate) fn has_exited(&self, timeout: Duration) -> bool {
-        self.pidfd
-            .wait(timeout.try_into().unwrap_or(PollTimeout::MAX))
+        self.pidfd.has_exited(timeout)
     }
 
     /// Says how a process that has exited ended, with the last lines of its standard error.
     pub(crate) fn obituary(&mut self) -> String {
-        let ending = self
-            .child
-            .wait()
-            .map_or_else(|_| "ended".to_owned(), describe_exit);
+        let status = self.child.as_mut().and_then(|child| child.wait().ok());
+        let ending = status.map_or_else(|| "ended".to_owned(), describe_exit);
         let deadline = Instant::now() + STDERR_TIMEOUT;
         while self
             .keeper
@@ -167,7 +183,7 @@ impl Process {
         {
             thread::sleep(Duration::from_millis(2));
         }
-        let mut tail = self.stderr.lock();
+        let mut tail = self.tail.lock();
         let text = String::from_utf8_lossy(tail.make_contiguous());
         let lines: Vec<_> = text
             .lines()
@@ -182,13 +198,16 @@ impl Process {
 
     /// Kills and reaps the process. This works even while it waits on a page fault.
     pub(crate) fn kill(&mut self) {
-        kill(&mut self.child);
+        self.pidfd.kill();
+        let _ = self.child.as_mut().map(Child::wait);
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        self.kill();
+        if self.child.is_some() {
+            self.kill();
+        }
     }
 }
 
@@ -200,33 +219,38 @@ pub(crate) fn probe(examine: impl FnOnce(u32, OwnedFd) -> Result<()>) -> Result<
     command
         .arg0(bellows_pager::PROCESS_NAME)
         .stdin(OwnedFd::from(theirs));
+    tie(&mut command);
     let (process, userfaultfd) = Process::spawn_traced(command, &[])?;
     examine(process.pid(), userfaultfd)
 }
 
-fn kill(child: &mut Child) {
-    // Either call can only fail for a child that is already gone.
-    let _ = child.kill();
-    let _ = child.wait();
+/// Has the process of `command` die with this one.
+pub(crate) fn tie(command: &mut Command) {
+    let parent = Pid::this();
+    let hook = move || {
+        prctl::set_pdeathsig(Signal::SIGKILL)?;
+        match getppid() == parent {
+            true => Ok(()),
+            false => Err(Errno::ESRCH.into()),
+        }
+    };
+    // SAFETY: the hook only makes system calls; it neither allocates nor takes a lock.
+    unsafe { command.pre_exec(hook) };
+}
+
+fn executable(pid: u32) -> Option<PathBuf> {
+    std::fs::read_link(format!("/proc/{pid}/exe")).ok()
 }
 
 /// How the child tells a refused `PTRACE_TRACEME` from a failed `exec`, which never gives this.
 const PTRACE_DENIED: Errno = Errno::ENOTSUP;
 
-fn prepare_child(parent: Pid, inherited: &[RawFd]) -> io::Result<()> {
+fn prepare_child() -> io::Result<()> {
     // Out of the terminal's reach: Ctrl-C is for us to handle.
     setsid()?;
-    prctl::set_pdeathsig(Signal::SIGKILL)?;
-    if getppid() != parent {
-        return Err(Errno::ESRCH.into());
-    }
     // Punching 4 KiB out of a huge shared page may only zero it, and free nothing.
     prctl::set_thp_disable(true)?;
-    for &fd in inherited {
-        // SAFETY: F_SETFD takes an integer, and changes only this child's descriptor table.
-        Errno::result(unsafe { libc::fcntl(fd, libc::F_SETFD, 0) })?;
-    }
-    Ok(())
+    bellows_process::forbid_core_dumps()
 }
 
 fn keep_tail(mut pipe: impl Read, tail: &Tail) {

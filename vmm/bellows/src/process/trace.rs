@@ -7,13 +7,14 @@
 use std::fs::File;
 use std::os::fd::{OwnedFd, RawFd};
 
+use bellows_process::PidFd;
 use nix::errno::Errno;
 use nix::sys::ptrace;
 use nix::sys::signal::Signal;
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 
-use super::{PidFd, arch};
+use super::arch;
 
 const USERFAULTFD_IOC_NEW: u64 = nix::request_code_none!(0xaa, 0);
 const _: () = assert!(USERFAULTFD_IOC_NEW == 0xaa00);

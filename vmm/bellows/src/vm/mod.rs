@@ -1,10 +1,11 @@
 //! One guest: its VMM, its memory, and the thread that watches over both.
 
 mod agent;
+mod launch;
+mod memo;
 mod supervisor;
+mod vault;
 
-use std::io::Write;
-use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
@@ -14,16 +15,16 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use bellows_pager::{AddressSpace, Format, GuestMemory, VmOptions};
+use bellows_pager::{GuestMemory, VmOptions};
 use parking_lot::Mutex;
 
 use crate::block::{Block, Member};
 use crate::console::Console;
-use crate::driver::{Driver, Vmm, Wiring};
 use crate::spec::VmSpec;
 use crate::status::{State, VmStatus};
-use agent::Agent;
-use supervisor::{Ports, Supervisor};
+pub use launch::Adoptee;
+use supervisor::{Parts, Supervisor};
+pub use vault::{Orphan, Vault};
 
 const STATE_POLL: Duration = Duration::from_millis(10);
 const STATE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -36,10 +37,8 @@ pub struct Backing {
 
 impl Backing {
     /// Makes the files. None has a name, so none can be left behind.
-    pub fn create(spec: &VmSpec, spill_dir: &Path, format: Format) -> Result<Self> {
+    pub fn create(spec: &VmSpec, spill_dir: &Path, options: VmOptions) -> Result<Self> {
         let memory = GuestMemory::create(spec.name.as_str(), spec.memory_bytes, spill_dir)?;
-        let mut options = VmOptions::default();
-        options.format = format;
         Ok(Self {
             memory: Arc::new(memory),
             options,
@@ -83,7 +82,7 @@ impl StatusReader {
     }
 }
 
-/// A VM that has been started. Dropping it stops it.
+/// A VM that has been started. Dropping it stops it, unless it may outlive this process.
 pub struct Vm {
     status: StatusReader,
     console: Arc<Console>,
@@ -92,64 +91,32 @@ pub struct Vm {
     /// Dropped to make the supervisor stop.
     keep_running: Option<Sender<()>>,
     supervisor: Option<JoinHandle<()>>,
+    outlives: bool,
 }
 
 impl Vm {
-    /// Launches the VMM and returns without waiting for it. The guest runs once the block's pager
-    /// has taken over its memory.
-    pub fn start(
-        driver: &dyn Driver,
-        spec: &VmSpec,
-        Backing { memory, options }: Backing,
+    /// `member` is for the block, once the VMM has mapped its RAM.
+    fn supervise(
+        parts: Parts,
+        console_input: UnixStream,
         block: Arc<Block>,
-        console_output: Box<dyn Write + Send>,
+        member: Option<Member>,
+        mut status: VmStatus,
     ) -> Result<Self> {
-        let (console_input, serial_port) = UnixStream::pair()?;
-        let (agent, agent_port) = UnixStream::pair()?;
-        let agent = Agent::new(agent)?;
-        let wiring = Wiring {
-            ram: memory.ram().as_fd(),
-            console: serial_port.into(),
-            agent: agent_port.into(),
-            cgroup: block.cgroup().ok(),
-        };
-        let Vmm {
-            mut process,
-            userfaultfd,
-            monitor,
-        } = driver.launch(spec, wiring)?;
-        let address_space = AddressSpace::new(process.pid(), userfaultfd)
-            .map_err(|error| supervisor::explain(&mut process, driver.name(), error.into()))?;
-        let console = Arc::new(Console::start(console_input.try_clone()?, console_output)?);
-        let summary = block.summary();
-        let mut status = VmStatus::new(&spec.name, spec.memory_bytes, summary.dram_bytes);
-        (status.vmm, status.vmm_pid) = (Some(driver.name()), Some(process.pid()));
-        status.record_block(summary);
+        status.vmm_pid = Some(parts.process.pid());
+        status.record_block(block.summary());
+        if let (None, Ok(Some(usage))) = (&member, block.usage(&status.name)) {
+            status.record_usage(&usage);
+        }
         status.cgroup = block
             .cgroup()
             .ok()
             .map(|cgroup| cgroup.path().to_string_lossy().into_owned());
         status.cgroup_reason = block.cgroup().err().map(str::to_owned);
         let status = StatusReader::new(status);
-        let paused = Arc::<AtomicBool>::default();
-        let member = Member {
-            name: spec.name.as_str().to_owned(),
-            memory,
-            address_space,
-            options,
-        };
-        let supervisor = Supervisor::new(
-            process,
-            monitor,
-            block,
-            member,
-            Ports {
-                console: Arc::clone(&console),
-                agent,
-            },
-            status.clone(),
-            Arc::clone(&paused),
-        );
+        let paused = Arc::new(AtomicBool::new(parts.memo.read().paused));
+        let console = Arc::clone(&parts.console);
+        let supervisor = Supervisor::new(parts, block, member, status.clone(), Arc::clone(&paused));
         let (keep_running, stop) = mpsc::channel();
         let supervisor = thread::Builder::new()
             .name("vm-supervisor".into())
@@ -161,7 +128,13 @@ impl Vm {
             paused,
             keep_running: Some(keep_running),
             supervisor: Some(supervisor),
+            outlives: false,
         })
+    }
+
+    /// From now on only [`Self::stop`] stops the VM, which has a vault.
+    pub fn let_outlive(&mut self) {
+        self.outlives = true;
     }
 
     /// Waits until the guest runs, or says why it never will. The supervisor bounds the wait.
@@ -221,6 +194,10 @@ impl Vm {
 
 impl Drop for Vm {
     fn drop(&mut self) {
-        self.stop();
+        if self.outlives {
+            std::mem::forget(self.keep_running.take());
+        } else {
+            self.stop();
+        }
     }
 }

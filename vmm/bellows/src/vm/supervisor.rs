@@ -14,6 +14,7 @@ use bellows_policy::BalloonController;
 
 use super::StatusReader;
 use super::agent::Agent;
+use super::memo::{self, Memo, MemoFile};
 use crate::block::{Block, Member};
 use crate::console::Console;
 use crate::driver::{GuestEnd, Monitor, Observation, Wanted};
@@ -25,7 +26,7 @@ const TICK: Duration = Duration::from_millis(100);
 const STARTING_TICK: Duration = Duration::from_millis(10);
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a VMM gets to exit by itself.
-const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
+pub(super) const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 /// A request that has waited this long is mentioned in the status.
 const SLOW_REPLY: Duration = Duration::from_secs(5);
 /// A reboot this close to a panic message on the console was caused by that panic.
@@ -33,8 +34,11 @@ const PANIC_WINDOW: Duration = Duration::from_secs(5);
 /// A guest that reboots this often within `START_TIMEOUT`, in silence, cannot boot.
 const BOOT_LOOP_REBOOTS: u64 = 5;
 
-/// The two ways in which a guest speaks.
-pub(super) struct Ports {
+/// The supervisor's handles on a VM.
+pub(super) struct Parts {
+    pub process: Process,
+    pub monitor: Box<dyn Monitor>,
+    pub memo: MemoFile,
     pub console: Arc<Console>,
     pub agent: Agent,
 }
@@ -51,7 +55,7 @@ pub(super) struct Supervisor {
     agent: Agent,
     balloon: BalloonController,
     wanted: Wanted,
-    started: Instant,
+    memo: MemoFile,
     rebooted_at: Option<Instant>,
     status: VmStatus,
     published: StatusReader,
@@ -61,26 +65,29 @@ pub(super) struct Supervisor {
 
 impl Supervisor {
     pub(super) fn new(
-        process: Process,
-        monitor: Box<dyn Monitor>,
+        parts: Parts,
         block: Arc<Block>,
-        member: Member,
-        Ports { console, agent }: Ports,
+        member: Option<Member>,
         published: StatusReader,
         paused: Arc<AtomicBool>,
     ) -> Self {
-        let status = published.read();
+        let (status, known) = (published.read(), parts.memo.read());
+        let (target, uptime) = (known.balloon_target_bytes, memo::now() - known.started);
         Self {
-            process,
-            monitor,
+            process: parts.process,
+            monitor: parts.monitor,
             block,
-            member: Some(member),
+            member,
             remap: None,
-            console,
-            agent,
-            balloon: BalloonController::new(status.memory_bytes),
-            wanted: Wanted::default(),
-            started: Instant::now(),
+            console: parts.console,
+            agent: parts.agent,
+            balloon: BalloonController::resuming(status.memory_bytes, target, uptime),
+            wanted: Wanted {
+                running: status.state == State::Running,
+                balloon_bytes: target,
+                remaps_served: 0,
+            },
+            memo: parts.memo,
             rebooted_at: None,
             status,
             published,
@@ -138,8 +145,12 @@ impl Supervisor {
         }
     }
 
+    fn uptime(&self) -> Duration {
+        memo::now() - self.memo.read().started
+    }
+
     fn publish(&mut self) {
-        self.status.uptime_seconds = self.started.elapsed().as_secs_f64();
+        self.status.uptime_seconds = self.uptime().as_secs_f64();
         let mut published = self.published.0.lock();
         self.status.block = published.block.take();
         published.clone_from(&self.status);
@@ -161,17 +172,17 @@ impl Supervisor {
             self.block.attach(member);
         }
         ensure!(
-            self.status.state != State::Starting || self.started.elapsed() < START_TIMEOUT,
+            self.status.state != State::Starting || self.uptime() < START_TIMEOUT,
             "the {} did not start within {} s",
             if seen.ready { "guest" } else { "VMM" },
             START_TIMEOUT.as_secs()
         );
-        if seen.reboots != self.status.reboots {
+        if seen.reboots > self.status.reboots {
             self.status.reboots = seen.reboots;
             ensure!(
                 seen.reboots < BOOT_LOOP_REBOOTS
                     || self.console.has_spoken()
-                    || self.started.elapsed() > START_TIMEOUT,
+                    || self.uptime() > START_TIMEOUT,
                 "the guest reset {BOOT_LOOP_REBOOTS} times without printing anything; check that \
                  its kernel and initrd fit in its memory, and that it has console=ttyS0"
             );
@@ -192,7 +203,9 @@ impl Supervisor {
         if let Some(failure) = &usage.failure {
             bail!("{failure}");
         }
-        self.steer(&seen, &usage);
+        if seen.ready {
+            self.steer(&seen, &usage);
+        }
         // Sends the new wishes now instead of a tick later.
         Ok(self.monitor.poll(self.wanted)?.end)
     }
@@ -218,8 +231,16 @@ impl Supervisor {
             .or_else(|| (pausing && !seen.running).then(|| "paused on request".to_owned()));
         let decision = self
             .balloon
-            .step(self.started.elapsed(), usage.pressure, seen.balloon);
+            .step(self.uptime(), usage.pressure, seen.balloon);
         self.wanted.balloon_bytes = decision.target_bytes;
+        // Its page exists, so this cannot fail; and a stale memo would be no reason to stop a VM.
+        let _ = self.memo.write(Memo {
+            paused: pausing,
+            reboots: self.status.reboots,
+            balloon_target_bytes: decision.target_bytes,
+            peak_balloon_bytes: self.status.peak_balloon_bytes,
+            ..self.memo.read()
+        });
 
         let status = &mut self.status;
         // A blocked guest stands still in its page fault whether or not the VMM has confirmed.

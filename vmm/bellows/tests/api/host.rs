@@ -66,7 +66,7 @@ impl Host {
 
     fn spawn(&self, flags: &[&str], log: &str) -> Child {
         Command::new(BELLOWS)
-            .args(["serve", "--state-dir", "state"])
+            .args(["serve", "--state-dir", "state", "--stop-vms-on-exit"])
             .args(flags)
             .env("BELLOWS_SOCKET", "api")
             .current_dir(&self.folder)

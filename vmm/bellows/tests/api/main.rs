@@ -6,6 +6,7 @@ mod host;
 mod network;
 mod requests;
 mod startup;
+mod state;
 
 use std::process::Command;
 
@@ -47,6 +48,9 @@ fn main() -> std::process::ExitCode {
         startup::flags_override_the_file,
         startup::the_socket_and_state_are_private,
         startup::signals_end_streams_and_remove_the_socket,
+        state::version_1_opens_whole,
+        state::what_is_too_new_damaged_or_oversold_is_refused_untouched,
+        state::blocks_outlive_a_kill_and_a_change_that_cannot_be_stored_is_refused,
         requests::a_block_lives_and_is_announced,
         requests::bad_requests_name_the_field_and_change_nothing,
         requests::names_cannot_escape_a_path_or_break_a_metric,

@@ -2,9 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Read;
-use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -99,22 +97,13 @@ impl Vm {
             cmdline: "hello".to_owned(),
             disks: Vec::new(),
             net: None,
-            serial: port.into(),
+            serial_input: port.try_clone()?.into(),
+            serial_output: port.into(),
             agent: agent_port.into(),
         };
         fs::write(&config.kernel, kernel)?;
         adjust(&mut config, &ram);
         let mut launch = Launch::prepare(Command::new("/proc/self/exe"), config)?;
-        let numbers: Vec<_> = launch.inherited.iter().map(AsRawFd::as_raw_fd).collect();
-        // SAFETY: the closure only makes system calls, on the child's own descriptor table.
-        unsafe {
-            launch.command.pre_exec(move || {
-                for &number in &numbers {
-                    libc::fcntl(number, libc::F_SETFD, 0);
-                }
-                Ok(())
-            })
-        };
         let child = launch.command.stderr(Stdio::piped()).spawn()?;
         drop(launch.inherited);
         let mut vm = Self {

@@ -1,14 +1,14 @@
 //! Encodes one cluster at a time, on a thread of its own.
 
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::mpsc::{Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
 use bellows_compressor::{Cluster, ClusterEncoder};
 use nix::sys::eventfd::EventFd;
 
+use super::worker::spawn;
 use crate::Result;
-use crate::error::During;
 use crate::sys::thread_cpu_time;
 
 /// A cluster that has been gathered and not yet committed.
@@ -35,22 +35,12 @@ pub(super) struct Cooler {
 impl Cooler {
     /// `finished` is signalled whenever a cluster has been encoded.
     pub fn start(finished: Arc<EventFd>) -> Result<Self> {
-        let (to_thread, clusters) = sync_channel::<Cluster>(1);
-        let (results, from_thread) = sync_channel(1);
         let mut encoder = ClusterEncoder::new()?;
-        let work = move || {
-            for mut cluster in clusters {
-                let before = thread_cpu_time();
-                encoder.encode(&mut cluster);
-                if results.send((cluster, thread_cpu_time() - before)).is_ok() {
-                    finished.write(1).expect("an eventfd takes 2^64 writes");
-                }
-            }
-        };
-        std::thread::Builder::new()
-            .name("cooler".to_owned())
-            .spawn(work)
-            .during("start the cooler")?;
+        let (to_thread, from_thread) = spawn("cooler", finished, move |mut cluster: Cluster| {
+            let before = thread_cpu_time();
+            encoder.encode(&mut cluster);
+            (cluster, thread_cpu_time() - before)
+        })?;
         Ok(Self {
             to_thread,
             from_thread,

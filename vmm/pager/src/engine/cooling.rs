@@ -131,15 +131,6 @@ impl Engine {
         let cooled = guest.store.usage().cold_pages - before;
         guest.sweep.age.cooled(cooled, clock);
         self.cooler.job = None;
-        // The grace does not run out while the cold tier is still gaining on the shortfall.
-        let cold = self
-            .guests
-            .iter()
-            .map(|guest| guest.store.usage().cold_pages)
-            .sum();
-        if cold > self.cold_peak {
-            (self.solvent_at, self.cold_peak) = (self.worked_at, cold);
-        }
         self.settle(index);
         Progress::Made
     }

@@ -5,24 +5,38 @@ use std::time::Duration;
 
 use bellows_compressor::Location;
 use bellows_policy::Place;
+use bytemuck::Zeroable;
 
-use super::Engine;
+use super::{Engine, Guest};
 use crate::Result;
 use crate::error::During;
+use crate::sys::uffd::{Event, Message};
 
 const AUDIT_EVERY: Duration = Duration::from_secs(1);
 /// A file may be this many pages smaller than we think while a remove event is on its way.
 const TOLERATED_SHORTFALL: u32 = 2048;
 
+/// Remove events that are closer together than this are one stream.
+const STREAM_GAP: Duration = Duration::from_millis(1);
+
+impl Guest {
+    /// Whether its VMM is likely to be between a punch and the event for it. A stored page that is
+    /// installed then would outlive its discard, so none is installed on a guess.
+    pub(super) fn is_discarding(&mut self) -> bool {
+        self.discarded_at.take_if(|at| at.elapsed() > STREAM_GAP);
+        self.discarded_at.is_some()
+    }
+}
+
 impl Engine {
     /// Applies a remove event.
     ///
-    /// Stored copies go. A resident page is written off only if it really is a hole, and is never
+    /// Stored copies go. A resident page is written off only if it really is a hole, and is not
     /// punched here: the VMM went on when the event was read, so the guest may be using it again.
+    /// A lent page is the exception, since the guest cannot have written to it.
     pub(super) fn discard(&mut self, index: usize, addresses: Range<u64>) -> Result<()> {
         for region in 0..self.guests[index].regions.len() {
             let pages = self.guests[index].regions[region].pages_at(addresses.clone());
-            self.end_loans(index, pages.clone());
             // The first page that may be in the file. Looked up when it is needed.
             let mut present = None;
             for page in pages {
@@ -41,13 +55,36 @@ impl Engine {
                             .unwrap_or(u32::MAX),
                     );
                 }
-                if present != Some(page) {
-                    self.write_off(index, page);
+                let id = guest.id(page);
+                if present == Some(page) && self.recency.place(id) == Place::Lent {
+                    (guest.ram.punch(page..page + 1)).during("free guest pages")?;
+                } else if present == Some(page) {
+                    // The VMM may be about to punch it again, so it must not reach the store first.
+                    self.pipeline.cancel(id);
+                    self.recency.put(id, Place::Fresh);
+                    continue;
                 }
+                self.write_off(index, page);
             }
         }
         self.settle(index);
         Ok(())
+    }
+
+    /// Applies the remove events that a pager was killed over, to a guest that is being attached.
+    pub(super) fn finish_discards(&mut self, index: usize) {
+        let guest = &mut self.guests[index];
+        for message in guest.notes.events().to_vec() {
+            let Some(Event::Removed(addresses)) = message.event() else {
+                continue;
+            };
+            for region in guest.regions.clone() {
+                for page in region.pages_at(addresses.clone()) {
+                    guest.drop_stored(page);
+                }
+            }
+        }
+        guest.notes.events().fill(Message::zeroed());
     }
 
     /// Forgets a page that we took to be resident.
@@ -73,16 +110,18 @@ impl Engine {
             let guest = &mut self.guests[index];
             // A file that cannot shrink wastes disk and nothing else.
             let _ = guest.spill.trim();
+            (guest.notes.shrink_to(guest.spill.end())).during("free the spill file's seals")?;
             let held = guest.ram.resident_pages().during("measure guest RAM")?;
             if held > guest.resident || held + TOLERATED_SHORTFALL < guest.resident {
-                self.resync(index)?;
+                self.resync(index, Place::Fresh)?;
             }
+            self.settle(index);
         }
         Ok(())
     }
 
-    /// Makes a guest's recency nodes match its RAM file, page for page.
-    pub(super) fn resync(&mut self, index: usize) -> Result<()> {
+    /// Makes a guest's recency nodes match its RAM file, page for page. Those found go to `place`.
+    pub(super) fn resync(&mut self, index: usize, place: Place) -> Result<()> {
         let end = self.guests[index].pages();
         let mut next = 0;
         while next < end {
@@ -103,7 +142,8 @@ impl Engine {
                     if guest.location(page) != Location::Absent {
                         guest.drop_stored(page);
                     }
-                    self.recency.admit(guest.id(page));
+                    self.recency.forget(guest.id(page));
+                    self.recency.put(guest.id(page), place);
                     guest.resident += 1;
                 }
             }

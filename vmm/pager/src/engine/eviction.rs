@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use bellows_compressor::PageIndex;
 use bellows_policy::{BATCH_PAGES, PAGE_BYTES, Place, Supply};
+use fail::fail_point;
 
 use super::aging::Seeking;
 use super::worker::{Batch, Source};
@@ -72,6 +73,7 @@ impl Engine {
         if self.picks.chosen.is_empty() {
             return Ok(progress);
         }
+        fail_point!("evict.protected");
         let mut batch = self.pipeline.empty_batch();
         batch.is_recheck = seeking == Seeking::Changed;
         batch.ids.extend_from_slice(&self.picks.chosen);
@@ -143,6 +145,7 @@ impl Engine {
     /// Stores and punches a batch's pages, but for those whose bit in `cancelled` is set.
     fn commit(&mut self, mut batch: Batch, cancelled: u64) -> Result<()> {
         batch.take_outcome().during("read guest RAM")?;
+        fail_point!("evict.encoded");
         let used = self.block.used();
         let mut runs = Runs::default();
         while let Some(run) = runs.next(&self.guests, &batch.ids) {
@@ -187,7 +190,9 @@ impl Engine {
     pub(super) fn punch(&mut self, index: usize, pages: Range<u32>) -> Result<()> {
         self.settle(index);
         let (now, guest) = (self.clock(), &mut self.guests[index]);
+        fail_point!("evict.stored");
         guest.ram.punch(pages.clone()).during("free guest pages")?;
+        fail_point!("evict.punched");
         guest.resident -= pages.len() as u32;
         pages.for_each(|page| self.recency.evicted(guest.id(page), now));
         self.settle(index);

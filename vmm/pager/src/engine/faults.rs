@@ -6,10 +6,12 @@ use std::time::Instant;
 use bellows_compressor::{Location, PageIndex, SpillSlot};
 use bellows_policy::{BATCH_PAGES, Guess, Holds, PAGE_BYTES, Place, Window};
 use bytemuck::Zeroable;
+use fail::fail_point;
 
 use super::{Engine, Progress};
 use crate::Result;
 use crate::error::During;
+use crate::sys::notes::EVENTS;
 use crate::sys::uffd::{Access, Event, Message, Refusal};
 
 /// A thread of the VMM that waits for a page.
@@ -27,6 +29,8 @@ pub(super) struct Fault {
 pub(super) enum Wanted {
     All,
     Spilled,
+    /// This one, and those that have no contents.
+    EmptyAnd(u32),
     /// Those that were evicted at about this count.
     EvictedAround(u32),
 }
@@ -45,11 +49,12 @@ impl Engine {
         let Some(index) = self.guests.iter().position(|guest| guest.base == base) else {
             return Ok(());
         };
-        let mut buffer = [Message::zeroed(); 32];
-        let messages = self.guests[index]
-            .uffd
-            .read(&mut buffer)
-            .during("read a userfaultfd")?;
+        // The kernel forgets a remove event as it is read, so it goes where a new pager finds it.
+        let guest = &mut self.guests[index];
+        let read = (guest.uffd.read(guest.notes.events())).during("read a userfaultfd")?;
+        let mut buffer = [Message::zeroed(); EVENTS];
+        let messages = &mut buffer[..read.len()];
+        messages.copy_from_slice(read);
         let since = Instant::now();
         for event in messages.iter().filter_map(Message::event) {
             let guest = &mut self.guests[index];
@@ -68,11 +73,15 @@ impl Engine {
                     }));
                 }
                 Event::Removed(addresses) => {
+                    fail_point!("discard.read");
+                    guest.discarded_at = Some(since);
                     self.discard(index, addresses)?;
                     self.discarding = true;
+                    fail_point!("discard.applied");
                 }
             }
         }
+        self.guests[index].notes.events()[..messages.len()].fill(Message::zeroed());
         Ok(())
     }
 
@@ -118,6 +127,7 @@ impl Engine {
 
     /// Once one fault is `short_of_room`, later ones that need room wait behind it.
     fn serve(&mut self, index: usize, fault: &mut Fault, short_of_room: &mut bool) -> Served {
+        fail_point!("fault.read");
         let guest = &mut self.guests[index];
         if self.recency.place(guest.id(fault.page)) != Place::Away {
             return self.serve_resident(index, fault);
@@ -145,6 +155,7 @@ impl Engine {
             return Err(Held(Progress::Idle));
         }
         let wanted = match window.guess {
+            _ if guest.is_discarding() => Wanted::EmptyAnd(fault.page),
             Some(Guess::Together) => {
                 Wanted::EvictedAround(self.recency.eviction(guest.id(fault.page)))
             }
@@ -194,6 +205,7 @@ impl Engine {
             &self.guests[index].uffd,
             self.guests[index].host_range(pages.clone()),
         );
+        fail_point!("fault.resident");
         let answered = match fault.protected {
             true => uffd.unprotect(range),
             false => match uffd.zero(range) {
@@ -208,6 +220,10 @@ impl Engine {
         let guest = &self.guests[index];
         match wanted {
             Wanted::All => self.recency.place(guest.id(page)) == Place::Away,
+            Wanted::EmptyAnd(fault) => {
+                self.wants(index, page, Wanted::All)
+                    && (page == fault || guest.location(page) == Location::Absent)
+            }
             Wanted::Spilled => matches!(guest.location(page), Location::Spilled(_)),
             Wanted::EvictedAround(eviction) => self.recency.left_around(guest.id(page), eviction),
         }
@@ -287,6 +303,7 @@ impl Engine {
             self.guests[index].uffd.zero(range)
         } else {
             self.decode(index, run.clone())?;
+            fail_point!("fault.decoded");
             self.guests[index]
                 .uffd
                 .copy(range.start, &self.buffer[..run.len()], access)
@@ -304,6 +321,7 @@ impl Engine {
             }
             Err(refusal) => return Err(Held(guest.refused(refusal))),
         };
+        fail_point!("fault.installed");
         let cold = guest.store.usage().cold_pages;
         for page in run.take(count as usize) {
             guest.promoted_pages += u64::from(guest.location(page) != Location::Absent);
@@ -347,9 +365,10 @@ impl Engine {
                         return Err(Held(Progress::Idle));
                     }
                     (page..)
-                        .zip(&out[..count])
-                        .try_for_each(|(page, contents)| {
-                            guest.store.verify_spilled(PageIndex(page), contents)
+                        .zip(first.0..)
+                        .zip(&mut out[..count])
+                        .try_for_each(|((page, slot), contents)| {
+                            guest.unseal(PageIndex(page), SpillSlot(slot), contents)
                         })
                 }
             };

@@ -8,8 +8,9 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use bellows_compressor::{Location, PageIndex, Store, StoreFiles};
+use bellows_compressor::{Location, PageIndex, Store};
 use bellows_policy::{PAGE_BYTES, PageId, ReadAhead};
+use bellows_process::lock;
 
 use super::Progress;
 use super::cooling::Sweep;
@@ -18,12 +19,13 @@ use super::prefetch::Probe;
 use crate::address_space::Region;
 use crate::error::During;
 use crate::guest_memory::metadata_bytes;
-use crate::protocol::ATTACH_FDS;
+use crate::sys::cipher::Cipher;
+use crate::sys::notes::Notes;
 use crate::sys::ram::Ram;
 use crate::sys::spill::SpillFile;
-use crate::sys::tracker::Tracker;
+use crate::sys::tracker::{Tracker, host_has_swap};
 use crate::sys::uffd::{HostRange, Refusal, Uffd};
-use crate::{FaultLatency, Result, Tracking, VmOptions};
+use crate::{Error, FaultLatency, GuestMemory, Result, Tracking, VmOptions};
 
 pub(crate) struct Guest {
     pub name: String,
@@ -34,7 +36,9 @@ pub(crate) struct Guest {
     pub(super) regions: Vec<Region>,
     pub(super) ram: Arc<Ram>,
     pub(super) store: Store,
+    pub(super) notes: Notes,
     pub(super) spill: SpillFile,
+    pub(super) cipher: Cipher,
     pub(super) tracker: Tracker,
     pub(super) tracking: Tracking,
     /// The kernel refuses to unmap the VMM's pages for us.
@@ -50,7 +54,8 @@ pub(crate) struct Guest {
     pub(super) faults: VecDeque<Fault>,
     /// Pages that we take to be in RAM. The file may hold fewer, until a remove event is read.
     pub(super) resident: u32,
-    pub(super) metadata_bytes: u64,
+    /// When its VMM last discarded pages, if that may have been just now.
+    pub(super) discarded_at: Option<Instant>,
     /// What the block has been charged for this guest.
     pub(super) charged: u64,
     pub(super) peak_used: u64,
@@ -73,22 +78,40 @@ pub(super) struct SpillTrouble {
 }
 
 impl Guest {
+    /// `fds` are those that come with a request to attach.
     pub fn open(
         name: String,
         regions: Vec<Region>,
         options: VmOptions,
-        fds: [OwnedFd; ATTACH_FDS],
+        mut fds: Vec<OwnedFd>,
     ) -> Result<Self> {
-        let [ram, table, arena, spill, uffd, pidfd, pagemap] = fds;
-        let store = Store::open(StoreFiles {
-            table: table.into(),
-            arena: arena.into(),
-        })?;
-        let mut spill = SpillFile::new(spill.into(), store.pages());
-        for page in 0..store.pages() {
-            if let Location::Spilled(slot) = store.location(PageIndex(page)) {
-                spill.take(slot);
+        let space = fds.split_off(GuestMemory::DESCRIPTORS.min(fds.len()));
+        let (Ok(memory), Ok([uffd, pidfd, pagemap])) = (fds.try_into(), <[_; 3]>::try_from(space))
+        else {
+            let reason = "the pager did not get the VM's files";
+            return Err(Error::Refused(reason.to_owned()));
+        };
+        let memory = GuestMemory::adopt(memory)?;
+        lock::take(&memory.store.table).during("lock the VM's store, which one pager may use")?;
+        let store = Store::open(memory.store)?;
+        let quota = options.spill_quota_bytes.unwrap_or(u64::MAX) / PAGE_BYTES;
+        let mut spill = SpillFile::new(memory.spill, quota.min(store.pages().into()) as u32);
+        for page in (0..store.pages()).map(PageIndex) {
+            match store.location(page) {
+                Location::Spilled(slot) if slot.0 >= store.pages() => {
+                    let reason = "its entry names a slot that the spill file cannot have";
+                    return Err(bellows_compressor::Error::Damaged { page, reason }.into());
+                }
+                Location::Spilled(slot) => spill.take(slot),
+                _ => {}
             }
+        }
+        let cipher = Cipher::open(&memory.key).during("read the spill file's key")?;
+        if let Err(cause) = cipher.lock_in_memory()
+            && host_has_swap()
+            && !options.swap_shielded
+        {
+            return Err(cause).during("keep the spill file's key out of swap (raise `ulimit -l`)");
         }
         Ok(Self {
             name,
@@ -96,10 +119,12 @@ impl Guest {
             uffd: uffd.into(),
             options,
             regions,
-            ram: Arc::new(Ram(ram.into())),
+            notes: Notes::open(memory.notes, spill.end()).during("open the pager's notes")?,
+            cipher,
+            ram: Arc::new(Ram(memory.ram)),
             spill,
             tracker: Tracker {
-                pidfd,
+                pidfd: pidfd.into(),
                 pagemap: File::from(pagemap),
             },
             tracking: Tracking::ReadsAndWrites,
@@ -111,7 +136,7 @@ impl Guest {
             sweep: Sweep::default(),
             faults: VecDeque::with_capacity(256),
             resident: 0,
-            metadata_bytes: metadata_bytes(store.pages()),
+            discarded_at: None,
             charged: 0,
             peak_used: 0,
             peak_spilled_pages: 0,
@@ -182,8 +207,12 @@ impl Guest {
         was
     }
 
+    pub(super) fn metadata_bytes(&self) -> u64 {
+        metadata_bytes(self.pages()) + self.notes.bytes()
+    }
+
     pub(super) fn used_bytes(&self) -> u64 {
-        u64::from(self.resident) * PAGE_BYTES + self.store.usage().arena_bytes + self.metadata_bytes
+        u64::from(self.resident) * PAGE_BYTES + self.store.usage().arena_bytes + self.metadata_bytes()
     }
 
     /// Whether there is a point in moving its pages.

@@ -28,7 +28,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bellows_compressor::ClusterEncoder;
-use bellows_policy::{ControlBlock, Objectives, PAGE_BYTES, PageId, Place, Recency, Step, Supply};
+use bellows_policy::{ControlBlock, GraceClock, Objectives, PAGE_BYTES, PageId, Place, Recency, Rung, Step, Supply};
 
 use self::aging::Picks;
 use self::cooler::Cooler;
@@ -86,10 +86,9 @@ pub(crate) struct Engine {
     /// A remove event has come since the last pass.
     discarding: bool,
     worked_at: Instant,
-    /// When the block was last inside its purchase, had no grace, or set a new `cold_peak`.
-    solvent_at: Instant,
-    /// The most pages in the cold tier since it was last inside its purchase.
-    cold_peak: u64,
+    grace_clock: GraceClock,
+    /// A block is being taken over, and not all of its VMs are on the books yet.
+    holding: bool,
     visit: Visit,
     /// Until then, an overdraft is left to the ring.
     paced_until: Instant,
@@ -119,8 +118,8 @@ impl Engine {
             cornered: false,
             discarding: false,
             worked_at: Instant::now(),
-            solvent_at: Instant::now(),
-            cold_peak: 0,
+            grace_clock: GraceClock::default(),
+            holding: false,
             visit: Visit::default(),
             paced_until: Instant::now(),
             recheck_at: Instant::now(),
@@ -140,6 +139,26 @@ impl Engine {
         self.block.set_objectives(objectives);
     }
 
+    /// Stops all paging until [`Self::resume`], and puts the block on `rung`.
+    pub fn take_over(&mut self, rung: Rung) {
+        self.holding = true;
+        self.block.resume_at(rung);
+    }
+
+    pub fn resume(&mut self) {
+        self.holding = false;
+    }
+
+    /// The name of a guest whose VMM has exited.
+    pub fn find_ended(&self) -> Option<String> {
+        let ended = |guest: &&Guest| guest.tracker.pidfd.has_exited(Duration::ZERO);
+        Some(self.guests.iter().find(ended)?.name.clone())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.guests.is_empty()
+    }
+
     /// Takes a guest in whatever state its files are, and serves it from now on.
     pub fn attach(&mut self, mut guest: Guest) -> Result<&Guest> {
         if self.guests.iter().any(|other| other.name == guest.name) {
@@ -155,7 +174,11 @@ impl Engine {
             .allocate(guest.ids())
             .during("allocate recency nodes")?;
         self.guests.insert(index, guest);
-        self.resync(index)?;
+        self.finish_discards(index);
+        // What a spilling block kept in RAM did not compress, or was hot and will prove so again.
+        // Trying it all once more would hold up the first spill, and every fault behind that.
+        let spilling = self.holding && self.block.rung() == Rung::Spilling;
+        self.resync(index, if spilling { Place::Incompressible } else { Place::Fresh })?;
         // A pager before this one may have read faults that it never answered.
         self.guests[index].wake_all();
         Ok(&self.guests[index])
@@ -202,29 +225,34 @@ impl Engine {
 
     /// Serves waiting faults and does one step of background work. Returns how long to sleep.
     pub fn work(&mut self) -> Result<Duration> {
-        if self.guests.is_empty() {
+        if self.guests.is_empty() || self.holding {
             self.visit = Visit::default();
             return Ok(TICK);
         }
         // The VMM waits for us to read each of a balloon's many remove events, and what it frees
         // need not be compressed or spilled. So background work makes way while they stream in.
         if std::mem::take(&mut self.discarding) && self.worked_at.elapsed() < DISCARD_SLICE {
-            self.serve_faults();
-            return Ok(DISCARD_GAP);
+            // Faults can be served only between two of the balloon's requests, so look for that gap.
+            return Ok(match self.serve_faults() {
+                Progress::Busy => BUSY_WAITS.start,
+                _ => DISCARD_GAP,
+            });
         }
         self.collect_batches()?;
-        let progress = self
+        let served = self
             .serve_faults()
             .max(self.lead())
-            .max(self.follow_scans()?)
-            .max(self.climb()?)
+            .max(self.follow_scans()?);
+        let supply = self.supply();
+        let progress = served
+            .max(self.climb(&supply)?)
             .max(self.continue_visit()?)
             .max(self.age())
-            .max(self.cool(&self.supply()));
+            .max(self.cool(&supply));
         self.worked_at = Instant::now();
-        if self.block.grace_lent() == 0 || self.block.used() <= self.block.objectives().dram_bytes {
-            (self.solvent_at, self.cold_peak) = (self.worked_at, 0);
-        }
+        let cold_pages = self.guests.iter().map(|g| g.store.usage().cold_pages).sum();
+        self.grace_clock
+            .observe(self.clock(), &self.block, cold_pages);
         self.audit()?;
         if progress == Progress::Busy {
             let longer = (self.busy_wait * 2).min(BUSY_WAITS.end);
@@ -239,15 +267,15 @@ impl Engine {
     }
 
     /// Carries out the ladder's next step.
-    fn climb(&mut self) -> Result<Progress> {
-        let (supply, rung) = (self.supply(), self.block.rung());
-        let step = self.block.next_step(&supply);
+    fn climb(&mut self, supply: &Supply) -> Result<Progress> {
+        let rung = self.block.rung();
+        let step = self.block.next_step(supply);
         let progress = match step {
             Step::Rest => Progress::Idle,
             Step::Compact => self.compact(),
-            Step::Compress => self.compress(&supply)?,
+            Step::Compress => self.compress(supply)?,
             Step::Recall => self.recall_loans()?,
-            Step::Recheck => self.recheck(&supply)?,
+            Step::Recheck => self.recheck(supply)?,
             Step::Densify => self.start_cluster(Motive::Cornered),
             Step::Spill => self.spill()?,
             Step::Unspill => self.unspill(),
@@ -277,11 +305,11 @@ impl Engine {
                 && Instant::now() >= self.recheck_at,
             can_densify: self.can_densify(),
             paced: self.worked_at < self.paced_until,
-            overdrawn_for: self.worked_at - self.solvent_at,
+            overdrawn_for: self.grace_clock.read(self.clock()),
             ..Supply::default()
         };
         for guest in &self.guests {
-            supply.fixed += guest.metadata_bytes;
+            supply.fixed += guest.metadata_bytes();
             if guest.is_live() {
                 let usage = guest.store.usage();
                 supply.arena += usage.arena_bytes;

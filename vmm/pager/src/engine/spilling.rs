@@ -5,6 +5,8 @@ use std::time::Instant;
 
 use bellows_compressor::{Location, Page, PageIndex, SpillSlot};
 use bellows_policy::{BATCH_PAGES, Place, Window};
+use bytemuck::Zeroable;
+use fail::fail_point;
 
 use super::aging::Seeking;
 use super::faults::{Held, Wanted};
@@ -12,6 +14,7 @@ use super::guest::SpillTrouble;
 use super::{Engine, Guest, Progress, Runs, TICK};
 use crate::Result;
 use crate::error::During;
+use crate::sys::cipher::Seal;
 use crate::sys::uffd::Access;
 
 /// Table entries searched in one step.
@@ -65,7 +68,7 @@ impl Engine {
                     .iter()
                     .take_while(|id| id.0 < end)
                     .map(|id| id.0 - base);
-                let contents = &self.buffer[run.at..run.at + pages.clone().count()];
+                let contents = &mut self.buffer[run.at..run.at + pages.clone().count()];
                 written_to = run.at + guest.write_spilled(pages, contents);
             }
             let split = run
@@ -110,7 +113,7 @@ impl Engine {
             pages[count] = page;
             count += 1;
         }
-        let written = guest.write_spilled(pages.into_iter(), &self.buffer[..count]);
+        let written = guest.write_spilled(pages.into_iter(), &mut self.buffer[..count]);
         self.settle(index);
         if count > 0 && written == 0 {
             Progress::Idle
@@ -132,6 +135,9 @@ impl Engine {
             return Progress::Idle;
         };
         let guest = &mut self.guests[index];
+        if guest.is_discarding() {
+            return Progress::Busy;
+        }
         let Some(page) = guest.search(|location| matches!(location, Location::Spilled(_))) else {
             return Progress::Made;
         };
@@ -166,18 +172,29 @@ impl Guest {
         found
     }
 
-    /// Writes `contents` out as `pages`, and says how many of them, from the first, got there.
-    fn write_spilled(&mut self, mut pages: impl Iterator<Item = u32>, contents: &[Page]) -> usize {
+    /// Encrypts `contents` in place and writes them out as `pages`. Says how many of them, from the
+    /// first, got there.
+    fn write_spilled(
+        &mut self,
+        mut pages: impl Iterator<Item = u32> + Clone,
+        contents: &mut [Page],
+    ) -> usize {
+        let mut seals = [Seal::zeroed(); BATCH_PAGES];
+        let nonces = pages.clone().zip(self.notes.take_nonces(contents.len())..);
+        for ((contents, seal), (page, nonce)) in contents.iter_mut().zip(&mut seals).zip(nonces) {
+            *seal = self.cipher.seal(PageIndex(page), nonce, contents);
+        }
+        fail_point!("spill.encrypted");
         let mut done = 0;
         while done < contents.len() && self.may_spill() {
             let written = self.spill.write(&contents[done..]);
-            for (slot, page) in self
-                .note("write", written)
-                .unwrap_or_default()
-                .zip(&mut pages)
-            {
-                self.store
-                    .put_spilled(PageIndex(page), SpillSlot(slot), &contents[done]);
+            fail_point!("spill.written");
+            let slots = self.note("write", written).unwrap_or_default();
+            for (slot, page) in slots.map(SpillSlot).zip(&mut pages) {
+                self.notes.set_seal(slot, &seals[done]);
+                fail_point!("spill.sealed");
+                self.store.put_spilled(PageIndex(page), slot, &contents[done]);
+                fail_point!("spill.published");
                 done += 1;
             }
         }
@@ -192,6 +209,21 @@ impl Guest {
         let read = self.spill.read(first, out);
         // A file that can be read may still be full, so only a failure is news.
         read.is_ok() || self.note("read", read).is_some()
+    }
+
+    /// Checks and decrypts what was read from `slot`.
+    pub(super) fn unseal(
+        &self,
+        page: PageIndex,
+        slot: SpillSlot,
+        contents: &mut Page,
+    ) -> bellows_compressor::Result<()> {
+        self.store.verify_spilled(page, contents)?;
+        if self.cipher.unseal(page, self.notes.seal(slot), contents) {
+            return Ok(());
+        }
+        let reason = "its copy in the spill file is not the one that was written";
+        Err(bellows_compressor::Error::Damaged { page, reason })
     }
 
     /// Remembers whether the spill file works.

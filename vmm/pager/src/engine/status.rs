@@ -3,6 +3,7 @@
 use bellows_policy::{PAGE_BYTES, Pressure};
 
 use super::{Engine, Guest, STAGING_BYTES};
+use crate::protocol::VERSION;
 use crate::{BlockStatus, VmUsage};
 
 impl Engine {
@@ -16,6 +17,7 @@ impl Engine {
             .collect();
         let shares = pressure.split(&footprints);
         BlockStatus {
+            protocol: VERSION,
             used_bytes: self.block.used(),
             peak_used_bytes: self.peak_used,
             wants_visit: self.block.wants_visit(&supply) || self.wants_allowance(&supply),
@@ -47,7 +49,7 @@ impl Engine {
             cold_original_bytes: store.cold_pages * PAGE_BYTES,
             fragmentation_bytes: (store.arena_bytes + store.stale_bytes)
                 .saturating_sub(store.payload_bytes),
-            metadata_bytes: guest.metadata_bytes,
+            metadata_bytes: guest.metadata_bytes(),
             staging_bytes,
             spilled_bytes: store.spilled_pages * PAGE_BYTES,
             peak_spilled_bytes: guest.peak_spilled_pages * PAGE_BYTES,

@@ -19,6 +19,25 @@ use crate::sys::ram::Ram;
 const DEPTH: usize = 2;
 const _: () = assert!(BATCH_PAGES <= u64::BITS as usize);
 
+/// Starts a thread that does `work` on each job that it is sent, and then signals `finished`.
+pub(super) fn spawn<J: Send + 'static, R: Send + 'static>(
+    name: &str,
+    finished: Arc<EventFd>,
+    mut work: impl FnMut(J) -> R + Send + 'static,
+) -> Result<(SyncSender<J>, Receiver<R>)> {
+    let ((to_thread, jobs), (results, from_thread)) = (sync_channel(DEPTH), sync_channel(DEPTH));
+    let run = move || {
+        for job in jobs {
+            if results.send(work(job)).is_ok() {
+                finished.write(1).expect("an eventfd takes 2^64 writes");
+            }
+        }
+    };
+    let thread = std::thread::Builder::new().name(name.to_owned());
+    thread.spawn(run).during("start a thread")?;
+    Ok((to_thread, from_thread))
+}
+
 /// A run of protected pages to encode.
 pub(super) struct Source {
     pub ram: Arc<Ram>,
@@ -92,24 +111,14 @@ impl Pipeline {
         + PageBuffer::BYTES;
 
     pub fn start() -> Result<Self> {
-        let (to_worker, batches) = sync_channel::<Batch>(DEPTH);
-        let (results, from_worker) = sync_channel(DEPTH);
         let event =
             Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC).during("create an eventfd")?);
-        let (finished, mut encoder) = (Arc::clone(&event), Encoder::new()?);
+        let mut encoder = Encoder::new()?;
         let mut buffer = PageBuffer::new().during("allocate a staging buffer")?;
-        let work = move || {
-            for mut batch in batches {
-                batch.encode(&mut encoder, &mut buffer);
-                if results.send(batch).is_ok() {
-                    finished.write(1).expect("an eventfd takes 2^64 writes");
-                }
-            }
-        };
-        std::thread::Builder::new()
-            .name("encoder".to_owned())
-            .spawn(work)
-            .during("start the worker")?;
+        let (to_worker, from_worker) = spawn("encoder", Arc::clone(&event), move |mut batch: Batch| {
+            batch.encode(&mut encoder, &mut buffer);
+            batch
+        })?;
         let spare = std::iter::repeat_with(Batch::new).take(DEPTH + 1).collect();
         Ok(Self {
             to_worker,

@@ -9,13 +9,24 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use bellows_compressor::Page;
 use bellows_policy::PAGE_BYTES;
 use nix::errno::Errno;
-use nix::fcntl::{FallocateFlags, fallocate};
+use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::{Whence, lseek};
 
 pub(crate) struct Ram(pub File);
 
 pub(crate) fn offset(page: u32) -> u64 {
     u64::from(page) * PAGE_BYTES
+}
+
+/// A memfd of `bytes` whose size cannot change.
+pub(crate) fn sealed_memfd(name: &str, bytes: u64) -> io::Result<File> {
+    let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+    let file = File::from(memfd_create(name, flags)?);
+    file.set_len(bytes)?;
+    let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
+    fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
+    Ok(file)
 }
 
 pub(crate) fn punch(file: &File, bytes: Range<u64>) -> io::Result<()> {

@@ -13,6 +13,8 @@ use super::ram::offset;
 
 pub(crate) struct SpillFile {
     file: File,
+    /// How many slots the quota allows.
+    quota: u32,
     /// One bit a slot, up to the highest that has been taken.
     taken: Vec<u64>,
     /// No word before this one has a free slot.
@@ -20,11 +22,12 @@ pub(crate) struct SpillFile {
 }
 
 impl SpillFile {
-    /// A file for a guest of `pages` pages, with every slot free.
-    pub fn new(file: File, pages: u32) -> Self {
+    /// A file of at most `quota` slots, all free.
+    pub fn new(file: File, quota: u32) -> Self {
         Self {
             file,
-            taken: Vec::with_capacity(pages as usize / 64 + 1),
+            quota: quota.min(SpillSlot::LIMIT),
+            taken: Vec::with_capacity(quota as usize / 64 + 1),
             first_free_word: 0,
         }
     }
@@ -50,6 +53,12 @@ impl SpillFile {
             .is_some_and(|word| word >> (slot % 64) & 1 == 1)
     }
 
+    /// No slot from this one on is taken.
+    pub fn end(&self) -> u32 {
+        let last = self.taken.iter().rposition(|&word| word != 0);
+        last.map_or(0, |word| (word as u32 + 1) * 64 - self.taken[word].leading_zeros())
+    }
+
     /// Writes the first of `pages` or more to the lowest free slots, and says which it took.
     pub fn write(&mut self, pages: &[Page]) -> io::Result<Range<u32>> {
         while self.taken.get(self.first_free_word) == Some(&u64::MAX) {
@@ -57,10 +66,14 @@ impl SpillFile {
         }
         let word = self.taken.get(self.first_free_word).copied().unwrap_or(0);
         let start = self.first_free_word as u32 * 64 + word.trailing_ones();
-        let free = (start..SpillSlot::LIMIT)
+        let free = (start..self.quota)
             .take(pages.len())
             .take_while(|&slot| !self.is_taken(slot))
             .count();
+        if free == 0 {
+            let reason = format!("it has reached its quota of {} bytes", offset(self.quota));
+            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, reason));
+        }
         let written = match self
             .file
             .write_at(pages[..free].as_flattened(), offset(start))?
@@ -80,15 +93,12 @@ impl SpillFile {
 
     /// Gives the file system back everything past the last slot in use.
     pub fn trim(&mut self) -> io::Result<()> {
-        let words = self
-            .taken
-            .iter()
-            .rposition(|&word| word != 0)
-            .map_or(0, |last| last + 1);
+        let end = self.end();
+        let words = end.div_ceil(64) as usize;
         if words < self.taken.len() {
             self.taken.truncate(words);
             self.first_free_word = self.first_free_word.min(words);
-            self.file.set_len(offset(words as u32 * 64))?;
+            self.file.set_len(offset(end))?;
         }
         Ok(())
     }

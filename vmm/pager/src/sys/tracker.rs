@@ -2,10 +2,11 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileExt;
 
 use bellows_policy::PAGE_BYTES;
+use bellows_process::PidFd;
 use nix::errno::Errno;
 
 use super::uffd::HostRange;
@@ -13,7 +14,7 @@ use super::uffd::HostRange;
 const PAGEMAP_PRESENT: u64 = 1 << 63;
 
 pub(crate) struct Tracker {
-    pub pidfd: OwnedFd,
+    pub pidfd: PidFd,
     pub pagemap: File,
 }
 
@@ -30,7 +31,7 @@ impl Tracker {
         let done = unsafe {
             libc::syscall(
                 libc::SYS_process_madvise,
-                self.pidfd.as_raw_fd(),
+                self.pidfd.as_fd().as_raw_fd(),
                 ranges.as_ptr(),
                 ranges.len(),
                 libc::MADV_PAGEOUT,

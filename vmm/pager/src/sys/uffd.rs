@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use bellows_compressor::Page;
 use bellows_policy::PAGE_BYTES;
 use bytemuck::{Pod, Zeroable};
+use fail::fail_point;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
@@ -81,6 +82,15 @@ const UFFDIO_COPY: Ioctl<Copy> = Ioctl::new(0xc028_aa03);
 const UFFDIO_ZEROPAGE: Ioctl<RangeWithResult> = Ioctl::new(0xc020_aa04);
 const UFFDIO_WRITEPROTECT: Ioctl<WriteProtect> = Ioctl::new(0xc018_aa06);
 
+/// The ioctls that a pager makes. The handshake is its supervisor's.
+pub(super) const PAGER_IOCTLS: [u32; 5] = [
+    UFFDIO_REGISTER.0 as u32,
+    UFFDIO_WAKE.0 as u32,
+    UFFDIO_COPY.0 as u32,
+    UFFDIO_ZEROPAGE.0 as u32,
+    UFFDIO_WRITEPROTECT.0 as u32,
+];
+
 /// A `uffd_msg`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -145,7 +155,7 @@ impl From<Errno> for Refusal {
 
 /// A VMM's userfaultfd.
 #[derive(Debug)]
-pub(crate) struct Uffd(OwnedFd);
+pub(crate) struct Uffd(pub OwnedFd);
 
 impl From<OwnedFd> for Uffd {
     fn from(fd: OwnedFd) -> Self {
@@ -161,6 +171,11 @@ impl AsFd for Uffd {
 
 impl Uffd {
     fn ioctl<T>(&self, ioctl: Ioctl<T>, argument: &mut T) -> nix::Result<()> {
+        fail_point!(
+            "uffd.busy",
+            ![UFFDIO_REGISTER.0, UFFDIO_WAKE.0].contains(&ioctl.0),
+            |_| Err(Errno::EAGAIN)
+        );
         // SAFETY: `Ioctl<T>` ties each number to the structure that the kernel reads and writes for
         // it. The one pointer inside any of them is a copy's source, which `copy` borrows.
         Errno::result(unsafe {
@@ -206,6 +221,9 @@ impl Uffd {
 
     /// Installs the first of `pages` or more at `address`, wakes their waiters, and says how many.
     pub fn copy(&self, address: u64, pages: &[Page], access: Access) -> Result<u32, Refusal> {
+        fail_point!("uffd.partial", pages.len() > 1, |_| {
+            self.copy(address, &pages[..pages.len() / 2], access)
+        });
         let mut copy = Copy {
             dst: address,
             src: pages.as_ptr() as u64,

@@ -1,8 +1,11 @@
 //! The pager against the real kernel interface, with threads in place of vCPUs.
 
+mod kernel;
+mod kills;
 mod ladder;
 mod races;
 mod rig;
+mod secrecy;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -18,6 +21,8 @@ fn main() -> ExitCode {
         .next()
         .is_some_and(|name| name == bellows_pager::PROCESS_NAME)
     {
+        let _failures = fail::FailScenario::setup();
+        kills::arm();
         return bellows_pager::main();
     }
     nix::sys::prctl::set_thp_disable(true).unwrap();
@@ -28,7 +33,7 @@ fn main() -> ExitCode {
         std::process::exit(101);
     }));
     std::thread::spawn(|| {
-        std::thread::sleep(Duration::from_secs(600));
+        std::thread::sleep(Duration::from_secs(900));
         panic!("the paging tests hang");
     });
     let tests = tests![
@@ -50,7 +55,21 @@ fn main() -> ExitCode {
         races::an_empty_promise_to_discard_stays_on_the_books,
         races::no_write_is_lost_to_eviction_or_discards,
         races::no_write_or_discard_is_lost_to_a_scan,
-        races::no_write_is_lost_to_killed_pagers,
+        races::a_page_lent_between_its_punch_and_its_event_reads_as_zeros,
+        kills::kills_at_random_instants_lose_no_byte,
+        kills::a_kill_at_each_step_loses_no_byte,
+        kills::a_guest_waits_for_the_next_pager_and_never_reads_zeros,
+        kills::a_store_takes_one_pager_at_a_time,
+        kernel::a_long_spell_of_eagain_is_slept_through,
+        kernel::copies_that_do_part_or_nothing_are_completed,
+        kernel::a_balloon_and_a_storm_of_faults_both_make_progress,
+        kernel::a_copy_of_all_memory_is_whole_and_within_the_limit,
+        secrecy::the_pager_is_confined_and_cannot_be_dumped,
+        secrecy::the_spill_file_is_private_nameless_and_encrypted,
+        secrecy::a_forged_spilled_page_is_never_installed,
+        secrecy::the_spill_file_keeps_to_its_quota_and_reuses_its_space,
+        secrecy::notes_and_a_spill_file_of_version_1_open,
+        secrecy::a_format_that_is_too_new_is_refused_untouched,
     ];
     let trials = tests.into_iter().map(|(name, test)| {
         Trial::ignorable_test(name, move || {
@@ -59,11 +78,16 @@ fn main() -> ExitCode {
                     "userfaultfd is denied: {cause}"
                 )));
             }
+            if !nix::unistd::geteuid().is_root() {
+                return Ok(Completion::ignored_with(
+                    "only root may look at a pager's files",
+                ));
+            }
             let reads_unseen =
-                !nix::unistd::geteuid().is_root() || nix::sys::sysinfo::sysinfo()?.swap_total() > 0;
+                nix::sys::sysinfo::sysinfo()?.swap_total() > 0;
             if name.contains("read_only") && reads_unseen {
                 return Ok(Completion::ignored_with(
-                    "read tracking needs root and a host without swap",
+                    "read tracking needs a host without swap",
                 ));
             }
             test();

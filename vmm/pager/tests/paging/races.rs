@@ -1,4 +1,4 @@
-//! Writers, discards, eviction and kills, all at once.
+//! Writers, discards and eviction, all at once.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
@@ -45,7 +45,9 @@ pub fn an_empty_promise_to_discard_stays_on_the_books() {
 
 /// Four threads own interleaved pages, so every window and batch spans all of them. Each checks a
 /// page before it changes it, and bumps counters word by word, so that one lost store shows.
-fn storm(vm: &Vm, rounds: u32, meanwhile: impl FnOnce(&AtomicBool) + Send) {
+///
+/// They go on until `meanwhile` returns, and then check every page. Returns how many they wrote.
+pub fn storm(vm: &Vm, meanwhile: impl FnOnce()) -> u32 {
     const THREADS: u32 = 4;
     const PAGES: u32 = 96 * M / THREADS;
     let stop = AtomicBool::new(false);
@@ -54,7 +56,9 @@ fn storm(vm: &Vm, rounds: u32, meanwhile: impl FnOnce(&AtomicBool) + Send) {
         let mut model = vec![Data::Zero; PAGES as usize];
         let mut counters = [0_u64; 64];
         let mut next = 0;
-        for version in 1..=rounds {
+        let mut version = 0;
+        while !stop.load(Relaxed) {
+            version += 1;
             next = if rng.u8(..8) == 0 {
                 rng.u32(..PAGES)
             } else {
@@ -89,24 +93,24 @@ fn storm(vm: &Vm, rounds: u32, meanwhile: impl FnOnce(&AtomicBool) + Send) {
         for (index, data) in (0..).zip(model) {
             vm.verify(index * THREADS + thread..index * THREADS + thread + 1, data);
         }
+        version
     };
     thread::scope(|scope| {
         let writers: Vec<_> = (0..THREADS)
             .map(|thread| scope.spawn(move || writer(thread)))
             .collect();
-        scope.spawn(|| meanwhile(&stop));
-        writers
-            .into_iter()
-            .for_each(|writer| writer.join().unwrap());
+        meanwhile();
         stop.store(true, Relaxed);
-    });
+        let written = writers.into_iter().map(|writer| writer.join().unwrap());
+        written.sum()
+    })
 }
 
 pub fn no_write_is_lost_to_eviction_or_discards() {
     let (vm, mut pager) = (Vm::new("vm", 128), spawn_pager(34));
     vm.attach(&mut pager);
-    storm(&vm, 30_000, |stop| {
-        while !stop.load(Relaxed) {
+    storm(&vm, || {
+        while pager.status().unwrap().vms[0].promoted_pages < 80_000 {
             assert!(vm.memory.kernel_bytes().unwrap() <= 34 * MIB + GRACE_BYTES);
             thread::sleep(Duration::from_millis(1));
         }
@@ -118,8 +122,7 @@ pub fn no_write_is_lost_to_eviction_or_discards() {
     );
 }
 
-/// Each scan changes a few of the pages that it has been lent. It discards only behind itself:
-/// read-ahead may refill a page between its punch and its remove event, as `docs/design.md` says.
+/// Each scan changes a few of the pages that it has been lent, or is about to be.
 pub fn no_write_or_discard_is_lost_to_a_scan() {
     const PAGES: u32 = 170 * M;
     let (vm, mut pager) = (Vm::new("vm", 256), spawn_pager(64));
@@ -136,7 +139,7 @@ pub fn no_write_or_discard_is_lost_to_a_scan() {
             if page % (80 * M) / 16 == 30 * M / 16 {
                 *data = Data::Text(version);
                 vm.write(other, *data);
-            } else if rng.u16(..500) == 0 && other <= page {
+            } else if rng.u16(..500) == 0 {
                 *data = Data::Zero;
                 vm.discard(other..other + 1);
             }
@@ -149,20 +152,17 @@ pub fn no_write_or_discard_is_lost_to_a_scan() {
     settle(&mut pager);
 }
 
-pub fn no_write_is_lost_to_killed_pagers() {
-    let (vm, mut pager) = (Vm::new("vm", 128), spawn_pager(34));
+pub fn a_page_lent_between_its_punch_and_its_event_reads_as_zeros() {
+    let (vm, mut pager) = (Vm::new("vm", 256), spawn_pager(64));
     vm.attach(&mut pager);
-    let mut kills = 0;
-    storm(&vm, 15_000, |stop| {
-        let mut rng = fastrand::Rng::with_seed(9);
-        // A pager that lives so briefly gets little done, so the kills must end for the storm to.
-        while !stop.load(Relaxed) && kills < 200 {
-            thread::sleep(Duration::from_micros(rng.u64(..60_000)));
-            drop(std::mem::replace(&mut pager, spawn_pager(34)));
-            vm.attach(&mut pager);
-            kills += 1;
-        }
-    });
-    assert!(kills > 3);
+    vm.fill(0..170 * M, Data::Text(1));
     settle(&mut pager);
+    let page = 20 * M + 10..20 * M + 11;
+    vm.punch(page.clone());
+    vm.verify(0..20 * M, Data::Text(1));
+    settle(&mut pager);
+    assert_eq!(vm.resident(page.clone()), 1, "the scan did not run ahead");
+    vm.announce_discard(page.clone());
+    pager.status().unwrap();
+    vm.verify(page, Data::Zero);
 }

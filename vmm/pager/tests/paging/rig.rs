@@ -37,7 +37,7 @@ pub enum Data {
 }
 
 impl Data {
-    fn word(self, page: u32, index: usize) -> u64 {
+    pub fn word(self, page: u32, index: usize) -> u64 {
         let hash = |version: u32, index: usize| {
             fastrand::Rng::with_seed(
                 u64::from(version) << 40 ^ u64::from(page) << 10 ^ index as u64,
@@ -56,7 +56,8 @@ pub struct Vm {
     pub name: &'static str,
     pub memory: GuestMemory,
     space: AddressSpace,
-    map: MmapRaw,
+    pub map: MmapRaw,
+    pub options: VmOptions,
 }
 
 impl Vm {
@@ -70,13 +71,16 @@ impl Vm {
             memory,
             space,
             map,
+            options: VmOptions::default(),
         }
     }
 
     pub fn attach(&self, pager: &mut Pager) {
-        pager
-            .attach(self.name, &self.memory, &self.space, VmOptions::default())
-            .unwrap();
+        self.try_attach(pager).unwrap();
+    }
+
+    pub fn try_attach(&self, pager: &mut Pager) -> Result<(), bellows_pager::Error> {
+        pager.attach(self.name, &self.memory, &self.space, self.options)
     }
 
     pub fn words(&self, page: u32) -> &[AtomicU64] {
@@ -112,8 +116,14 @@ impl Vm {
         }
     }
 
-    /// What a balloon does.
+    /// What the built-in VMM's balloon does. A stock VMM leaves out the second punch.
     pub fn discard(&self, pages: Range<u32>) {
+        self.punch(pages.clone());
+        self.announce_discard(pages.clone());
+        self.punch(pages);
+    }
+
+    pub fn punch(&self, pages: Range<u32>) {
         let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
         fallocate(
             self.memory.ram(),
@@ -122,7 +132,6 @@ impl Vm {
             i64::from(pages.end - pages.start) * 4096,
         )
         .unwrap();
-        self.announce_discard(pages);
     }
 
     /// The remove event alone.

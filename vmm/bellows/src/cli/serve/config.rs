@@ -36,6 +36,10 @@ pub struct Options {
     /// DRAM to set aside for each VM's processes [default: 16M]
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     pub vm_overhead: Option<Amount>,
+    /// Delete the VMs on exit, instead of leaving them running for the next daemon
+    #[arg(long)]
+    #[serde(default)]
+    pub stop_vms_on_exit: bool,
     /// The share of one core for compression that the host asks for [default: 50]
     #[arg(long, value_name = "1..100")]
     pub ring_cpu_percent: Option<Percent>,
@@ -128,6 +132,7 @@ impl Options {
             state_dir: self.state_dir.or(beside(file.state_dir)),
             spill_dir: self.spill_dir.or(beside(file.spill_dir)),
             vm_overhead: self.vm_overhead.or(file.vm_overhead),
+            stop_vms_on_exit: self.stop_vms_on_exit || file.stop_vms_on_exit,
             ring_cpu_percent: self.ring_cpu_percent.or(file.ring_cpu_percent),
             listen: self.listen.or(file.listen),
             token_file: self.token_file.or(beside(file.token_file)),

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 
@@ -12,7 +12,7 @@ use serde_json::Value;
 const MAX_RESPONSE_BYTES: usize = 1 << 20;
 
 /// A handle on the socket's inode, through which only this process can connect.
-pub(super) struct Api(File);
+pub(super) struct Api(pub OwnedFd);
 
 /// The VMM understood a request and said no.
 #[derive(Debug, thiserror::Error)]
@@ -20,8 +20,8 @@ pub(super) struct Api(File);
 pub(super) struct Refused(&'static str, String);
 
 impl Api {
-    /// Also returns the listener for the VMM to inherit.
-    pub fn create() -> io::Result<(Self, UnixListener)> {
+    /// Returns the handle, and the listener for the VMM to inherit.
+    pub fn create() -> io::Result<(OwnedFd, UnixListener)> {
         let dir = tempfile::tempdir()?;
         // Going through the descriptor keeps the address short, however long TMPDIR is.
         let handle = File::open(dir.path())?;
@@ -31,7 +31,7 @@ impl Api {
             .read(true)
             .custom_flags(libc::O_PATH)
             .open(&path)?;
-        Ok((Self(inode), listener))
+        Ok((inode.into(), listener))
     }
 
     pub fn get(&self, endpoint: &'static str) -> Result<Value> {

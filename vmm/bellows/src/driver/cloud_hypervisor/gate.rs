@@ -103,6 +103,15 @@ impl Gate {
         }
     }
 
+    /// The gate of a VMM that has booted, and may be in the middle of doing so again.
+    pub fn adopt(listener: OwnedFd) -> Self {
+        Self {
+            armed: true,
+            mappings: 1,
+            ..Self::new(listener)
+        }
+    }
+
     /// Lets the VMM through if the pager has its `served` first mappings, and returns how many
     /// times it has mapped RAM. Never blocks.
     pub fn poll(&mut self, served: u64) -> nix::Result<u64> {

@@ -5,19 +5,29 @@ mod gate;
 mod monitor;
 mod relay;
 
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf, absolute};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use bellows_process::PidFd;
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use self::api::Api;
 use self::gate::Gate;
+use self::monitor::{CloudMonitor, Origin};
 use self::relay::Relay;
-use super::{Driver, Vmm, Wiring};
+use super::{Driver, Monitor, Vmm, Wiring};
 use crate::host;
 use crate::process::Process;
 use crate::spec::VmSpec;
+use crate::status::VmStatus;
+
+/// Long enough for each of its threads to notice a stop.
+const STOP_TIME: Duration = Duration::from_millis(20);
+
+pub(super) const NAME: &str = "cloud-hypervisor";
 
 pub(super) struct CloudHypervisor {
     program: PathBuf,
@@ -34,7 +44,7 @@ impl CloudHypervisor {
 
 impl Driver for CloudHypervisor {
     fn name(&self) -> &'static str {
-        "cloud-hypervisor"
+        NAME
     }
 
     fn program(&self) -> PathBuf {
@@ -49,7 +59,7 @@ impl Driver for CloudHypervisor {
         let (terminal, input) =
             relay::raw_terminal().context("cannot create a terminal for the serial port")?;
         let mut command = wiring.command(&self.program);
-        command.stdin(input).stdout(wiring.console.try_clone()?);
+        command.stdin(input).stdout(wiring.serial_output.try_clone()?);
         // With --no-shutdown a power-off can be told from a stray SIGTERM.
         command.args([
             "--no-shutdown",
@@ -59,26 +69,43 @@ impl Driver for CloudHypervisor {
         let slot = Gate::install(&mut command)?;
         let (process, userfaultfd) =
             Process::spawn_traced(command, &[wiring.ram, listener.as_fd()])?;
-        let gate = Gate::new(
-            process
-                .copy_descriptor(slot.as_raw_fd())
-                .context("cannot copy the VMM's seccomp listener")?,
-        );
-        let serial = Relay::start(wiring.console, terminal)?;
-        let monitor = monitor::CloudMonitor::start(
-            api,
-            config,
-            gate,
-            serial,
-            wiring.agent,
-            spec.memory_bytes,
-        )?;
+        let gate = process
+            .copy_descriptor(slot.as_raw_fd())
+            .context("cannot copy the VMM's seccomp listener")?;
+        let handles = [api, gate, wiring.serial_input, terminal, wiring.agent];
+        let copies = handles.iter().map(OwnedFd::try_clone);
         Ok(Vmm {
             process,
             userfaultfd,
-            monitor: Box::new(monitor),
+            handles: copies.collect::<Result<_, _>>()?,
+            monitor: monitor(handles, spec.memory_bytes, Origin::New(config))?,
         })
     }
+}
+
+pub(super) fn adopt(
+    vm: &VmStatus,
+    process: &PidFd,
+    handles: [OwnedFd; 5],
+) -> Result<Box<dyn Monitor>> {
+    // A call that the last daemon held at the gate can no longer be answered. Stopping the process
+    // interrupts it, and it comes again.
+    process.signal(Signal::SIGSTOP);
+    std::thread::sleep(STOP_TIME);
+    process.signal(Signal::SIGCONT);
+    let reboots = vm.reboots;
+    monitor(handles, vm.memory_bytes, Origin::Adopted { reboots })
+}
+
+fn monitor(handles: [OwnedFd; 5], memory_bytes: u64, origin: Origin) -> Result<Box<dyn Monitor>> {
+    let [api, gate, serial, terminal, agent] = handles;
+    let gate = match origin {
+        Origin::New(_) => Gate::new(gate),
+        Origin::Adopted { .. } => Gate::adopt(gate),
+    };
+    let serial = Relay::start(serial, terminal)?;
+    let monitor = CloudMonitor::start(Api(api), origin, gate, serial, agent, memory_bytes)?;
+    Ok(Box::new(monitor))
 }
 
 /// The VM as JSON, in which no path can be taken for an option.

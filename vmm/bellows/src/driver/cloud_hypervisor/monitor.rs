@@ -20,14 +20,26 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 struct Shared {
-    wanted: Wanted,
+    /// Absent until the first poll.
+    wanted: Option<Wanted>,
+    /// The VMM was adopted, and has not yet said how it is.
+    unheard: bool,
     seen: Observation,
     /// When the calls that are under way began.
     calling_since: Option<Instant>,
     failure: Option<String>,
 }
 
+/// How the VMM came to be ours.
+pub(super) enum Origin {
+    /// It has yet to be given this configuration.
+    New(Value),
+    /// It is running, and has rebooted this often.
+    Adopted { reboots: u64 },
+}
+
 pub(super) struct CloudMonitor {
+    earlier_reboots: u64,
     shared: Arc<Mutex<Shared>>,
     gate: Gate,
     /// Wakes the thread. Dropping it makes the thread shut the VMM down.
@@ -38,13 +50,18 @@ pub(super) struct CloudMonitor {
 impl CloudMonitor {
     pub fn start(
         api: Api,
-        config: Value,
+        origin: Origin,
         gate: Gate,
         serial: Relay,
         agent: OwnedFd,
         memory_bytes: u64,
     ) -> Result<Self> {
         let shared = Arc::<Mutex<Shared>>::default();
+        let (config, earlier_reboots) = match origin {
+            Origin::New(config) => (Some(config), 0),
+            Origin::Adopted { reboots } => (None, reboots),
+        };
+        shared.lock().unheard = config.is_none();
         let (nudge, nudges) = mpsc::channel();
         let mut caller = Caller {
             api,
@@ -57,11 +74,12 @@ impl CloudMonitor {
         thread::Builder::new()
             .name("cloud-hypervisor".into())
             .spawn(move || {
-                if let Err(error) = caller.run(&config, &nudges) {
+                if let Err(error) = caller.run(config.as_ref(), &nudges) {
                     caller.shared.lock().failure = Some(format!("{error:#}"));
                 }
             })?;
         Ok(Self {
+            earlier_reboots,
             shared,
             gate,
             nudge: Some(nudge),
@@ -77,7 +95,7 @@ impl Monitor for CloudMonitor {
             bail!("{failure}");
         }
         // The first mapping is served once the guest is wanted running.
-        let served = if wanted.running || shared.seen.running {
+        let served = if wanted.running || shared.seen.running || shared.unheard {
             wanted.remaps_served + 1
         } else {
             wanted.remaps_served
@@ -86,13 +104,14 @@ impl Monitor for CloudMonitor {
             .gate
             .poll(served)
             .context("cannot follow the VMM's memory mappings")?;
-        (shared.seen.ready, shared.seen.remaps) = (mappings > 0, mappings.saturating_sub(1));
-        shared.seen.reboots = shared.seen.remaps;
+        shared.seen.ready = mappings > 0 && !shared.unheard;
+        shared.seen.remaps = mappings.saturating_sub(1);
+        shared.seen.reboots = self.earlier_reboots + shared.seen.remaps;
         shared.seen.unanswered_for = shared
             .calling_since
             .map(|since| since.elapsed())
             .unwrap_or_default();
-        if std::mem::replace(&mut shared.wanted, wanted) != wanted {
+        if shared.wanted.replace(wanted) != Some(wanted) {
             // A thread that has ended has said why in `failure`.
             let _ = self.nudge.as_ref().map(|nudge| nudge.send(()));
         }
@@ -117,9 +136,11 @@ struct Caller {
 }
 
 impl Caller {
-    fn run(&mut self, config: &Value, nudges: &Receiver<()>) -> Result<()> {
-        self.api.put("vm.create", Some(config))?;
-        self.api.put("vm.boot", None)?;
+    fn run(&mut self, config: Option<&Value>, nudges: &Receiver<()>) -> Result<()> {
+        if config.is_some() {
+            self.api.put("vm.create", config)?;
+            self.api.put("vm.boot", None)?;
+        }
         loop {
             self.shared.lock().calling_since = Some(Instant::now());
             match self.reconcile() {
@@ -147,7 +168,11 @@ impl Caller {
             }
             let guest_bytes = info["memory_actual_size"].as_u64().unwrap_or(u64::MAX);
             shared.seen.balloon.size_bytes = self.memory_bytes.saturating_sub(guest_bytes);
+            shared.unheard = false;
             shared.wanted
+        };
+        let Some(wanted) = wanted else {
+            return Ok(());
         };
         self.follow_agent_port(boot, &info);
         if info["config"]["balloon"]["size"] != wanted.balloon_bytes {

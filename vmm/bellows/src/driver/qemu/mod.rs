@@ -4,7 +4,7 @@ mod monitor;
 mod qmp;
 
 use std::ffi::OsString;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf, absolute};
@@ -12,14 +12,18 @@ use std::process::Command;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::{Driver, Vmm, Wiring};
+use self::monitor::QemuMonitor;
+use super::{Driver, Monitor, Vmm, Wiring};
 use crate::host;
 use crate::process::Process;
 use crate::size::MIB;
 use crate::spec::VmSpec;
+use crate::status::VmStatus;
 
 /// TCG's cache of translated code is outside the guest's DRAM, and defaults to 1 GiB.
 const TRANSLATION_CACHE_MIB: u32 = 64;
+
+pub(super) const NAME: &str = "qemu";
 
 pub(super) struct Qemu {
     program: PathBuf,
@@ -39,8 +43,7 @@ impl Qemu {
     }
 
     fn command(&self, spec: &VmSpec, wiring: &Wiring<'_>, monitor: RawFd) -> Result<Command> {
-        let [ram, console, agent] =
-            [wiring.ram, wiring.console.as_fd(), wiring.agent.as_fd()].map(|fd| fd.as_raw_fd());
+        let (ram, agent) = (wiring.ram.as_raw_fd(), wiring.agent.as_raw_fd());
         let size = format!("{}M", spec.memory_bytes / MIB);
         let (accelerator, cpu) = match self.emulated_because {
             None => ("kvm".to_owned(), "host"),
@@ -52,6 +55,8 @@ impl Qemu {
         };
         let mut command = wiring.command(&self.program);
         command
+            .stdin(wiring.serial_input.try_clone()?)
+            .stdout(wiring.serial_output.try_clone()?)
             // With -no-shutdown the guest's memory is still there to be measured at power-off.
             .args([
                 "-S",
@@ -76,7 +81,7 @@ impl Qemu {
             .arg(format!(
                 "memory-backend-file,id=ram,size={size},mem-path=/proc/self/fd/{ram},share=on"
             ))
-            .args(["-chardev", &format!("socket,id=console,fd={console}")])
+            .args(["-chardev", "stdio,id=console,signal=off"])
             .args(["-serial", "chardev:console"])
             .args(["-chardev", &format!("socket,id=agent,fd={agent}")])
             .args([
@@ -127,7 +132,7 @@ impl Qemu {
 
 impl Driver for Qemu {
     fn name(&self) -> &'static str {
-        "qemu"
+        NAME
     }
 
     fn program(&self) -> PathBuf {
@@ -146,18 +151,24 @@ impl Driver for Qemu {
         let command = self.command(spec, &wiring, theirs.as_raw_fd())?;
         let inherited = [
             wiring.ram,
-            wiring.console.as_fd(),
             wiring.agent.as_fd(),
             theirs.as_fd(),
         ];
         let (process, userfaultfd) = Process::spawn_traced(command, &inherited)?;
-        let monitor = Box::new(monitor::QemuMonitor::new(ours, spec.memory_bytes)?);
+        let handles = vec![ours.try_clone()?.into()];
+        let monitor = Box::new(QemuMonitor::new(ours, spec.memory_bytes)?);
         Ok(Vmm {
             process,
             userfaultfd,
             monitor,
+            handles,
         })
     }
+}
+
+pub(super) fn adopt(vm: &VmStatus, [socket]: [OwnedFd; 1]) -> Result<Box<dyn Monitor>> {
+    let monitor = QemuMonitor::adopt(socket.into(), vm.memory_bytes, vm.reboots)?;
+    Ok(Box::new(monitor))
 }
 
 /// Writes a path as the value of a QEMU option: absolute, so that `nbd:x` is no protocol, and

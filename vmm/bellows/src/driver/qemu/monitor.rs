@@ -16,6 +16,7 @@ const SAME_REBOOT: Duration = Duration::from_secs(1);
 #[derive(Debug, PartialEq)]
 enum Request {
     Handshake,
+    Rejoin,
     RunState,
     QueryRunState,
     SetBalloon,
@@ -41,9 +42,25 @@ pub(super) struct QemuMonitor {
 
 impl QemuMonitor {
     pub(super) fn new(socket: UnixStream, memory_bytes: u64) -> Result<Self> {
-        let mut qmp = Qmp::new(socket)?;
-        qmp.request(Request::Handshake, "qmp_capabilities", json!({}));
-        Ok(Self {
+        let mut monitor = Self::on(Qmp::new(socket)?, memory_bytes);
+        (monitor.qmp).request(Request::Handshake, "qmp_capabilities", json!({}));
+        Ok(monitor)
+    }
+
+    /// Carries on a conversation that an earlier daemon had.
+    pub(super) fn adopt(socket: UnixStream, memory_bytes: u64, reboots: u64) -> Result<Self> {
+        let mut monitor = Self::on(Qmp::rejoin(socket)?, memory_bytes);
+        monitor.seen.reboots = reboots;
+        // The last request for the balloon may never have been sent.
+        monitor.requested.balloon_bytes = u64::MAX;
+        // QEMU answers in order, so the balloon is known by the time that it is ready.
+        (monitor.qmp).request(Request::QueryBalloon, "query-balloon", json!({}));
+        (monitor.qmp).request(Request::Rejoin, "query-status", json!({}));
+        Ok(monitor)
+    }
+
+    fn on(qmp: Qmp<Request>, memory_bytes: u64) -> Self {
+        Self {
             qmp,
             memory_bytes,
             seen: Observation::default(),
@@ -52,7 +69,7 @@ impl QemuMonitor {
             balloon_before_reboot: None,
             statistics_stamp: 0,
             available: None,
-        })
+        }
     }
 
     fn on_event(&mut self, name: &str, data: &Value) -> Result<()> {
@@ -85,6 +102,15 @@ impl QemuMonitor {
         match request {
             // QEMU serves commands only once it has built the machine.
             Request::Handshake => self.seen.ready = true,
+            Request::Rejoin => {
+                (self.seen.ready, self.seen.running) = (true, value["running"] == true);
+                self.requested.running = self.seen.running;
+                self.seen.end = match value["status"].as_str() {
+                    Some("shutdown") => Some(GuestEnd::PoweredOff),
+                    Some("guest-panicked") => Some(GuestEnd::Panicked),
+                    _ => None,
+                };
+            }
             Request::QueryBalloon => {
                 let left = value["actual"].as_u64().unwrap_or(self.memory_bytes);
                 let balloon = self.memory_bytes.saturating_sub(left);
@@ -269,6 +295,22 @@ mod tests {
         assert_eq!((seen.reboots, seen.balloon.size_bytes), (1, 0));
         fixture.balloon_bytes = MIB;
         assert_eq!(fixture.exchange().1.balloon.size_bytes, MIB);
+    }
+
+    #[test]
+    fn an_adopted_qemu_is_heard_past_what_the_last_daemon_left_unread() {
+        let (ours, mut qemu) = UnixStream::pair().unwrap();
+        write!(qemu, "rn\": 7}}\n{{\"id\": 0, \"return\": {{}}}}\n").unwrap();
+        qemu.set_nonblocking(true).unwrap();
+        let mut fixture = Fixture {
+            monitor: QemuMonitor::adopt(ours, MEMORY, 3).unwrap(),
+            qemu,
+            balloon_bytes: 9 * MIB,
+            ..Fixture::new()
+        };
+        let (_, seen) = fixture.exchange();
+        assert_eq!((seen.ready, seen.reboots), (true, 3));
+        assert_eq!(seen.balloon.size_bytes, 9 * MIB);
     }
 
     #[test]

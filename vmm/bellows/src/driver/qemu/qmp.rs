@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{ErrorKind, Read, Write};
+use std::mem::take;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
@@ -27,6 +28,8 @@ pub(super) struct Qmp<T> {
     output: Vec<u8>,
     next_id: u64,
     pending: BTreeMap<u64, (T, Instant)>,
+    /// The next line may be the rest of one that another client began to read.
+    torn: bool,
 }
 
 impl<T: PartialEq> Qmp<T> {
@@ -39,6 +42,18 @@ impl<T: PartialEq> Qmp<T> {
             output: Vec::new(),
             next_id: 0,
             pending,
+            torn: false,
+        })
+    }
+
+    /// Takes over from a client that was killed, and whose replies may still come.
+    pub(super) fn rejoin(socket: UnixStream) -> Result<Self> {
+        let now = nix::time::clock_gettime(nix::time::ClockId::CLOCK_MONOTONIC)?;
+        Ok(Self {
+            // No client before this one has made a request in each microsecond.
+            next_id: Duration::from(now).as_micros() as u64,
+            torn: true,
+            ..Self::new(socket)?
         })
     }
 
@@ -77,8 +92,10 @@ impl<T: PartialEq> Qmp<T> {
             self.flush();
         }
         while let Some(line) = self.read_line()? {
-            let mut value: Value =
-                serde_json::from_slice(&line).context("QEMU's monitor sent malformed JSON")?;
+            let mut value: Value = match (serde_json::from_slice(&line), take(&mut self.torn)) {
+                (Err(_), true) => continue,
+                (value, _) => value.context("QEMU's monitor sent malformed JSON")?,
+            };
             if let Some(name) = value["event"].as_str().map(str::to_owned) {
                 return Ok(Some(Message::Event {
                     name,

@@ -1,12 +1,16 @@
-//! The state directory, which one daemon has to itself.
+//! Private folders, and the lock that gives the state directory to one daemon.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 
 const PRIVATE: u32 = 0o700;
+/// A daemon that was just killed, or a process that it was starting, may still have the lock.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// Makes a directory that only its owner can enter, unless it exists.
 pub fn create_private(dir: &Path) -> Result<()> {
@@ -28,11 +32,7 @@ pub fn create_parent(path: &Path) -> Result<()> {
 }
 
 /// Takes the directory until the returned file is closed.
-pub fn claim(dir: &Path) -> Result<File> {
-    try_claim(dir).with_context(|| format!("cannot use the state directory {dir:?}"))
-}
-
-fn try_claim(dir: &Path) -> Result<File> {
+pub(super) fn claim(dir: &Path) -> Result<File> {
     create_private(dir)?;
     // A directory that is shared, or that holds anything, may have other users: its mode stays.
     let metadata = dir.metadata()?;
@@ -49,9 +49,15 @@ fn try_claim(dir: &Path) -> Result<File> {
         .mode(0o600)
         .custom_flags(libc::O_NOFOLLOW)
         .open(dir.join("lock"))?;
-    match lock.try_lock() {
-        Ok(()) => Ok(lock),
-        Err(TryLockError::WouldBlock) => bail!("another daemon is using it"),
-        Err(TryLockError::Error(error)) => Err(error.into()),
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match lock.try_lock() {
+            Ok(()) => return Ok(lock),
+            Err(TryLockError::Error(error)) => return Err(error.into()),
+            Err(TryLockError::WouldBlock) => {
+                ensure!(Instant::now() < deadline, "another daemon is using it");
+                thread::sleep(PATIENCE / 50);
+            }
+        }
     }
 }

@@ -1,0 +1,67 @@
+//! A file system of its own that a test can fill, in a mount namespace that ends with its thread.
+
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use nix::fcntl::{FallocateFlags, fallocate};
+use nix::sched::{CloneFlags, unshare};
+use tempfile::TempDir;
+
+use crate::programs::{output, require};
+use crate::{MIB, PAGE, Skip, scratch};
+
+/// An ext4 file system on a loop device. Only what this thread starts can see it.
+pub struct SmallDisk {
+    path: PathBuf,
+    _dir: TempDir,
+}
+
+impl SmallDisk {
+    /// Fails with [`Skip`] where there can be no such mount.
+    pub fn mount(bytes: u64) -> Result<Self> {
+        let dir = scratch()?;
+        let (image, path) = (dir.path().join("image"), dir.path().join("disk"));
+        File::create(&image)?.set_len(bytes)?;
+        fs::create_dir(&path)?;
+        let mut format = Command::new(require("mkfs.ext4")?);
+        output(format.args(["-q", "-b", "4096", "-m", "0"]).arg(&image))?;
+        unshare(CloneFlags::CLONE_NEWNS)
+            .map_err(Into::into)
+            .and_then(|()| output(Command::new("mount").args(["--make-rprivate", "/"])))
+            .and_then(|_| output(Command::new("mount").arg("-oloop").args([&image, &path])))
+            .map_err(|error| Skip(format!("cannot mount a loop device: {error}")))?;
+        ensure!(path.metadata()?.dev() != dir.path().metadata()?.dev());
+        Ok(Self { path, _dir: dir })
+    }
+
+    /// Where it is mounted.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Takes all the space that is free.
+    pub fn fill(&self) -> Result<()> {
+        let ballast = File::create(self.path.join("ballast"))?;
+        let mut end = 0;
+        for step in [MIB, PAGE].map(u64::cast_signed) {
+            while fallocate(&ballast, FallocateFlags::empty(), end, step).is_ok() {
+                end += step;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives that space back.
+    pub fn empty(&self) -> Result<()> {
+        Ok(fs::remove_file(self.path.join("ballast"))?)
+    }
+}
+
+impl Drop for SmallDisk {
+    fn drop(&mut self) {
+        let _ = output(Command::new("umount").arg("--lazy").arg(&self.path));
+    }
+}

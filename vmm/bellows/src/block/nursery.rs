@@ -1,0 +1,113 @@
+//! Where pagers come from: the program that they run, and the sockets on which they linger.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use bellows_pager::Pager;
+use bellows_policy::Objectives;
+use bellows_process::PidFd;
+use parking_lot::Mutex;
+
+use crate::cgroup::Cgroup;
+
+/// An executable that stays the same whatever becomes of its path.
+#[derive(Clone)]
+pub struct Program(Arc<File>);
+
+impl Program {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let mut options = File::options();
+        let file = options.read(true).custom_flags(libc::O_PATH).open(path)?;
+        Ok(Self(Arc::new(file)))
+    }
+
+    /// Starts a pager with no VMs.
+    pub fn spawn(&self, objectives: Objectives, cgroup: Option<&Cgroup>) -> Result<Pager> {
+        let mut command = Command::new(format!("/proc/self/fd/{}", self.0.as_raw_fd()));
+        command.env_clear();
+        if let Some(cgroup) = cgroup {
+            cgroup.admit(&mut command);
+        }
+        Ok(Pager::spawn(command, objectives)?)
+    }
+}
+
+pub struct Nursery {
+    program: Mutex<Program>,
+    /// The folder for the sockets, if pagers are to outlive this process.
+    sockets: Option<File>,
+}
+
+impl Nursery {
+    /// Its pagers run this program.
+    pub fn new(sockets: Option<&Path>) -> Result<Arc<Self>> {
+        let program = Program::open("/proc/self/exe".as_ref()).context("cannot open this program")?;
+        Ok(Arc::new(Self {
+            program: Mutex::new(program),
+            sockets: sockets.map(File::open).transpose()?,
+        }))
+    }
+
+    pub fn program(&self) -> Program {
+        self.program.lock().clone()
+    }
+
+    /// Changes what later pagers run.
+    pub fn set_program(&self, program: Program) {
+        *self.program.lock() = program;
+    }
+
+    /// Going through the descriptor keeps an address short, however long the folder's path is.
+    fn folder(&self) -> Option<PathBuf> {
+        Some(format!("/proc/self/fd/{}", self.sockets.as_ref()?.as_raw_fd()).into())
+    }
+
+    fn socket(&self, pid: u32) -> Option<PathBuf> {
+        Some(self.folder()?.join(pid.to_string()))
+    }
+
+    /// Lets a pager outlive this process, if any may.
+    pub(super) fn let_linger(&self, pager: &mut Pager) -> Result<()> {
+        let Some(path) = self.socket(pager.pid()) else {
+            return Ok(());
+        };
+        self.forget(pager.pid());
+        // On a full disk the pager still lingers. The next daemon cannot reach it, and replaces it.
+        let listener = UnixListener::bind(path).or_else(|_| unreachable_listener())?;
+        listener.set_nonblocking(true)?;
+        Ok(pager.linger(&listener)?)
+    }
+
+    /// Takes charge of a pager that lingers.
+    pub(super) fn adopt(&self, pager: (u32, PidFd)) -> Result<Pager> {
+        let path = self.socket(pager.0).context("no pager lingers here")?;
+        Ok(Pager::adopt(pager, UnixStream::connect(path)?)?)
+    }
+
+    /// Removes the socket of a pager that has ended.
+    pub(super) fn forget(&self, pid: u32) {
+        let _ = self.socket(pid).map(fs::remove_file);
+    }
+
+    /// Removes the sockets of all pagers but these.
+    pub fn forget_all_but(&self, pids: &[u32]) {
+        let entries = self.folder().and_then(|folder| fs::read_dir(folder).ok());
+        let names = entries.into_iter().flatten().flatten();
+        names
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+            .filter(|pid| !pids.contains(pid))
+            .for_each(|pid| self.forget(pid));
+    }
+}
+
+fn unreachable_listener() -> Result<UnixListener> {
+    let folder = tempfile::tempdir_in("/dev/shm")?;
+    Ok(UnixListener::bind(folder.path().join("socket"))?)
+}

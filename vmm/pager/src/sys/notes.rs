@@ -1,0 +1,132 @@
+//! What a pager leaves for the next beside the store: the events that it has read and not applied,
+//! and the seal of each spilled page. `docs/store.md` has the layout.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use bellows_compressor::{PAGE_SIZE, SpillSlot};
+use memmap2::{Advice, MmapMut};
+
+use super::cipher::Seal;
+use super::ram::{punch, sealed_memfd};
+use super::uffd::Message;
+use crate::error::During;
+use crate::{Error, Result};
+
+const MAGIC: &[u8; 8] = b"BLWNOTES";
+const VERSION: u32 = 1;
+const NONCE_AT: usize = 16;
+const EVENTS_AT: usize = 64;
+/// How many messages one read of a userfaultfd takes.
+pub(crate) const EVENTS: usize = 32;
+const SEALS_AT: usize = 2048;
+
+fn bytes_for(slots: u32) -> usize {
+    (SEALS_AT + slots as usize * size_of::<Seal>()).next_multiple_of(PAGE_SIZE)
+}
+
+/// Pages are allocated only through the mapping, which keeps them small and out of core dumps.
+fn map(file: &File) -> io::Result<MmapMut> {
+    // SAFETY: the file cannot shrink, and only the VM's one pager writes to it.
+    let map = unsafe { MmapMut::map_mut(file)? };
+    // This fails only on a kernel that has no huge pages to keep out.
+    let _ = map.advise(Advice::NoHugePage);
+    map.advise(Advice::DontDump)?;
+    Ok(map)
+}
+
+pub(crate) struct Notes {
+    file: File,
+    map: MmapMut,
+    /// The file is allocated up to here, and no further.
+    backed: usize,
+}
+
+impl Notes {
+    /// The file for a guest of `pages` pages.
+    pub fn create(name: &str, pages: u32) -> io::Result<File> {
+        let file = sealed_memfd(&format!("bellows-notes:{name}"), bytes_for(pages) as u64)?;
+        map(&file)?[..12].copy_from_slice(&[MAGIC, &VERSION.to_le_bytes()[..]].concat());
+        Ok(file)
+    }
+
+    /// Says whether this build can use the file, and leaves it untouched.
+    pub fn check(file: &File, pages: u32) -> Result<()> {
+        let mut header = [0; 12];
+        file.read_exact_at(&mut header, 0)
+            .during("read the pager's notes")?;
+        let version = u32::from_le_bytes(header.as_chunks().0[2]);
+        let len = file.metadata().during("measure the pager's notes")?.len();
+        let fault = if header.starts_with(MAGIC) && version != VERSION {
+            format!("have format version {version}, and this build reads version {VERSION}")
+        } else if !header.starts_with(MAGIC) || len != bytes_for(pages) as u64 {
+            "are damaged".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(Error::Refused(format!("the pager's notes {fault}")))
+    }
+
+    /// Opens a file that has passed [`Self::check`], and whose first `slots` slots may be in use.
+    pub fn open(file: File, slots: u32) -> io::Result<Self> {
+        let map = map(&file)?;
+        let backed = map.len();
+        let mut notes = Self { file, map, backed };
+        notes.shrink_to(slots)?;
+        notes
+            .map
+            .advise_range(Advice::PopulateWrite, 0, notes.backed)?;
+        Ok(notes)
+    }
+
+    /// The DRAM that the file takes.
+    pub fn bytes(&self) -> u64 {
+        self.backed as u64
+    }
+
+    /// Where the kernel is to put messages. Clear it once they have been applied.
+    pub fn events(&mut self) -> &mut [Message] {
+        compiler_fence(Ordering::SeqCst);
+        bytemuck::cast_slice_mut(&mut self.map[EVENTS_AT..][..EVENTS * size_of::<Message>()])
+    }
+
+    /// The first of `count` nonces that no pager of this VM has had, or will have.
+    pub fn take_nonces(&mut self, count: usize) -> u64 {
+        let word: &mut u64 = bytemuck::from_bytes_mut(&mut self.map[NONCE_AT..][..8]);
+        let first = *word;
+        // SAFETY: the pointer comes from a reference. One store leaves a kill nothing to tear.
+        unsafe { std::ptr::from_mut(word).write_volatile(first + count as u64) };
+        first
+    }
+
+    pub fn seal(&self, slot: SpillSlot) -> Seal {
+        *bytemuck::from_bytes(&self.map[Self::place(slot)])
+    }
+
+    /// Slots are taken lowest first, so the file grows without holes.
+    pub fn set_seal(&mut self, slot: SpillSlot, seal: &Seal) {
+        let backed = self.backed.max(bytes_for(slot.0 + 1));
+        for page in (self.backed..backed).step_by(PAGE_SIZE) {
+            self.map[page] = 0;
+        }
+        self.backed = backed;
+        self.map[Self::place(slot)].copy_from_slice(bytemuck::bytes_of(seal));
+    }
+
+    fn place(slot: SpillSlot) -> std::ops::Range<usize> {
+        let start = SEALS_AT + slot.0 as usize * size_of::<Seal>();
+        start..start + size_of::<Seal>()
+    }
+
+    /// Returns the memory of the seals past the first `slots`.
+    pub fn shrink_to(&mut self, slots: u32) -> io::Result<()> {
+        let needed = bytes_for(slots);
+        if needed < self.backed {
+            punch(&self.file, needed as u64..self.backed as u64)?;
+            self.backed = needed;
+        }
+        Ok(())
+    }
+}

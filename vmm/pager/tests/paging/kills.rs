@@ -1,0 +1,155 @@
+//! Pagers that are killed under write load: at random instants, and at each step of their work.
+
+use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use bellows_pager::{Error, Pager};
+use bellows_policy::{Death, GRACE_BYTES, Objectives, Rung};
+use nix::sys::signal::{Signal, raise};
+
+use crate::races::storm;
+use crate::rig::*;
+
+const DRAM_MIB: u64 = 34;
+/// Tells a pager to die when it comes to a step for the Nth time, as `STEP N`.
+const KILL_AT: &str = "BELLOWS_TEST_KILL_AT";
+
+/// Every point between two changes to RAM, the store, the notes or the spill file.
+const STEPS: [&str; 23] = [
+    "evict.protected",
+    "evict.encoded",
+    "evict.written",
+    "store.published",
+    "evict.stored",
+    "evict.punched",
+    "fault.read",
+    "fault.decoded",
+    "fault.installed",
+    "fault.resident",
+    "discard.read",
+    "discard.applied",
+    "recompress.encoded",
+    "recompress.piece",
+    "recompress.written",
+    "recompress.sharing",
+    "compact.copied",
+    "compact.repointed",
+    "compact.punched",
+    "spill.encrypted",
+    "spill.written",
+    "spill.sealed",
+    "spill.published",
+];
+
+/// For the pager's process.
+pub fn arm() {
+    let Ok(order) = std::env::var(KILL_AT) else {
+        return;
+    };
+    let (step, count) = order.split_once(' ').unwrap();
+    let left = AtomicU32::new(count.parse().unwrap());
+    let die = move || {
+        if left.fetch_sub(1, Relaxed) == 1 {
+            raise(Signal::SIGKILL).unwrap();
+        }
+    };
+    fail::cfg_callback(step, die).unwrap();
+}
+
+/// Starts a pager that takes `vm` over, as a supervisor would. It may die on the way.
+fn take_over(vm: &Vm, rung: Rung, kill_at: Option<String>) -> Result<Pager, Error> {
+    let mut command = Command::new("/proc/self/exe");
+    command.envs(kill_at.map(|order| (KILL_AT, order)));
+    let mut pager = Pager::spawn(command, Objectives::new(DRAM_MIB * MIB))?;
+    pager.take_over(rung)?;
+    vm.try_attach(&mut pager)?;
+    pager.resume()?;
+    Ok(pager)
+}
+
+fn assert_within_limit(vm: &Vm) {
+    assert!(vm.memory.kernel_bytes().unwrap() <= DRAM_MIB * MIB + GRACE_BYTES);
+}
+
+/// `BELLOWS_TEST_KILLS` sets how many.
+pub fn kills_at_random_instants_lose_no_byte() {
+    let kills = std::env::var("BELLOWS_TEST_KILLS").map_or(100, |count| count.parse().unwrap());
+    let vm = Vm::new("vm", 128);
+    let mut pager = Some(take_over(&vm, Rung::Within, None).unwrap());
+    let writes = storm(&vm, || {
+        let mut rng = fastrand::Rng::with_seed(9);
+        for _ in 0..kills {
+            thread::sleep(Duration::from_micros(rng.u64(..60_000)));
+            let rung = pager.as_mut().unwrap().status().unwrap().rung;
+            thread::sleep(Duration::from_micros(rng.u64(..2000)));
+            drop(pager.take());
+            assert_within_limit(&vm);
+            pager = Some(take_over(&vm, rung, None).unwrap());
+        }
+    });
+    print!("{kills} kills, {writes} pages written ");
+    assert!(writes > 10 * kills);
+    settle(&mut pager.unwrap());
+}
+
+pub fn a_kill_at_each_step_loses_no_byte() {
+    let (vm, mut rng) = (Vm::new("vm", 128), fastrand::Rng::with_seed(5));
+    let mut last = Some(take_over(&vm, Rung::Within, None).unwrap());
+    storm(&vm, || {
+        wait_for(last.as_mut().unwrap(), "it spills", |status| {
+            status.vms[0].spilled_bytes > 8 * MIB
+        });
+        last = None;
+        for step in STEPS.into_iter().flat_map(|step| [step; 2]) {
+            // A block that is not yet spilling tries the cold tier first.
+            let rung = match step.starts_with("recompress") {
+                true => Rung::Within,
+                false => Rung::Spilling,
+            };
+            let (order, since) = (format!("{step} {}", rng.u32(1..=4)), Instant::now());
+            let end = take_over(&vm, rung, Some(order)).and_then(|mut pager| -> Result<(), _> {
+                loop {
+                    pager.status()?;
+                    assert!(since.elapsed().as_secs() < 60, "{step} was never reached");
+                    thread::sleep(Duration::from_millis(2));
+                }
+            });
+            let Err(Error::Lost { death, ending }) = end else {
+                panic!("{step}: {end:?}");
+            };
+            assert_eq!(death, Death::Killed, "{step}: {ending}");
+            assert_within_limit(&vm);
+        }
+        last = Some(take_over(&vm, Rung::Spilling, None).unwrap());
+    });
+    settle(&mut last.unwrap());
+}
+
+pub fn a_guest_waits_for_the_next_pager_and_never_reads_zeros() {
+    let (vm, mut pager) = (Vm::new("vm", 128), spawn_pager(DRAM_MIB));
+    vm.attach(&mut pager);
+    vm.fill(0..80 * PAGES_PER_MIB, Data::Text(1));
+    drop(pager);
+    assert_eq!(vm.resident(0..1), 0);
+    thread::scope(|scope| {
+        let reader = scope.spawn(|| vm.verify(0..1, Data::Text(1)));
+        thread::sleep(Duration::from_millis(300));
+        assert!(!reader.is_finished());
+        let _pager = take_over(&vm, Rung::Within, None).unwrap();
+        reader.join().unwrap();
+    });
+}
+
+pub fn a_store_takes_one_pager_at_a_time() {
+    let (vm, mut first) = (Vm::new("vm", 128), spawn_pager(64));
+    vm.attach(&mut first);
+    assert_eq!(vm.memory.pager().unwrap().unwrap().0, first.pid());
+    let mut second = spawn_pager(64);
+    let refusal = vm.try_attach(&mut second).unwrap_err().to_string();
+    assert!(refusal.contains("one pager"), "{refusal}");
+    drop(first);
+    assert!(vm.memory.pager().unwrap().is_none());
+    vm.attach(&mut second);
+}

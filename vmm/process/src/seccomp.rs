@@ -1,0 +1,112 @@
+//! A list of the system calls that a process may make. Any other kills it.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use libc::c_long;
+use seccompiler::SeccompCmpOp::{self, Eq, MaskedEq};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCondition, SeccompFilter, SeccompRule,
+};
+
+/// What any Rust program with threads needs. None of it reaches outside the process.
+const RUNTIME: &[c_long] = &[
+    libc::SYS_brk,
+    libc::SYS_clock_gettime,
+    libc::SYS_clock_nanosleep,
+    libc::SYS_close,
+    libc::SYS_exit,
+    libc::SYS_exit_group,
+    libc::SYS_futex,
+    libc::SYS_getpid,
+    libc::SYS_getrandom,
+    libc::SYS_gettid,
+    libc::SYS_madvise,
+    libc::SYS_mremap,
+    libc::SYS_munmap,
+    libc::SYS_read,
+    libc::SYS_restart_syscall,
+    libc::SYS_rseq,
+    libc::SYS_rt_sigaction,
+    libc::SYS_rt_sigprocmask,
+    libc::SYS_rt_sigreturn,
+    libc::SYS_sched_getaffinity,
+    libc::SYS_sched_yield,
+    libc::SYS_set_robust_list,
+    libc::SYS_sigaltstack,
+    libc::SYS_write,
+];
+
+/// Each call, with the rules of which it must meet one, if there are any.
+#[must_use]
+pub struct Allowlist(BTreeMap<c_long, Vec<SeccompRule>>);
+
+impl Allowlist {
+    /// Allows `calls`, and what a program needs to run. It may not map code.
+    pub fn new(calls: impl IntoIterator<Item = c_long>) -> Self {
+        let calls = RUNTIME.iter().copied().chain(calls);
+        let code = MaskedEq(libc::PROT_EXEC.cast_unsigned().into());
+        Self(calls.map(|call| (call, Vec::new())).collect())
+            .compare(libc::SYS_mmap, 2, &code, [0])
+            .compare(libc::SYS_mprotect, 2, &code, [0])
+            .when(libc::SYS_prctl, 0, [libc::PR_SET_NAME.cast_unsigned()])
+            .when(libc::SYS_tgkill, 0, [std::process::id()])
+    }
+
+    /// Allows `call` when its `argument`, counted from zero, is one of `values`.
+    pub fn when(self, call: c_long, argument: u8, values: impl IntoIterator<Item = u32>) -> Self {
+        self.compare(call, argument, &Eq, values)
+    }
+
+    /// Allows new threads, but no new process.
+    pub fn with_threads(mut self) -> Self {
+        let thread = libc::CLONE_THREAD.cast_unsigned();
+        self.0.insert(libc::SYS_clone3, Vec::new());
+        self.compare(libc::SYS_clone, 0, &MaskedEq(thread.into()), [thread])
+    }
+
+    fn compare(
+        mut self,
+        call: c_long,
+        argument: u8,
+        comparison: &SeccompCmpOp,
+        values: impl IntoIterator<Item = u32>,
+    ) -> Self {
+        let rule = |value: u32| {
+            let width = SeccompCmpArgLen::Dword;
+            SeccompCondition::new(argument, width, comparison.clone(), value.into())
+                .and_then(|condition| SeccompRule::new(vec![condition]))
+                .expect("a system call has six arguments")
+        };
+        self.0.insert(call, values.into_iter().map(rule).collect());
+        self
+    }
+
+    /// Puts every thread of this process, present and future, under the list.
+    pub fn enforce(self) -> io::Result<()> {
+        // With more arenas, glibc's allocator reads files in /proc and /sys.
+        #[cfg(target_env = "gnu")]
+        // SAFETY: mallopt takes two integers, and locks the allocator itself.
+        unsafe {
+            libc::mallopt(libc::M_ARENA_MAX, 1)
+        };
+        self.install().map_err(|cause| {
+            io::Error::other(format!("{cause}; the kernel needs CONFIG_SECCOMP_FILTER"))
+        })
+    }
+
+    fn install(self) -> seccompiler::Result<()> {
+        // A filter cannot read the flags of `clone3`. Told that there is none, libc uses `clone`.
+        let clone3 = BTreeMap::from([(libc::SYS_clone3, Vec::new())]);
+        let absent = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
+        let (allow, kill) = (SeccompAction::Allow, SeccompAction::KillProcess);
+        let arch = std::env::consts::ARCH.try_into()?;
+        for filter in [
+            SeccompFilter::new(clone3, allow.clone(), absent, arch)?,
+            SeccompFilter::new(self.0, kill, allow, arch)?,
+        ] {
+            seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter)?)?;
+        }
+        Ok(())
+    }
+}
