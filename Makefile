@@ -5,7 +5,7 @@ AS_ROOT := --config 'target."cfg(all())".runner="scripts/as-root.sh"'
 TARGET_DIR = $(shell $(CARGO) metadata --no-deps --format-version 1 | sed 's/.*"target_directory":"\([^"]*\)".*/\1/')
 API_TOOLS = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bellows-api-tools
 
-.PHONY: build demo test test-full bench check-api images lint deps
+.PHONY: build demo test test-full soak fuzz bench check-api images lint deps
 
 build: deps
 	$(CARGO) build --release --locked -p bellows
@@ -17,7 +17,19 @@ test: deps
 	BELLOWS_BIN="$${BELLOWS_BIN:-$(TARGET_DIR)/debug/bellows}" $(CARGO) test $(AS_ROOT) --workspace --locked --no-fail-fast
 
 test-full:
-	BELLOWS_TEST_FULL=1 $(MAKE) test
+	BELLOWS_TEST_FULL=1 BELLOWS_TEST_KILLS=1000 BELLOWS_TEST_SEEDS=2000 $(MAKE) test
+
+MINUTES = 30
+SEED = 1
+soak: build
+	BELLOWS_BIN="$(TARGET_DIR)/release/bellows" BELLOWS_TEST_TIMEOUT=$$(($(MINUTES) * 60 + 900)) \
+	    $(CARGO) run $(AS_ROOT) --locked -p bellows-integration-tests --bin soak -- --minutes $(MINUTES) --seed $(SEED)
+
+# ONLY="store virtio" runs some of the targets.
+SECONDS_EACH = 600
+fuzz: deps
+	scripts/install-deps.sh g++
+	scripts/fuzz.sh "$(TARGET_DIR)/fuzz" $(SECONDS_EACH) $(or $(ONLY),agent codecs sizes store virtio)
 
 # ONLY="faults density" runs some of them.
 bench: build

@@ -17,7 +17,11 @@ fn seal(body: &[u8]) -> Vec<u8> {
 pub fn run(input: &[u8]) {
     let mut decoder = Decoder::default();
     let mut messages = decode(&mut decoder, input);
-    for start in ["", "bellows/1 report available_bytes=", "bellows/1 figures "] {
+    for start in [
+        "",
+        "bellows/1 report available_bytes=",
+        "bellows/1 figures ",
+    ] {
         let line = seal(&[start.as_bytes(), input].concat());
         messages.extend(decode(&mut decoder, &line));
     }

@@ -110,7 +110,9 @@ impl Baseline {
 
 /// Has a command join `cgroup`.
 fn join(command: &mut Command, cgroup: &Path) -> Result<()> {
-    let mut members = File::options().write(true).open(cgroup.join("cgroup.procs"))?;
+    let mut members = File::options()
+        .write(true)
+        .open(cgroup.join("cgroup.procs"))?;
     // SAFETY: the closure makes one system call.
     unsafe { command.pre_exec(move || members.write_all(b"0")) };
     Ok(())

@@ -112,15 +112,19 @@ impl<'a> Daemon<'a> {
 
     /// Kills one of its pagers.
     pub fn kill(&self, pager: u32) -> Result<()> {
-        self.spill_file(pager).context("that is no pager of this daemon's")?;
+        self.spill_file(pager)
+            .context("that is no pager of this daemon's")?;
         Ok(kill(Pid::from_raw(pager.cast_signed()), Signal::SIGKILL)?)
     }
 
     /// A path to the first spill file that one of its pagers has.
     pub fn spill_file(&self, pager: u32) -> Result<PathBuf> {
         let is_spill = |fd: &PathBuf| {
-            let on_disk = fd.metadata().is_ok_and(|file| file.is_file() && file.nlink() == 0);
-            on_disk && fs::read_link(fd).is_ok_and(|to| !to.to_string_lossy().starts_with("/memfd:"))
+            let on_disk = fd
+                .metadata()
+                .is_ok_and(|file| file.is_file() && file.nlink() == 0);
+            on_disk
+                && fs::read_link(fd).is_ok_and(|to| !to.to_string_lossy().starts_with("/memfd:"))
         };
         let fds = fs::read_dir(format!("/proc/{pager}/fd"))?.flatten();
         let found = fds.map(|fd| fd.path()).find(is_spill);
@@ -130,7 +134,9 @@ impl<'a> Daemon<'a> {
     /// The VMMs that hold a lease in its state directory, whether or not it knows of them.
     pub fn vmms(&self) -> Result<Vec<u64>> {
         let holds_lease = |pid: &u32| {
-            let fds = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten();
+            let fds = fs::read_dir(format!("/proc/{pid}/fd"))
+                .into_iter()
+                .flatten();
             let mut files = fds.filter_map(|fd| fs::read_link(fd.ok()?.path()).ok());
             files.any(|file| file.starts_with(self.dir.path().join(STATE).join("vms")))
         };
@@ -141,7 +147,9 @@ impl<'a> Daemon<'a> {
     /// A `bellows` command that talks to it.
     pub fn command(&self, name: &str) -> Command {
         let mut command = Command::new(self.host.binary());
-        command.arg(name).env("BELLOWS_SOCKET", self.dir.path().join(SOCKET));
+        command
+            .arg(name)
+            .env("BELLOWS_SOCKET", self.dir.path().join(SOCKET));
         command
     }
 
@@ -291,10 +299,17 @@ impl Drop for Daemon<'_> {
 fn spawn(host: &Host, dir: &Path) -> Result<Child> {
     let mut command = Command::new(host.binary());
     command.arg("serve");
-    for (flag, name) in [("--socket", SOCKET), ("--state-dir", STATE), ("--config", CONFIG)] {
+    for (flag, name) in [
+        ("--socket", SOCKET),
+        ("--state-dir", STATE),
+        ("--config", CONFIG),
+    ] {
         command.arg(flag).arg(dir.join(name));
     }
-    let log = File::options().create(true).append(true).open(dir.join(LOG))?;
+    let log = File::options()
+        .create(true)
+        .append(true)
+        .open(dir.join(LOG))?;
     command
         .stdin(Stdio::null())
         .stdout(log.try_clone()?)
@@ -317,7 +332,10 @@ fn list_data(folder: &Path, paths: &mut Vec<PathBuf>) -> Result<()> {
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         let metadata = entry.metadata()?;
-        if ["lock", "state.json", ".draft", "blocks"].map(Into::<std::ffi::OsString>::into).contains(&entry.file_name()) {
+        if ["lock", "state.json", ".draft", "blocks"]
+            .map(Into::<std::ffi::OsString>::into)
+            .contains(&entry.file_name())
+        {
             continue;
         }
         if metadata.is_dir() {

@@ -38,7 +38,8 @@ impl Vmm {
         }
     }
 
-    pub(crate) fn name(self) -> &'static str {
+    /// As the command line spells it.
+    pub fn name(self) -> &'static str {
         match self {
             Self::Builtin => "builtin",
             Self::CloudHypervisor => "cloud-hypervisor",

@@ -115,7 +115,8 @@ impl HostMeter {
     }
 }
 
-fn status_field(pid: u32, field: &str) -> Option<u64> {
+/// A number in a process's `status` file.
+pub fn status_field(pid: u32, field: &str) -> Option<u64> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     let value = status.lines().find_map(|line| line.strip_prefix(field))?;
     value.split_whitespace().next()?.parse().ok()

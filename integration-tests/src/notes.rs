@@ -22,6 +22,7 @@ pub fn add_note(line: &str) {
     }
 }
 
-pub(crate) fn take() -> String {
+/// Removes and returns this thread's notes.
+pub fn take_notes() -> String {
     NOTES.take()
 }

@@ -112,7 +112,7 @@ fn combinations(vmms: &[Vmm], tests: &[Test]) -> impl Iterator<Item = (String, V
 fn run_trial(name: &str, test: impl FnOnce() -> Result<()>) -> Result<Completion, Failed> {
     let started = Instant::now();
     let outcome = test();
-    let notes = notes::take();
+    let notes = notes::take_notes();
     if !notes.is_empty() {
         print!("\n{name} ({:.0?})\n{notes}", started.elapsed());
     }

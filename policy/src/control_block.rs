@@ -51,7 +51,9 @@ pub struct ControlBlock {
     /// What the block may still hold above its purchase because the purchase was lowered.
     overdraft: u64,
     compressed_page_accesses: u64,
-    pub(crate) compressed_memory_faults: u64,
+    pub(crate) compressed_memory_faults: u32,
+    /// What the store has taken for pages whose old place has not been freed yet.
+    moving: u32,
     /// Running mean of the bytes that compressing one page has freed.
     pub(crate) mean_saving: u32,
     pub(crate) rung: Rung,
@@ -68,6 +70,7 @@ impl ControlBlock {
             overdraft: 0,
             compressed_page_accesses: 0,
             compressed_memory_faults: 0,
+            moving: 0,
             mean_saving: 0,
             rung: Rung::Within,
         }
@@ -91,12 +94,20 @@ impl ControlBlock {
         self.used += bytes;
     }
 
+    /// Books DRAM that the store took, for pages whose old place is about to be freed.
+    pub fn charge_for_move(&mut self, bytes: u64) {
+        self.used += bytes;
+        self.moving = (self.moving).saturating_add(bytes.try_into().unwrap_or(u32::MAX));
+    }
+
     /// Books DRAM that was freed: a page was compressed, spilled or discarded.
     pub fn credit(&mut self, bytes: u64) {
         self.used -= bytes;
-        // Half repays the overdraft and half serves faults, so that a shrinking guest keeps
-        // running and still cannot keep the block from shrinking.
-        self.overdraft = self.overdraft.saturating_sub(bytes / 2);
+        let moved = bytes.min(self.moving.into());
+        self.moving -= moved as u32;
+        // Half of the gain repays the overdraft and half serves faults, so that a shrinking guest
+        // keeps running and still cannot keep the block from shrinking.
+        self.overdraft = self.overdraft.saturating_sub((bytes - moved) / 2);
         self.trim_overdraft();
     }
 
@@ -193,6 +204,6 @@ impl ControlBlock {
 
     /// Compressed-memory faults raised so far.
     pub fn compressed_memory_faults(&self) -> u64 {
-        self.compressed_memory_faults
+        self.compressed_memory_faults.into()
     }
 }

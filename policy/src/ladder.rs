@@ -114,7 +114,7 @@ impl ControlBlock {
                 } else {
                     Rung::Spilling
                 };
-                self.compressed_memory_faults += 1;
+                self.compressed_memory_faults = self.compressed_memory_faults.saturating_add(1);
             }
         }
         if self.rung == Rung::Spilling && balance < reserve.cast_signed() {

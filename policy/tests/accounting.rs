@@ -40,7 +40,7 @@ impl Model {
                 }
                 Step::Compress => {
                     let stored = BATCH * self.percent / 100;
-                    self.block.charge(stored);
+                    self.block.charge_for_move(stored);
                     self.check_limit();
                     self.block.credit(BATCH);
                     self.supply.listed -= BATCH;
@@ -239,4 +239,19 @@ fn a_block_with_the_smallest_reserve_never_leaves_a_fault_waiting() {
     model.block.charge(BATCH * 3 / 4);
     model.touch(100 * MIB);
     assert_eq!(model.block.rung(), Rung::Spilling);
+}
+
+#[test]
+fn a_shrink_that_gains_little_still_leaves_half_of_the_gain_to_faults() {
+    let mut block = ControlBlock::new(Objectives::new(256 * MIB));
+    block.charge(250 * MIB);
+    block.set_objectives(Objectives::new(64 * MIB));
+    let (room, overdraft) = (block.room(), block.overdraft());
+    block.charge(room);
+    block.charge_for_move(BATCH * 3 / 4);
+    block.credit(BATCH);
+    assert_eq!(
+        (block.room(), overdraft - block.overdraft()),
+        (BATCH / 8, BATCH / 8)
+    );
 }

@@ -129,7 +129,9 @@ impl Balloon {
             count as u32 * 4,
         )]);
         if let Some(liar) = self.liar.as_ref().filter(|_| after > self.pages) {
-            (first..first + count).step_by(16).for_each(|page| liar.reuse(ram.base().wrapping_add(page).cast()));
+            (first..first + count)
+                .step_by(16)
+                .for_each(|page| liar.reuse(ram.base().wrapping_add(page).cast()));
         }
         self.pages = after;
         self.device.write_config(CONFIG_ACTUAL, after as u32);

@@ -91,7 +91,11 @@ pub fn a_pager_that_keeps_crashing_leaves_its_vm_paused(host: &Host) -> Result<(
     vm.send("")?;
     let mut status = vm.status()?;
     while status.state != "paused" {
-        ensure!(status.pager_restarts < 20, "the VM is still {}", status.state);
+        ensure!(
+            status.pager_restarts < 20,
+            "the VM is still {}",
+            status.state
+        );
         let victim = status.pager_pid;
         vm.signal(victim, Signal::SIGABRT)?;
         status = vm.await_status("a new pager", |now| now.pager_pid != victim)?;

@@ -14,8 +14,8 @@ pub fn a_guest_that_thrashes_and_lies_changes_nothing_next_door(host: &Host) -> 
     let daemon = Daemon::start(host, 256 * MIB, "")?;
     // The cold tier would go on shrinking the neighbour by itself.
     let request = |name| json!({"name": name, "memory": "256M", "dram": DRAM, "format": "lz4"});
-    let hot = "run:access=skewed,hot=8M,outside=4000000000,passes";
-    let round = format!("run:access=uniform,passes=1 wait {hot}=1 wait {hot}=40 wait");
+    let hot = "run:access=skewed,hot=8M,outside=4000000000,seconds=1";
+    let round = format!("run:access=uniform,passes=1 wait {hot} wait {hot} wait");
     let steps = format!("fill:size=128M run:access=uniform,passes=1 wait {round} {round} verify");
     let mut neighbour = daemon.boot_bare(request("neighbour"), &steps)?;
     // Returns the faults of a pass over all of its memory, and has it work on what is resident.
@@ -26,7 +26,11 @@ pub fn a_guest_that_thrashes_and_lies_changes_nothing_next_door(host: &Host) -> 
         neighbour.advance()?;
         let look = |vm: &mut Vm<Tenant>| -> Result<_> {
             let status = vm.settle()?;
-            Ok((status.compressed_page_accesses, status.balloon_bytes, vm.block_reading()?.total()))
+            Ok((
+                status.compressed_page_accesses,
+                status.balloon_bytes,
+                vm.block_reading()?.total(),
+            ))
         };
         let before = look(&mut neighbour)?;
         neighbour.advance()?;

@@ -5,9 +5,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use bellows_integration_tests::{
-    Daemon, GRACE, Host, MIB, Reading, note, number, output, scratch,
-};
+use bellows_integration_tests::{Daemon, GRACE, Host, MIB, Reading, note, number, output, scratch};
 use bellows_workload::Event;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -43,7 +41,11 @@ pub fn vms_run_on_without_the_daemon_and_are_adopted(host: &Host) -> Result<()> 
         let fields = ["state", "reason", "vmm", "block", "memory_bytes"];
         let vms = ["ended", "paused", "vm"].map(|vm| pick(&daemon, vm, &fields));
         let visit = &api.get("/v1/blocks/vm")?["pages_per_visit"];
-        Ok(json!([books(api)?, visit, vms.into_iter().collect::<Result<Value>>()?]))
+        Ok(json!([
+            books(api)?,
+            visit,
+            vms.into_iter().collect::<Result<Value>>()?
+        ]))
     };
     let (before, first) = (survey()?, vm.settle()?);
     let pager = first.pager_pid.context("there is no pager")?;
@@ -112,7 +114,10 @@ pub fn a_daemon_killed_in_mid_request_leaves_no_stray_vm(host: &Host) -> Result<
         daemon.restart()?;
         let vms: Vec<Value> = serde_json::from_value(api.get("/v1/vms")?)?;
         let known: Result<Vec<_>> = vms.iter().map(|vm| number(vm, "vmm_pid")).collect();
-        ensure!(daemon.vmms()? == known?, "{vms:?} are not the VMMs that run");
+        ensure!(
+            daemon.vmms()? == known?,
+            "{vms:?} are not the VMMs that run"
+        );
         ensure!(vms.iter().all(|vm| vm["state"] == "running"), "{vms:?}");
         ensure!(!vms.is_empty() || books(api)? == empty, "{}", books(api)?);
         adopted += vms.len();
@@ -133,7 +138,11 @@ pub fn running_vms_move_to_a_new_pager_program(host: &Host) -> Result<()> {
     let first = vm.status()?.pager_pid;
     for unfit in ["/bin/true", "/etc/passwd", "/no/such"] {
         let refusal = upgrade(unfit.as_ref()).err().context("it was taken")?;
-        ensure!(refusal.to_string().contains(&format!("cannot use {unfit:?}")));
+        ensure!(
+            refusal
+                .to_string()
+                .contains(&format!("cannot use {unfit:?}"))
+        );
         ensure!(vm.status()?.pager_pid == first);
     }
 

@@ -38,10 +38,7 @@ pub(crate) struct Console {
 
 impl Console {
     /// Copies from `pipe` to `output` until the VMM closes it.
-    pub(crate) fn start(
-        mut pipe: File,
-        mut output: Box<dyn Write + Send>,
-    ) -> io::Result<Self> {
+    pub(crate) fn start(mut pipe: File, mut output: Box<dyn Write + Send>) -> io::Result<Self> {
         let last_panic = Arc::new(Mutex::new(None));
         let shared = Arc::clone(&last_panic);
         let has_spoken = Arc::<AtomicBool>::default();
@@ -109,7 +106,8 @@ mod tests {
     fn a_panic_is_noticed_even_when_the_reader_has_gone() {
         let (ours, mut guest) = io::pipe().unwrap();
         let (_, closed) = io::pipe().unwrap();
-        let console = Console::start(std::os::fd::OwnedFd::from(ours).into(), Box::new(closed)).unwrap();
+        let console =
+            Console::start(std::os::fd::OwnedFd::from(ours).into(), Box::new(closed)).unwrap();
         guest
             .write_all(b"hello\r\n[ 1.5] Kernel panic - not syncing: No init\r\n")
             .unwrap();

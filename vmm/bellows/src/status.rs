@@ -104,7 +104,7 @@ impl VmStatus {
         self.overhead_bytes = block.overhead_bytes;
         self.rung = block.rung;
         self.compressed_memory_faults = block.compressed_memory_faults;
-        self.pager_pid = Some(block.pager_pid);
+        self.pager_pid = Some(block.pager_pid).filter(|&pid| pid != 0);
         self.pager_restarts = block.pager_restarts;
     }
 

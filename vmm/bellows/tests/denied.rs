@@ -17,7 +17,10 @@ fn error_without(call: libc::c_long) -> String {
     let through_device = SeccompCondition::new(1, width, equals, USERFAULTFD_IOC_NEW).unwrap();
     let denied = BTreeMap::from([
         (call, Vec::new()),
-        (libc::SYS_ioctl, vec![SeccompRule::new(vec![through_device]).unwrap()]),
+        (
+            libc::SYS_ioctl,
+            vec![SeccompRule::new(vec![through_device]).unwrap()],
+        ),
     ]);
     let refuse = SeccompAction::Errno(libc::EPERM.cast_unsigned());
     let arch = std::env::consts::ARCH.try_into().unwrap();
@@ -30,20 +33,32 @@ fn error_without(call: libc::c_long) -> String {
     // SAFETY: applying a filter makes two system calls, and allocates only to report a failure.
     let output = unsafe { command.pre_exec(apply) }.output().unwrap();
     let error = String::from_utf8(output.stderr).unwrap();
-    assert_eq!((output.status.code(), error.lines().count()), (Some(1), 1), "{error}");
+    assert_eq!(
+        (output.status.code(), error.lines().count()),
+        (Some(1), 1),
+        "{error}"
+    );
     error
 }
 
 #[test]
 fn a_denied_userfaultfd_names_the_settings() {
     let error = error_without(libc::SYS_userfaultfd);
-    assert!(error.contains("vm.unprivileged_userfaultfd") && error.contains("/dev/userfaultfd"), "{error}");
+    assert!(
+        error.contains("vm.unprivileged_userfaultfd") && error.contains("/dev/userfaultfd"),
+        "{error}"
+    );
 }
 
 #[test]
 fn a_denied_ptrace_names_the_settings() {
     let error = error_without(libc::SYS_ptrace);
-    for setting in ["kernel.yama.ptrace_scope", "deny_ptrace", "CAP_SYS_PTRACE", "seccomp"] {
+    for setting in [
+        "kernel.yama.ptrace_scope",
+        "deny_ptrace",
+        "CAP_SYS_PTRACE",
+        "seccomp",
+    ] {
         assert!(error.contains(setting), "{error}");
     }
 }

@@ -61,7 +61,10 @@ fn serve() -> Result<()> {
     // Open to the end: were the last copy to close, evicted pages would read as zeros.
     let userfaultfd = std::mem::ManuallyDrop::new(ram::create_userfaultfd()?);
     let (board, balloon) = (Arc::<Switchboard>::default(), BalloonHandle::default());
-    let serial = Arc::new(SerialPort::new(parts.serial_input.claim(), parts.serial_output.claim())?);
+    let serial = Arc::new(SerialPort::new(
+        parts.serial_input.claim(),
+        parts.serial_output.claim(),
+    )?);
     let disks = parts.disks.into_iter();
     let machine = Machine::new(
         Ram::map(parts.ram.claim())?,

@@ -130,7 +130,11 @@ impl Pager {
             options,
         };
         let mut fds = memory.descriptors().to_vec();
-        fds.extend([space.uffd.as_fd(), space.pidfd.as_fd(), space.pagemap.as_fd()]);
+        fds.extend([
+            space.uffd.as_fd(),
+            space.pidfd.as_fd(),
+            space.pagemap.as_fd(),
+        ]);
         self.tell(&request, &fds)
     }
 

@@ -18,9 +18,14 @@ pub fn forbid_core_dumps() -> io::Result<()> {
     use nix::fcntl::{OFlag, open};
     let flags = OFlag::O_WRONLY | OFlag::O_CLOEXEC;
     // A kernel without this file writes no dumps.
-    if let Ok(filter) = open(c"/proc/self/coredump_filter", flags, nix::sys::stat::Mode::empty()) {
+    if let Ok(filter) = open(
+        c"/proc/self/coredump_filter",
+        flags,
+        nix::sys::stat::Mode::empty(),
+    ) {
         nix::unistd::write(filter, b"0")?;
     }
     // A dump that goes to a program ignores every limit but 1, and no file is that small.
-    Ok(setrlimit(Resource::RLIMIT_CORE, 1, 1).or_else(|_| setrlimit(Resource::RLIMIT_CORE, 0, 0))?)
+    Ok(setrlimit(Resource::RLIMIT_CORE, 1, 1)
+        .or_else(|_| setrlimit(Resource::RLIMIT_CORE, 0, 0))?)
 }

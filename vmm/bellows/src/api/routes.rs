@@ -20,7 +20,9 @@ use super::problem::Problem;
 use super::server::Connection;
 use super::{App, metrics, openapi, streams};
 use crate::daemon::Daemon;
-use crate::model::{BlockPatch, BlockStatus, HostStatus, NewBlock, NewVm, Refusal, Upgrade, Upgraded};
+use crate::model::{
+    BlockPatch, BlockStatus, HostStatus, NewBlock, NewVm, Refusal, Upgrade, Upgraded,
+};
 use crate::status::VmStatus;
 
 type Answer<T> = Result<T, Problem>;
@@ -143,7 +145,10 @@ async fn show_host(State(app): State<App>) -> Json<HostStatus> {
     (status = 200, description = "All have moved", body = Upgraded),
     (status = 409),
 ))]
-async fn upgrade(State(app): State<App>, Object(request): Object<Upgrade>) -> Answer<Json<Upgraded>> {
+async fn upgrade(
+    State(app): State<App>,
+    Object(request): Object<Upgrade>,
+) -> Answer<Json<Upgraded>> {
     app.aside(|daemon| daemon.upgrade(request)).await.map(Json)
 }
 

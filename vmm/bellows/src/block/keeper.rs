@@ -123,7 +123,10 @@ impl Keeper {
             let lived = self.serving_since.map(|since| since.elapsed());
             let verdict = self.deaths.verdict(lived.unwrap_or_default());
             self.shared.lock().trouble = verdict.map(|count| {
-                format!("{count} pagers in a row have died; last, {}", self.last_death)
+                format!(
+                    "{count} pagers in a row have died; last, {}",
+                    self.last_death
+                )
             });
         }
     }
@@ -189,7 +192,10 @@ impl Keeper {
 
     fn spawn(&self, program: &Program) -> Result<Pager> {
         // A block in mid-shrink keeps its overdraft, by starting from what it held.
-        let dram_bytes = self.objectives.dram_bytes.max(self.shared.lock().held_bytes);
+        let dram_bytes = self
+            .objectives
+            .dram_bytes
+            .max(self.shared.lock().held_bytes);
         let objectives = Objectives {
             dram_bytes,
             ..self.objectives
@@ -212,10 +218,7 @@ impl Keeper {
 
     /// Gives a pager that is taking over the members that it lacks, and lets it go on.
     fn complete(&mut self, pager: Pager) -> Result<()> {
-        let mut shared = self.shared.lock();
-        shared.summary.pager_pid = pager.pid();
-        shared.pager = pager.process().try_clone().ok();
-        drop(shared);
+        self.shared.lock().pager = pager.process().try_clone().ok();
         self.pager = Some(pager);
         for name in self.members.keys().cloned().collect::<Vec<_>>() {
             if !self.attached.contains(&name) {
@@ -225,6 +228,7 @@ impl Keeper {
         if let Some(pager) = &mut self.pager {
             pager.set_objectives(self.objectives)?;
             pager.resume()?;
+            self.shared.lock().summary.pager_pid = pager.pid();
         }
         self.serving_since = Some(Instant::now());
         self.poll()

@@ -48,7 +48,8 @@ pub struct Nursery {
 impl Nursery {
     /// Its pagers run this program.
     pub fn new(sockets: Option<&Path>) -> Result<Arc<Self>> {
-        let program = Program::open("/proc/self/exe".as_ref()).context("cannot open this program")?;
+        let program =
+            Program::open("/proc/self/exe".as_ref()).context("cannot open this program")?;
         Ok(Arc::new(Self {
             program: Mutex::new(program),
             sockets: sockets.map(File::open).transpose()?,

@@ -30,7 +30,10 @@ fn options(record: &VmRecord) -> VmOptions {
 /// The status of a VM that no longer runs.
 fn last_status(name: &str, record: &VmRecord) -> VmStatus {
     let (state, reason) = match &record.ending {
-        Some(Ending { failed: false, reason }) => (State::Stopped, reason.as_str()),
+        Some(Ending {
+            failed: false,
+            reason,
+        }) => (State::Stopped, reason.as_str()),
         Some(Ending { reason, .. }) => (State::Failed, reason.as_str()),
         None => (State::Failed, ENDED_UNSEEN),
     };
@@ -108,7 +111,10 @@ impl Daemon {
             if let Some(orphan) = found.with_context(|| format!("cannot adopt VM {name:?}"))? {
                 // The implicit block comes last, since it has what the others leave.
                 let order = (record.block == IMPLICIT_BLOCK, record.block.as_str());
-                by_block.entry(order).or_default().push((name, record, orphan));
+                by_block
+                    .entry(order)
+                    .or_default()
+                    .push((name, record, orphan));
             }
         }
 
@@ -146,19 +152,24 @@ impl Daemon {
         let (mut members, mut adoptees) = (Vec::new(), Vec::new());
         for (vm, record, orphan) in orphans {
             let status = VmStatus {
-                reason: None,
                 block: Some(name.to_owned()),
                 ..last_status(vm, record)
             };
             let (serial, output) = Serial::new();
-            let (adoptee, member) = Adoptee::new(orphan, status, options(record), Box::new(output))?;
+            let (adoptee, member) =
+                Adoptee::new(orphan, status, options(record), Box::new(output))?;
             members.push(member);
             adoptees.push((vm, serial, adoptee));
         }
         let objectives = self.books.lock().objectives(name);
         let objectives = objectives.expect("a VM was admitted to it");
         let nursery = Arc::clone(&self.nursery);
-        let block = Arc::new(Block::adopt(nursery, objectives, cgroup.as_deref(), members)?);
+        let block = Arc::new(Block::adopt(
+            nursery,
+            objectives,
+            cgroup.as_deref(),
+            members,
+        )?);
         block.refresh();
         let mut books = self.books.lock();
         books.active.insert(name.to_owned(), Arc::clone(&block));

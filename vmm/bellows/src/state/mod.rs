@@ -93,7 +93,10 @@ impl StateDir {
         for entry in entries {
             let file = entry?.file_name();
             let name = file.to_str().and_then(|file| file.strip_suffix(suffix));
-            names.extend(name.filter(|name| name.parse::<Name>().is_ok()).map(str::to_owned));
+            names.extend(
+                name.filter(|name| name.parse::<Name>().is_ok())
+                    .map(str::to_owned),
+            );
         }
         Ok(names)
     }
@@ -162,7 +165,10 @@ fn file_of(folder: &str, name: &str) -> PathBuf {
 
 fn private() -> fs::OpenOptions {
     let mut options = File::options();
-    options.write(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+    options
+        .write(true)
+        .mode(0o600)
+        .custom_flags(libc::O_NOFOLLOW);
     options
 }
 

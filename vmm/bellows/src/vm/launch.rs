@@ -44,7 +44,10 @@ impl Vm {
         let (agent, agent_port) = UnixStream::pair()?;
         if vault.is_some() {
             // Where the host allows less, the guest only has to wait sooner.
-            let _ = fcntl(&serial_output, FcntlArg::F_SETPIPE_SZ(CONSOLE_BACKLOG_BYTES));
+            let _ = fcntl(
+                &serial_output,
+                FcntlArg::F_SETPIPE_SZ(CONSOLE_BACKLOG_BYTES),
+            );
             let _ = setsockopt(&agent_port, sockopt::SndBufForce, &AGENT_BACKLOG_BYTES);
         }
         let wiring = Wiring {
@@ -81,7 +84,10 @@ impl Vm {
         let parts = Parts {
             process,
             monitor,
-            console: Arc::new(Console::start(OwnedFd::from(console_output).into(), output)?),
+            console: Arc::new(Console::start(
+                OwnedFd::from(console_output).into(),
+                output,
+            )?),
             agent: Agent::new(agent)?,
             memo,
         };
@@ -113,11 +119,16 @@ impl Adoptee {
         let ends = orphan.ends;
         let memo = MemoFile::open(ends.memo.into())?;
         let known = memo.read();
-        status.state = if known.paused {
-            State::Paused
-        } else {
-            State::Running
+        (status.state, status.reason) = match known.paused {
+            true => (
+                State::Paused,
+                Some(supervisor::PAUSED_ON_REQUEST.to_owned()),
+            ),
+            false => (State::Running, None),
         };
+        // The VMM gives the true size in a moment.
+        status.balloon_target_bytes = known.balloon_target_bytes;
+        status.balloon_bytes = known.balloon_target_bytes;
         (status.reboots, status.peak_balloon_bytes) = (known.reboots, known.peak_balloon_bytes);
         let parts = Parts {
             monitor: driver::adopt(&status, &orphan.process, orphan.monitor)?,

@@ -34,6 +34,8 @@ const PANIC_WINDOW: Duration = Duration::from_secs(5);
 /// A guest that reboots this often within `START_TIMEOUT`, in silence, cannot boot.
 const BOOT_LOOP_REBOOTS: u64 = 5;
 
+pub(super) const PAUSED_ON_REQUEST: &str = "paused on request";
+
 /// The supervisor's handles on a VM.
 pub(super) struct Parts {
     pub process: Process,
@@ -228,7 +230,7 @@ impl Supervisor {
         let blocked = &usage
             .blocked
             .clone()
-            .or_else(|| (pausing && !seen.running).then(|| "paused on request".to_owned()));
+            .or_else(|| (pausing && !seen.running).then(|| PAUSED_ON_REQUEST.to_owned()));
         let decision = self
             .balloon
             .step(self.uptime(), usage.pressure, seen.balloon);

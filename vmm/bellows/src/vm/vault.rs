@@ -83,7 +83,8 @@ impl Vault {
             ends.stderr,
         ]);
         fds.extend(monitor.iter().map(AsFd::as_fd));
-        rights::send(&self.ours, LABEL, &fds).context("cannot leave the VM's files with its VMM")?;
+        rights::send(&self.ours, LABEL, &fds)
+            .context("cannot leave the VM's files with its VMM")?;
         Ok(())
     }
 }

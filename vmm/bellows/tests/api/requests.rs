@@ -136,7 +136,11 @@ pub fn names_cannot_escape_a_path_or_break_a_metric() {
         .expect(422);
     assert!(!host.log().contains("\nforged"));
     assert_eq!(host.ask("GET /metrics", "").body, metrics);
-    assert_eq!(host.path("state").read_dir().unwrap().count(), 2);
+    let entries = |folder| host.path(folder).read_dir().unwrap().count();
+    assert_eq!(
+        ["state", "state/blocks", "state/vms"].map(entries),
+        [6, 0, 0]
+    );
 }
 
 pub fn concurrent_admission_is_exact() {

@@ -37,11 +37,23 @@ pub fn version_1_opens_whole() {
     let host = with_version_1().start(&["--dram", "1G"]);
     let shop = host.get("/v1/blocks/shop");
     let fields = ["dram_bytes", "keep_unused_bytes", "min_uncompressed_bytes"];
-    assert_eq!(fields.map(|field| &shop[field]), [256 * MIB, 8 * MIB, 16 * MIB].map(|n| json!(n)).each_ref());
-    assert_eq!((&shop["pages_per_visit"], &shop["vms"]), (&json!(64), &json!(["db"])));
+    assert_eq!(
+        fields.map(|field| &shop[field]),
+        [256 * MIB, 8 * MIB, 16 * MIB].map(|n| json!(n)).each_ref()
+    );
+    assert_eq!(
+        (&shop["pages_per_visit"], &shop["vms"]),
+        (&json!(64), &json!(["db"]))
+    );
     let (db, web) = (host.get("/v1/vms/db"), host.get("/v1/vms/web"));
-    assert!(db["state"] == "stopped" && db["spill_quota_bytes"] == MIB, "{db}");
-    assert!(web["state"] == "failed" && web["dram_bytes"] == 64 * MIB, "{web}");
+    assert!(
+        db["state"] == "stopped" && db["spill_quota_bytes"] == MIB,
+        "{db}"
+    );
+    assert!(
+        web["state"] == "failed" && web["dram_bytes"] == 64 * MIB,
+        "{web}"
+    );
     assert_eq!(web["reason"], "the VMM ended while no daemon was running");
     host.ask("DELETE /v1/vms/web", "").expect(204);
     assert_eq!(host.get("/v1/host")["sold_bytes"], 256 * MIB);
@@ -70,8 +82,11 @@ pub fn blocks_outlive_a_kill_and_a_change_that_cannot_be_stored_is_refused() {
         host.ask("POST /v1/blocks", &body).expect(201);
     }
     for block in ["kept", "implicit"] {
-        host.ask(&format!("PATCH /v1/blocks/{block}"), r#"{"keep_unused": "5M"}"#)
-            .expect(200);
+        host.ask(
+            &format!("PATCH /v1/blocks/{block}"),
+            r#"{"keep_unused": "5M"}"#,
+        )
+        .expect(200);
     }
     host.ask("DELETE /v1/blocks/gone", "").expect(204);
     let before = host.get("/v1/blocks");

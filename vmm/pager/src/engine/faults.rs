@@ -364,12 +364,11 @@ impl Engine {
                     if !guest.read_spilled(first, &mut out[..count]) {
                         return Err(Held(Progress::Idle));
                     }
-                    (page..)
-                        .zip(first.0..)
-                        .zip(&mut out[..count])
-                        .try_for_each(|((page, slot), contents)| {
+                    (page..).zip(first.0..).zip(&mut out[..count]).try_for_each(
+                        |((page, slot), contents)| {
                             guest.unseal(PageIndex(page), SpillSlot(slot), contents)
-                        })
+                        },
+                    )
                 }
             };
             if let Err(error) = checked {

@@ -58,6 +58,8 @@ pub(crate) struct Guest {
     pub(super) discarded_at: Option<Instant>,
     /// What the block has been charged for this guest.
     pub(super) charged: u64,
+    /// What `resident` was then.
+    pub(super) charged_resident: u32,
     pub(super) peak_used: u64,
     pub(super) peak_spilled_pages: u64,
     pub(super) compressed_page_accesses: u64,
@@ -138,6 +140,7 @@ impl Guest {
             resident: 0,
             discarded_at: None,
             charged: 0,
+            charged_resident: 0,
             peak_used: 0,
             peak_spilled_pages: 0,
             compressed_page_accesses: 0,
@@ -212,7 +215,9 @@ impl Guest {
     }
 
     pub(super) fn used_bytes(&self) -> u64 {
-        u64::from(self.resident) * PAGE_BYTES + self.store.usage().arena_bytes + self.metadata_bytes()
+        u64::from(self.resident) * PAGE_BYTES
+            + self.store.usage().arena_bytes
+            + self.metadata_bytes()
     }
 
     /// Whether there is a point in moving its pages.

@@ -28,7 +28,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bellows_compressor::ClusterEncoder;
-use bellows_policy::{ControlBlock, GraceClock, Objectives, PAGE_BYTES, PageId, Place, Recency, Rung, Step, Supply};
+use bellows_policy::{
+    ControlBlock, GraceClock, Objectives, PAGE_BYTES, PageId, Place, Recency, Rung, Step, Supply,
+};
 
 use self::aging::Picks;
 use self::cooler::Cooler;
@@ -175,10 +177,20 @@ impl Engine {
             .during("allocate recency nodes")?;
         self.guests.insert(index, guest);
         self.finish_discards(index);
+        let guest = &mut self.guests[index];
+        guest.charged = guest.used_bytes();
+        self.block.charge(guest.charged);
         // What a spilling block kept in RAM did not compress, or was hot and will prove so again.
         // Trying it all once more would hold up the first spill, and every fault behind that.
         let spilling = self.holding && self.block.rung() == Rung::Spilling;
-        self.resync(index, if spilling { Place::Incompressible } else { Place::Fresh })?;
+        self.resync(
+            index,
+            if spilling {
+                Place::Incompressible
+            } else {
+                Place::Fresh
+            },
+        )?;
         // A pager before this one may have read faults that it never answered.
         self.guests[index].wake_all();
         Ok(&self.guests[index])
@@ -351,10 +363,11 @@ impl Engine {
         let guest = &mut self.guests[index];
         let used = guest.used_bytes();
         match used.checked_sub(guest.charged) {
-            Some(more) => self.block.charge(more),
+            Some(more) if guest.resident > guest.charged_resident => self.block.charge(more),
+            Some(more) => self.block.charge_for_move(more),
             None => self.block.credit(guest.charged - used),
         }
-        guest.charged = used;
+        (guest.charged, guest.charged_resident) = (used, guest.resident);
         guest.peak_used = guest.peak_used.max(used);
         self.peak_used = self.peak_used.max(self.block.used());
     }

@@ -34,7 +34,8 @@ impl Engine {
                 continue;
             };
             progress = Progress::Made;
-            let inside = guest.is_live() && !guest.is_discarding() && window.span.start < guest.pages();
+            let inside =
+                guest.is_live() && !guest.is_discarding() && window.span.start < guest.pages();
             let window = inside.then(|| {
                 window
                     .clone()

@@ -193,7 +193,8 @@ impl Guest {
             for (slot, page) in slots.map(SpillSlot).zip(&mut pages) {
                 self.notes.set_seal(slot, &seals[done]);
                 fail_point!("spill.sealed");
-                self.store.put_spilled(PageIndex(page), slot, &contents[done]);
+                self.store
+                    .put_spilled(PageIndex(page), slot, &contents[done]);
                 fail_point!("spill.published");
                 done += 1;
             }

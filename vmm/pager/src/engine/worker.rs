@@ -115,10 +115,11 @@ impl Pipeline {
             Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC).during("create an eventfd")?);
         let mut encoder = Encoder::new()?;
         let mut buffer = PageBuffer::new().during("allocate a staging buffer")?;
-        let (to_worker, from_worker) = spawn("encoder", Arc::clone(&event), move |mut batch: Batch| {
-            batch.encode(&mut encoder, &mut buffer);
-            batch
-        })?;
+        let (to_worker, from_worker) =
+            spawn("encoder", Arc::clone(&event), move |mut batch: Batch| {
+                batch.encode(&mut encoder, &mut buffer);
+                batch
+            })?;
         let spare = std::iter::repeat_with(Batch::new).take(DEPTH + 1).collect();
         Ok(Self {
             to_worker,

@@ -62,7 +62,8 @@ impl Cipher {
     /// Encrypts a page in place. No `nonce` may be used twice with a key.
     pub fn seal(&self, page: PageIndex, nonce: u64, contents: &mut Page) -> Seal {
         let nonce = nonce.to_le_bytes();
-        let sealed = (self.0.0).seal_in_place_separate_tag(bind(nonce, page), Aad::empty(), contents);
+        let sealed =
+            (self.0.0).seal_in_place_separate_tag(bind(nonce, page), Aad::empty(), contents);
         let tag = sealed.expect("a page is not too long");
         let tag = tag.as_ref().try_into().expect("a tag has 16 bytes");
         Seal { nonce, tag }

@@ -56,7 +56,9 @@ impl SpillFile {
     /// No slot from this one on is taken.
     pub fn end(&self) -> u32 {
         let last = self.taken.iter().rposition(|&word| word != 0);
-        last.map_or(0, |word| (word as u32 + 1) * 64 - self.taken[word].leading_zeros())
+        last.map_or(0, |word| {
+            (word as u32 + 1) * 64 - self.taken[word].leading_zeros()
+        })
     }
 
     /// Writes the first of `pages` or more to the lowest free slots, and says which it took.

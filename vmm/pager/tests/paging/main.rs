@@ -83,8 +83,7 @@ fn main() -> ExitCode {
                     "only root may look at a pager's files",
                 ));
             }
-            let reads_unseen =
-                nix::sys::sysinfo::sysinfo()?.swap_total() > 0;
+            let reads_unseen = nix::sys::sysinfo::sysinfo()?.swap_total() > 0;
             if name.contains("read_only") && reads_unseen {
                 return Ok(Completion::ignored_with(
                     "read tracking needs a host without swap",

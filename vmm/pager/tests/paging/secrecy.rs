@@ -90,7 +90,10 @@ pub fn a_forged_spilled_page_is_never_installed() {
     let reader = thread::spawn(|| vm.words(5)[0].load(Relaxed));
     let status = wait_for(&mut pager, "it fails", |s| s.vms[0].failure.is_some());
     let failure = status.vms[0].failure.as_ref().unwrap();
-    assert!(failure.contains("not the one that was written"), "{failure}");
+    assert!(
+        failure.contains("not the one that was written"),
+        "{failure}"
+    );
     assert!(vm.resident(5..6) == 0 && !reader.is_finished());
 }
 
@@ -129,7 +132,10 @@ pub fn notes_and_a_spill_file_of_version_1_open() {
         };
         let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
         let bytes: Vec<u8> = (0..hex.len()).step_by(2).map(byte).collect();
-        match ["table", "notes", "spill"].iter().position(|known| *known == name) {
+        match ["table", "notes", "spill"]
+            .iter()
+            .position(|known| *known == name)
+        {
             Some(index) => reopen(&files[index])
                 .write_all_at(&bytes, offset.parse().unwrap())
                 .unwrap(),

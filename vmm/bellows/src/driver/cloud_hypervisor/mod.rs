@@ -59,7 +59,9 @@ impl Driver for CloudHypervisor {
         let (terminal, input) =
             relay::raw_terminal().context("cannot create a terminal for the serial port")?;
         let mut command = wiring.command(&self.program);
-        command.stdin(input).stdout(wiring.serial_output.try_clone()?);
+        command
+            .stdin(input)
+            .stdout(wiring.serial_output.try_clone()?);
         // With --no-shutdown a power-off can be told from a stray SIGTERM.
         command.args([
             "--no-shutdown",

@@ -149,11 +149,7 @@ impl Driver for Qemu {
     fn launch(&self, spec: &VmSpec, wiring: Wiring<'_>) -> Result<Vmm> {
         let (ours, theirs) = UnixStream::pair()?;
         let command = self.command(spec, &wiring, theirs.as_raw_fd())?;
-        let inherited = [
-            wiring.ram,
-            wiring.agent.as_fd(),
-            theirs.as_fd(),
-        ];
+        let inherited = [wiring.ram, wiring.agent.as_fd(), theirs.as_fd()];
         let (process, userfaultfd) = Process::spawn_traced(command, &inherited)?;
         let handles = vec![ours.try_clone()?.into()];
         let monitor = Box::new(QemuMonitor::new(ours, spec.memory_bytes)?);
