@@ -177,7 +177,10 @@ impl BalloonController {
         self.ever_moved |= size > 0;
         self.size = size;
 
-        let starved = available.is_some_and(|available| available < self.margin() / 2);
+        // The correction errs on the low side, which must not pass for the guest's own word.
+        let starved = available
+            .zip(report.available_bytes)
+            .is_some_and(|(corrected, said)| corrected.max(said) < self.margin() / 2);
         if (raided || starved) && self.target >= size.saturating_sub(MIB) && self.target > 0 {
             self.target = (size / 2).saturating_sub(self.margin()).min(self.target);
             self.inflate_after = now + self.hold;

@@ -75,7 +75,11 @@ pub fn the_balloon_reclaims_incompressible_page_cache(host: &Host) -> Result<()>
     File::create(&disk)?.set_len(2 * DRAM)?;
     let mut vm = host.vm(MEMORY, DRAM).flag("--disk", &disk).boot()?;
     let file = format!("path=/dev/vda,size={}M,data=random", 2 * DRAM / MIB);
-    vm.start_workload(&format!("write-file:{file} verify-file:{file} wait"))?;
+    // The burst wants more than the balloon has left the guest.
+    let burst = "fill:size=448M verify free";
+    vm.start_workload(&format!(
+        "write-file:{file} verify-file:{file} wait {burst}"
+    ))?;
     vm.await_status("the spill file to empty", |status| {
         status.spilled_bytes == 0
     })?;
@@ -89,6 +93,7 @@ pub fn the_balloon_reclaims_incompressible_page_cache(host: &Host) -> Result<()>
     ensure!(status.balloon_bytes > DRAM);
     ensure!(status.balloon_bytes <= MEMORY - DRAM);
     ensure!(status.spilled_bytes == 0);
+    ensure!(status.balloon_bytes + 448 * MIB > MEMORY);
 
     // The guest drops the device's page cache when the workload closes it.
     vm.finish_workload()?;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result, ensure};
-use bellows_integration_tests::{Daemon, Host, MIB, SmallDisk, Tenant, Vm, note};
+use bellows_integration_tests::{Daemon, Host, MIB, PAGE, SmallDisk, Tenant, Vm, note};
 use bellows_workload::Event;
 use serde_json::json;
 
@@ -24,19 +24,18 @@ pub fn a_guest_that_thrashes_and_lies_changes_nothing_next_door(host: &Host) -> 
         neighbour.advance()?;
         let faults = neighbour.settle()?.compressed_page_accesses - start;
         neighbour.advance()?;
-        let look = |vm: &mut Vm<Tenant>| -> Result<_> {
-            let status = vm.settle()?;
-            Ok((
-                status.compressed_page_accesses,
-                status.balloon_bytes,
-                vm.block_reading()?.total(),
-            ))
-        };
-        let before = look(&mut neighbour)?;
+        let before = (neighbour.settle()?, neighbour.block_reading()?.total());
         neighbour.advance()?;
-        let after = look(&mut neighbour)?;
-        note!("{faults} faults, then (faults, balloon, DRAM) went from {before:?} to {after:?}");
-        ensure!(after == before && after.2 > DRAM * 9 / 10);
+        let after = (neighbour.settle()?, neighbour.block_reading()?.total());
+        note!(
+            "{faults} faults; DRAM went from {} to {}",
+            before.1,
+            after.1
+        );
+        // The step's first access is its only one outside the hot set.
+        ensure!(after.0.compressed_page_accesses - before.0.compressed_page_accesses <= 1);
+        ensure!(after.1.abs_diff(before.1) <= 16 * PAGE && after.1 > DRAM * 9 / 10);
+        ensure!((after.0.balloon_bytes, after.0.spilled_bytes) == (0, 0));
         Ok(faults)
     };
     let alone = work()?;

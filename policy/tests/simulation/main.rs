@@ -193,13 +193,14 @@ impl Host {
 fn limits_hold_dram_is_conserved_nobody_starves_and_balloons_come_to_rest() {
     let seeds = std::env::var("BELLOWS_TEST_SEEDS").map_or(40, |count| count.parse().unwrap());
     let (mut visits, mut ballooned, mut spilling, mut most_swings) = (0, 0, 0, 0);
-    for seed in 0..seeds {
+    // In 938 a fast balloon makes a guest look starved that is not.
+    for seed in (0..seeds).chain([938]) {
         let host = Host::new(seed).run();
         visits += host.visits;
         for (block, swings) in host.blocks.iter().zip(host.swings) {
             let context = format!("seed {seed}: {:?} {:?}", block.control, block.guest);
             assert_eq!(block.claim.returning, 0, "it never shrank; {context}");
-            assert!(swings.count <= 4, "{} swings; {context}", swings.count);
+            assert!(swings.count <= 2, "{} swings; {context}", swings.count);
             most_swings = most_swings.max(swings.count);
             ballooned += u64::from(block.guest.driver == Driver::Honest && block.guest.balloon > 0);
             spilling += u64::from(block.supply().spilled > 0);

@@ -28,7 +28,7 @@ const POLL_TIME: Duration = Duration::from_micros(80);
 const REAP_EVERY: Duration = Duration::from_millis(200);
 
 /// Runs a pager on the socket that is standard input, until it has no supervisor and no VM to
-/// linger for.
+/// linger for. Call it before anything has opened a file: it closes all but the standard three.
 pub fn main() -> ExitCode {
     // A panic on the worker thread must end the whole pager, so that it gets replaced.
     let report = std::panic::take_hook();
@@ -36,6 +36,8 @@ pub fn main() -> ExitCode {
         report(panic);
         std::process::abort();
     }));
+    // SAFETY: a pager's process calls this function first, so it has opened nothing.
+    unsafe { sandbox::close_other_descriptors() };
     // Where locking is refused, so is the key's own page, and attaching a VM reports that.
     let _ = sandbox::lock_stack();
     match Server::start().and_then(|mut server| server.run()) {

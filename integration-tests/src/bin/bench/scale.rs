@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use bellows_integration_tests::{MIB, Skip, number};
 use bellows_workload::Event;
 use serde_json::json;
@@ -63,6 +63,17 @@ pub fn run(bench: &Bench) -> Result<()> {
         large.1.over(&small.1),
         large.2.over(&small.2)
     );
+    for (size, (vm, ..)) in ["1.5", "15"].iter().zip(&mut guests) {
+        let mut waits = Sample::default();
+        for _ in 0..5 {
+            let (victim, since) = (vm.status()?.pager_pid, Instant::now());
+            daemon.kill(victim.context("there is no pager")?)?;
+            daemon.wait_for("a new pager", || Ok(vm.status()?.pager_pid != victim))?;
+            waits.push(since.elapsed().as_secs_f64() * 1e3);
+            thread::sleep(Duration::from_millis(530));
+        }
+        println!("{size} GiB: a killed pager shows as replaced after {waits:.0} ms");
+    }
     Ok(())
 }
 

@@ -20,7 +20,7 @@ use crate::tenant::Tenant;
 use crate::trouble::Trouble;
 
 const HOST_DRAM: u64 = 1536 * MIB;
-const SPILL_DISK: u64 = 512 * MIB;
+const SPILL_DISK: u64 = 768 * MIB;
 const TICK: Duration = Duration::from_millis(20);
 const REPORT_EVERY: Duration = Duration::from_secs(60);
 

@@ -78,6 +78,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
     let socket = Socket::bind(path)?;
     socket.share(group)?;
     raise_file_limit();
+    keep_heap_small();
     warn_if_oversold(Size(dram.0));
 
     let daemon = Daemon::start(settings, state, &records)?;
@@ -150,6 +151,16 @@ fn raise_file_limit() {
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
     if let Err(error) = raised {
         tracing::warn!(%error, "cannot raise the limit on open files");
+    }
+}
+
+/// Threads come and go with VMs. Left alone, glibc keeps a heap for each of many, and keeps large
+/// blocks once it has freed one.
+fn keep_heap_small() {
+    #[cfg(target_env = "gnu")]
+    for (option, value) in [(libc::M_ARENA_MAX, 1), (libc::M_MMAP_THRESHOLD, 128 << 10)] {
+        // SAFETY: mallopt takes two integers, and locks the allocator itself.
+        unsafe { libc::mallopt(option, value) };
     }
 }
 

@@ -38,6 +38,15 @@ const CALLS: &[libc::c_long] = &[
     libc::SYS_sysinfo,
 ];
 
+/// Closes whatever the supervisor inherited and passed on.
+///
+/// # Safety
+/// Nothing in this process may own a descriptor above standard error.
+pub(crate) unsafe fn close_other_descriptors() {
+    // SAFETY: the call takes only integers, and by the caller's promise closes nothing in use.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+}
+
 /// Capabilities belong to a thread, so call this while there is only one.
 pub(crate) fn drop_privileges() -> io::Result<()> {
     // Without the right to raise it, the limit that there is must do.
