@@ -5,12 +5,17 @@ use crate::{Error, Page, PageIndex, Result};
 const SHORT_MASK: u32 = (1 << 28) - 1;
 
 /// The CRC-32 of a page's contents, before it is known where the page belongs.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Checksum(u32);
 
 impl Checksum {
     pub fn of(contents: &Page) -> Self {
         Self(crc32fast::hash(contents))
+    }
+
+    /// Undoes [`Self::bound_to`].
+    pub fn from_stored(stored: u32, page: PageIndex) -> Self {
+        Self(Self(stored).bound_to(page))
     }
 
     /// The 28 bits that a cold page's entry has room for.

@@ -3,6 +3,7 @@
 use zstd_safe::{CCtx, CParameter, DCtx, DParameter, FrameFormat};
 
 use crate::checksum::Checksum;
+use crate::hardware::{compresso, mxt};
 use crate::object::{MAX_PAYLOAD_BYTES, slot_bytes};
 use crate::{Error, PAGE_SIZE, Page, Result};
 
@@ -15,6 +16,10 @@ pub enum Codec {
     Lz4,
     /// The denser one, at level 3.
     Zstd,
+    /// [`Scheme::Mxt`](crate::Scheme::Mxt), at the size that its hardware would take.
+    Mxt,
+    /// [`Scheme::Compresso`](crate::Scheme::Compresso), likewise.
+    Compresso,
 }
 
 /// What encoding made of a page.
@@ -51,6 +56,30 @@ impl Encoded {
     /// Whether the page shrinks by less than 1.15x, counting its header and size class.
     pub fn is_incompressible(&self) -> bool {
         matches!(self.form, Form::Incompressible)
+    }
+
+    /// Takes `page` if it repeats four bytes, which needs no codec, and says whether it does.
+    /// If not, this counts as incompressible.
+    pub fn fill_from(&mut self, page: &Page) -> bool {
+        self.form = match page[4..] == page[..PAGE_SIZE - 4] {
+            true => Form::Filled([page[0], page[1], page[2], page[3]]),
+            false => Form::Incompressible,
+        };
+        !self.is_incompressible()
+    }
+
+    /// The page, once [`Decoder::expand`] has succeeded.
+    pub fn expanded(&self) -> &Page {
+        &self.buffer
+    }
+
+    /// The codec's output: none if the page is same-filled, a whole page if incompressible.
+    pub fn payload_bytes(&self) -> usize {
+        match self.form {
+            Form::Incompressible => PAGE_SIZE,
+            Form::Filled(_) => 0,
+            Form::Compressed { len, .. } => len,
+        }
     }
 
     /// The size of the page's arena slot: 0 if it is same-filled, a whole page if incompressible.
@@ -90,14 +119,16 @@ impl Encoder {
 
     /// Encodes `page` into `out`, without allocating.
     pub fn encode(&mut self, codec: Codec, page: &Page, out: &mut Encoded) {
-        if page[4..] == page[..PAGE_SIZE - 4] {
-            out.form = Form::Filled([page[0], page[1], page[2], page[3]]);
+        // Hardware pays for a page's entries even if it is all zeros.
+        if matches!(codec, Codec::Lz4 | Codec::Zstd) && out.fill_from(page) {
             return;
         }
-        // Both codecs fail when the output outgrows the buffer.
+        // Each codec fails when the output outgrows the buffer.
         let len = match codec {
             Codec::Lz4 => lz4_compress(page, &mut out.buffer),
             Codec::Zstd => self.zstd.compress2(&mut out.buffer[..], page).ok(),
+            Codec::Mxt => mxt::encode(page, &mut out.buffer),
+            Codec::Compresso => compresso::encode(page, &mut out.buffer),
         };
         out.form = match len {
             Some(len @ 1..=MAX_PAYLOAD_BYTES) => Form::Compressed {
@@ -111,11 +142,12 @@ impl Encoder {
 }
 
 /// Decompresses payloads, which may be damaged.
-pub(crate) struct Decoder {
+pub struct Decoder {
     zstd: DCtx<'static>,
 }
 
 impl Decoder {
+    /// Makes a decoder. It needs no store, so it can work on another thread.
     pub fn new() -> Result<Self> {
         let mut zstd = DCtx::try_create().ok_or(Error::Zstd("out of memory"))?;
         zstd.set_parameter(DParameter::Format(FrameFormat::Magicless))
@@ -123,16 +155,35 @@ impl Decoder {
         Ok(Self { zstd })
     }
 
+    /// Replaces what [`Store::export`](crate::Store::export) gave with the page itself, for
+    /// [`Encoded::expanded`]. Says whether it passed its checks.
+    pub fn expand(&mut self, encoded: &mut Encoded) -> bool {
+        let Form::Compressed {
+            codec,
+            len,
+            checksum,
+        } = encoded.form
+        else {
+            return false;
+        };
+        let mut page = [0; PAGE_SIZE];
+        let sound = self.decode(codec, &encoded.buffer[..len], &mut page);
+        (encoded.form, encoded.buffer) = (Form::Incompressible, page);
+        sound && Checksum::of(&page) == checksum
+    }
+
     /// Returns whether `payload` decoded to exactly one page.
-    pub fn decode(&mut self, codec: Codec, payload: &[u8], out: &mut Page) -> bool {
+    pub(crate) fn decode(&mut self, codec: Codec, payload: &[u8], out: &mut Page) -> bool {
         match codec {
             Codec::Lz4 => lz4_decompress(payload, out) == Some(PAGE_SIZE),
             Codec::Zstd => self.decode_zstd(payload, out),
+            Codec::Mxt => mxt::decode(payload, out).is_some(),
+            Codec::Compresso => compresso::decode(payload, out).is_some(),
         }
     }
 
     /// Returns whether `payload` filled `out` exactly.
-    pub fn decode_zstd(&mut self, payload: &[u8], out: &mut [u8]) -> bool {
+    pub(crate) fn decode_zstd(&mut self, payload: &[u8], out: &mut [u8]) -> bool {
         self.zstd.decompress(out, payload) == Ok(out.len())
     }
 }
@@ -155,16 +206,19 @@ pub(crate) fn zstd_error(code: zstd_safe::ErrorCode) -> Error {
 }
 
 // The `lz4` crate's safe wrappers allocate an error for every page that does not fit.
-fn lz4_compress(page: &Page, out: &mut [u8; PAGE_SIZE]) -> Option<usize> {
-    let size = i32::try_from(PAGE_SIZE).ok()?;
-    // SAFETY: both arrays are `size` bytes long, and lz4 stays within the sizes it is given.
+pub(crate) fn lz4_compress(plain: &[u8], out: &mut [u8]) -> Option<usize> {
+    let (size, room) = (
+        i32::try_from(plain.len()).ok()?,
+        i32::try_from(out.len()).ok()?,
+    );
+    // SAFETY: the sizes are the buffers' own, and lz4 stays within the sizes it is given.
     let len = unsafe {
-        lz4_sys::LZ4_compress_default(page.as_ptr().cast(), out.as_mut_ptr().cast(), size, size)
+        lz4_sys::LZ4_compress_default(plain.as_ptr().cast(), out.as_mut_ptr().cast(), size, room)
     };
-    usize::try_from(len).ok()
+    usize::try_from(len).ok().filter(|&len| len > 0)
 }
 
-fn lz4_decompress(payload: &[u8], out: &mut Page) -> Option<usize> {
+pub(crate) fn lz4_decompress(payload: &[u8], out: &mut [u8]) -> Option<usize> {
     let (size, room) = (
         i32::try_from(payload.len()).ok()?,
         i32::try_from(out.len()).ok()?,

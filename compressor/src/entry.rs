@@ -59,6 +59,8 @@ const KIND_COLD: u64 = 4;
 
 const CODEC_LZ4: u64 = 0;
 const CODEC_ZSTD: u64 = 1;
+const CODEC_MXT: u64 = 2;
+const CODEC_COMPRESSO: u64 = 3;
 
 /// Where a compressed page is in the arena.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,6 +100,8 @@ impl Entry {
                 let codec = match codec {
                     Codec::Lz4 => CODEC_LZ4,
                     Codec::Zstd => CODEC_ZSTD,
+                    Codec::Mxt => CODEC_MXT,
+                    Codec::Compresso => CODEC_COMPRESSO,
                 };
                 KIND.with(KIND_COMPRESSED)
                     | CODEC.with(codec)
@@ -139,6 +143,8 @@ impl Entry {
                 let codec = match CODEC.get(word) {
                     CODEC_LZ4 => Codec::Lz4,
                     CODEC_ZSTD => Codec::Zstd,
+                    CODEC_MXT => Codec::Mxt,
+                    CODEC_COMPRESSO => Codec::Compresso,
                     _ => return damaged("its table entry names an unknown codec"),
                 };
                 let len = LENGTH.get(word) as usize;

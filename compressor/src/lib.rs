@@ -18,16 +18,18 @@ mod cold;
 mod entry;
 mod error;
 mod files;
+mod hardware;
 mod holes;
 mod mapping;
 mod object;
 mod store;
 mod table;
 
-pub use codec::{Codec, Encoded, Encoder};
+pub use codec::{Codec, Decoder, Encoded, Encoder};
 pub use cold::{CLUSTER_PAGES, Cluster, ClusterEncoder};
 pub use error::{Error, Result};
 pub use files::StoreFiles;
+pub use hardware::{Charge, Scheme};
 pub use store::{Location, Store, Usage};
 pub use table::table_bytes;
 

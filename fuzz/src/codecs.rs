@@ -8,6 +8,7 @@ use bellows_compressor::{
 };
 
 const PAGES: u32 = 4;
+pub const CODECS: [Codec; 4] = [Codec::Lz4, Codec::Zstd, Codec::Mxt, Codec::Compresso];
 
 /// Encoders and a cluster, which are dear to make.
 pub struct Tools {
@@ -62,9 +63,7 @@ pub fn run(input: &[u8]) {
     TOOLS.with_borrow_mut(|tools| {
         let mut held = Vec::new();
         for number in 0..PAGES {
-            let (Ok(&codec), Ok(contents)) =
-                (input.choose(&[Codec::Lz4, Codec::Zstd]), page(&mut input))
-            else {
+            let (Ok(&codec), Ok(contents)) = (input.choose(&CODECS), page(&mut input)) else {
                 break;
             };
             if tools.put(&mut store, number, codec, &contents) {

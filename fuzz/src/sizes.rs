@@ -1,6 +1,6 @@
 //! Sizes, on the command line and in JSON.
 
-#[expect(dead_code, reason = "the command uses the rest")]
+#[cfg_attr(not(test), expect(dead_code, reason = "the command uses the rest"))]
 #[path = "../../vmm/bellows/src/size.rs"]
 mod size;
 

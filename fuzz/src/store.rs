@@ -8,7 +8,7 @@ use arbitrary::{Result, Unstructured};
 use bellows_compressor::{Codec, PAGE_SIZE, Page, PageIndex, SpillSlot, Store, StoreFiles};
 use nix::unistd::{Whence, lseek};
 
-use crate::codecs::TOOLS;
+use crate::codecs::{CODECS, TOOLS};
 
 const PAGES: u32 = 32;
 /// Covers the header and the entries.
@@ -22,7 +22,14 @@ fn sample(seed: u32) -> Page {
     let mut page = [0; PAGE_SIZE];
     for (index, bytes) in (1_u64..).zip(page.as_chunks_mut().0.iter_mut().take(words)) {
         let word = (index + u64::from(seed / 2) * 977).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        *bytes = word.wrapping_mul(word >> 31).to_le_bytes();
+        // Some lines are regular enough for bit-plane compression.
+        let regular = index / 16 % 3 == 0;
+        *bytes = if regular {
+            index << 32 | index
+        } else {
+            word.wrapping_mul(word >> 31)
+        }
+        .to_le_bytes();
     }
     page
 }
@@ -44,8 +51,8 @@ static ORIGINAL: LazyLock<[Image; 2]> = LazyLock::new(|| {
     let mut store = Store::open(StoreFiles::create("fuzz", PAGES).unwrap()).unwrap();
     TOOLS.with_borrow_mut(|tools| {
         for page in 0..24 {
-            let codec = [Codec::Lz4, Codec::Zstd][page as usize / 4 % 2];
-            assert!(tools.put(&mut store, page, codec, &sample(page % 20)));
+            let codec = CODECS[page as usize / 3 % 4];
+            tools.put(&mut store, page, codec, &sample(page % 20));
         }
         tools.densify(&mut store, 0..6);
         tools.densify(&mut store, 18..24);

@@ -8,6 +8,8 @@
 //! - [`Recency`] orders a block's uncompressed pages from hot to cold.
 //! - [`ReadAhead`] guesses which pages a fault announces.
 //! - [`BalloonController`] turns a block's [`Pressure`] into a balloon size.
+//! - [`Predictor`] guesses which pages will not compress.
+//! - [`Survey`] says how much DRAM a guest needs, and [`Reclaimer`] how much it can lend.
 //! - [`CrashLoop`] says when a block's pagers die too often for its VMs to run.
 
 #![forbid(unsafe_code)]
@@ -19,9 +21,12 @@ mod crash_loop;
 mod grace_clock;
 mod ladder;
 mod ledger;
+mod predictor;
 mod read_ahead;
 mod recency;
+mod reclaimer;
 mod ring;
+mod survey;
 
 pub use balloon::{BalloonController, BalloonDecision, BalloonReport, Hindrance, Pressure};
 pub use cold_age::ColdAge;
@@ -30,9 +35,12 @@ pub use crash_loop::{CrashLoop, Death};
 pub use grace_clock::GraceClock;
 pub use ladder::{Step, Supply};
 pub use ledger::{Claim, Ledger, Shortage};
+pub use predictor::Predictor;
 pub use read_ahead::{Guess, Holds, ReadAhead, Window};
 pub use recency::{Node, PageId, Place, Recency};
+pub use reclaimer::{Observation, Reclaimer};
 pub use ring::Ring;
+pub use survey::{Estimate, SampledPage, Survey};
 
 /// Bytes in a guest page.
 pub const PAGE_BYTES: u64 = 4096;

@@ -61,7 +61,8 @@ pub struct Node {
     /// While the page is away, this is the eviction clock at its leaving instead.
     older: u32,
     place: u8,
-    /// How many watches in a row have found the page touched.
+    /// How many watches in a row have found the page touched. While it is incompressible, whether
+    /// it has yet to be tried.
     heat: u8,
 }
 
@@ -222,6 +223,17 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
             self.put(page, Place::Watched);
         }
         heat == 0
+    }
+
+    /// Counts a candidate as incompressible without trying it.
+    pub fn pass_over(&mut self, page: PageId) {
+        self.nodes[page.0 as usize].heat = 1;
+        self.put(page, Place::Incompressible);
+    }
+
+    /// Whether an incompressible page was passed over. From here on it counts as tried.
+    pub fn take_untried(&mut self, page: PageId) -> bool {
+        std::mem::take(&mut self.nodes[page.0 as usize].heat) > 0
     }
 
     /// Notes that a page left RAM for the store or the spill file. `now` counts from any fixed

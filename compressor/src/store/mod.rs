@@ -222,6 +222,24 @@ impl Store {
         }
     }
 
+    /// Copies out a page that is compressed by itself, for a [`Decoder`] to expand. False for any
+    /// other page, and for damage, which [`Self::read`] reports.
+    pub fn export(&self, page: PageIndex, out: &mut Encoded) -> bool {
+        let Ok(Entry::Compressed { codec, extent }) = self.table.get(page) else {
+            return false;
+        };
+        let object = self.arena.get(extent).filter(|object| object.owner == page);
+        object.is_some_and(|object| {
+            out.buffer[..extent.len].copy_from_slice(object.payload);
+            out.form = Form::Compressed {
+                codec,
+                len: extent.len,
+                checksum: Checksum::from_stored(object.checksum, page),
+            };
+            true
+        })
+    }
+
     /// Forgets `page` and returns where it was, in constant time and with no system call.
     pub fn remove(&mut self, page: PageIndex) -> Location {
         self.replace(page, Entry::Absent)

@@ -4,6 +4,7 @@ mod allocation;
 mod cold;
 mod damage;
 mod format;
+mod hardware;
 mod kill;
 mod model;
 mod samples;

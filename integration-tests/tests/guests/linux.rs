@@ -12,6 +12,20 @@ pub fn the_demo_succeeds(host: &Host) -> Result<()> {
     lifecycle::expect_demo_to_succeed(host, "linux")
 }
 
+/// The other tests run on `auto`.
+pub fn each_format_keeps_a_guest_intact(host: &Host) -> Result<()> {
+    for format in ["lz4", "zstd", "mxt", "compresso"] {
+        let builder = host.vm(384 * MIB, 128 * MIB);
+        let mut vm = builder.flag("--format", format).boot()?;
+        vm.start_workload("fill:size=96M wait verify")?;
+        let status = vm.settle()?;
+        ensure!(status.compressed_original_bytes > 32 * MIB, "{status:?}");
+        vm.finish_workload()?;
+        vm.power_off()?;
+    }
+    Ok(())
+}
+
 pub fn a_compressed_guest_reboots(host: &Host) -> Result<()> {
     let mut vm = host.vm(MEMORY, DRAM).boot()?;
     // A file in the guest's tmpfs keeps its memory after the workload has gone.

@@ -13,6 +13,7 @@ mod objectives;
 mod restarts;
 mod selling;
 mod settings;
+mod sizing;
 mod swap;
 mod tap;
 mod tenants;
@@ -43,6 +44,7 @@ const LINUX: &[Test] = tests![
     linux::the_balloon_reclaims_incompressible_page_cache,
     linux::a_compressed_guest_reboots,
     linux::the_demo_succeeds,
+    linux::each_format_keeps_a_guest_intact,
     devices::a_disk_path_may_have_a_comma_and_a_space,
     devices::two_vcpus_use_memory_above_4_gib,
     devices::a_tap_carries_pings_while_the_guest_is_paged,
@@ -74,6 +76,8 @@ const DAEMON_BARE: &[Test] = tests![
     objectives::keep_unused_compresses_and_never_faults,
     objectives::min_uncompressed_raises_a_fault_and_the_balloon,
     objectives::the_ring_is_fair_and_keeps_to_its_budget,
+    sizing::advice_is_the_hot_set_and_the_rest_compressed,
+    sizing::the_host_takes_cold_dram_and_returns_it,
     blocks::vms_in_one_block_share_its_limit,
     blocks::the_implicit_block_shrinks_when_dram_is_sold,
     failures::a_pager_that_keeps_crashing_leaves_its_vm_paused,

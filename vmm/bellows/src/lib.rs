@@ -10,6 +10,8 @@ mod block;
 mod cgroup;
 pub mod cli;
 mod console;
+mod cores;
+mod cost;
 mod daemon;
 mod driver;
 mod host;

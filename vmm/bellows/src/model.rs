@@ -33,6 +33,8 @@ pub struct HostStatus {
     pub borrowed_bytes: u64,
     /// What all blocks use.
     pub used_bytes: u64,
+    /// What the automatic mode has taken back from purchases. It is never for sale.
+    pub reclaimed_bytes: u64,
     /// What each VM adds to `reserved_bytes`.
     pub reserved_per_vm_bytes: u64,
     /// How many VMs there are.
@@ -59,6 +61,11 @@ pub struct BlockStatus {
     pub min_uncompressed_bytes: u64,
     /// Pages compressed in one visit of the ring.
     pub pages_per_visit: u32,
+    /// The share of the purchase that may be promoted in a minute while the host takes back cold
+    /// DRAM. With 0, it takes none.
+    pub promotion_target_percent: f64,
+    /// What the host has taken back that way.
+    pub reclaimed_bytes: u64,
     /// What its VMs use together.
     pub used_bytes: u64,
     /// The purchase and any grace, less what is used. Negative while the block shrinks.
@@ -74,6 +81,16 @@ pub struct BlockStatus {
     pub compressed_page_accesses: u64,
     /// Times that compression was not enough since its pager started.
     pub compressed_memory_faults: u64,
+    /// Pages made uncompressed again.
+    pub promoted_pages: u64,
+    /// Pages that were not tried, since they were expected not to compress.
+    pub passed_over_pages: u64,
+    /// Batches that went through the offload queue.
+    pub offloaded_batches: u64,
+    /// Batches that found the queue full, and fell back to the thread that serves faults.
+    pub offload_fallbacks: u64,
+    /// The CPU time of its pagers.
+    pub pager_cpu_seconds: f64,
     /// The names of its VMs.
     pub vms: Vec<String>,
 }
@@ -138,6 +155,49 @@ pub struct Upgraded {
     pub blocks: Vec<String>,
 }
 
+/// How to survey a VM.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Question {
+    /// The slowdown to accept.
+    #[schema(minimum = 0)]
+    pub slowdown_percent: f64,
+    /// How long to watch. Memory that is not used meanwhile counts as cold.
+    #[schema(minimum = 1, maximum = 3600)]
+    pub seconds: u32,
+    /// How many of its vCPUs are at work, and share the waiting.
+    #[schema(minimum = 1)]
+    pub busy_cpus: u32,
+}
+
+impl Default for Question {
+    fn default() -> Self {
+        Self {
+            slowdown_percent: 5.0,
+            seconds: 30,
+            busy_cpus: 1,
+        }
+    }
+}
+
+/// How much DRAM a VM needs.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Advice {
+    /// The smallest purchase that keeps to the slowdown.
+    pub advised_bytes: u64,
+    /// From the least that needs no balloon up to one with no faults. Each holds until the next.
+    pub curve: Vec<Point>,
+}
+
+/// A purchase, and what to expect of it.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Point {
+    /// The purchase.
+    pub dram_bytes: u64,
+    /// Time spent waiting for faults, over time spent running.
+    pub slowdown_percent: f64,
+}
+
 /// A block to create.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -154,6 +214,10 @@ pub struct NewBlock {
     /// Pages compressed in one visit of the ring, 1 to 4096; 256 if absent.
     #[schema(minimum = 1, maximum = 4096)]
     pub pages_per_visit: Option<u32>,
+    /// Above 0, the host takes back cold DRAM while no more than this share of the purchase is
+    /// promoted in a minute.
+    #[schema(minimum = 0, maximum = 1000)]
+    pub promotion_target_percent: Option<f64>,
 }
 
 /// New objectives for a block. Those that are absent stay as they are.
@@ -169,6 +233,10 @@ pub struct BlockPatch {
     /// Pages compressed in one visit of the ring, 1 to 4096.
     #[schema(minimum = 1, maximum = 4096)]
     pub pages_per_visit: Option<u32>,
+    /// Above 0, the host takes back cold DRAM while no more than this share of the purchase is
+    /// promoted in a minute.
+    #[schema(minimum = 0, maximum = 1000)]
+    pub promotion_target_percent: Option<f64>,
 }
 
 /// Something that happened on the host.
@@ -198,6 +266,7 @@ pub enum Event {
         keep_unused_bytes: u64,
         min_uncompressed_bytes: u64,
         pages_per_visit: u32,
+        promotion_target_percent: f64,
     },
     BlockDeleted {
         block: String,

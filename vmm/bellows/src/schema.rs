@@ -30,7 +30,7 @@ macro_rules! stand_in {
 
 stand_in!(Rung for bellows_policy::Rung: Within, Ballooning, Spilling);
 stand_in!(Tracking for bellows_pager::Tracking: ReadsAndWrites, Writes);
-stand_in!(Format for bellows_pager::Format: Auto, Lz4, Zstd);
+stand_in!(Format for bellows_pager::Format: Auto, Lz4, Zstd, Mxt, Compresso);
 stand_in!(Vmm for VmmChoice: Auto, Builtin, CloudHypervisor, Qemu);
 
 pub enum Name {}

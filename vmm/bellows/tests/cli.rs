@@ -30,12 +30,13 @@ fn main() -> std::process::ExitCode {
     let anywhere = trials![
         bad_values_get_one_line,
         bad_files_get_one_line,
-        what_does_not_exist_yet_is_refused,
+        an_absent_cloud_hypervisor_is_named,
         an_absent_vmm_is_named_with_its_package,
         a_refusal_is_reported_too,
         the_report_never_replaces_a_disk,
         doctor_fails_without_a_vmm,
         analyze_gives_each_format_or_one_line,
+        cost_has_the_papers_break_even,
     ];
     let with_launch = trials![
         a_dead_vmm_is_quoted,
@@ -283,14 +284,8 @@ fn bad_files_get_one_line() {
     assert_eq!(scene.files(), ["fifo", "kernel", "vmm"]);
 }
 
-fn what_does_not_exist_yet_is_refused() {
+fn an_absent_cloud_hypervisor_is_named() {
     let scene = Scene::new("exit 0");
-    for (flag, value) in [("--format", "mxt"), ("--format", "compresso")] {
-        assert_refused(
-            &mut scene.run(&[flag, value]),
-            &[value, "not available yet"],
-        );
-    }
     let mut absent = scene.run(&["--vmm", "cloud-hypervisor"]);
     assert_refused(
         absent.env("BELLOWS_CLOUD_HYPERVISOR", "/no/such/vmm"),
@@ -338,7 +333,7 @@ fn analyze_gives_each_format_or_one_line() {
     };
     let dir = TempDir::new().unwrap();
     let image = dir.path().join("guest, 1.raw");
-    let rows: String = (0..100_000).map(|row| format!("row {row:>11}\n")).collect();
+    let rows: String = (0..102_400).map(|row| format!("row {row:>11}\n")).collect();
     fs::write(&image, &rows).unwrap();
     let analysis: Value = serde_json::from_slice(&analyze(&image).stdout).unwrap();
     let [lz4, zstd, auto] = ["lz4", "zstd", "auto"]
@@ -356,6 +351,29 @@ fn analyze_gives_each_format_or_one_line() {
         );
         assert!(errors.contains("cannot analyze"), "{errors}");
     }
+}
+
+fn cost_has_the_papers_break_even() {
+    let scene = Scene::new("exit 0");
+    let cost = |flags: &[&str]| {
+        let mut command = scene.bellows(&["cost", "--json", "--paper"]);
+        serde_json::from_slice::<Value>(&command.args(flags).output().unwrap().stdout).unwrap()
+    };
+    let near =
+        |figure: &Value, expected: f64| (figure.as_f64().unwrap() / expected - 1.0).abs() < 0.005;
+    // 25.1 cores are 3.14 CPUs, which draw 361 W. Eight idle DIMMs and their link draw 32.75 W.
+    let Value::Object(mut paper) = cost(&[]) else {
+        panic!()
+    };
+    let (money, carbon) = (paper["money"].take(), paper["carbon_kg"].take());
+    assert!(near(&money["compression"]["upfront"], 1569.0), "{money}");
+    assert!(near(&money["compression"]["yearly"], 379.4), "{money}");
+    assert!(near(&money["dram"]["yearly"], 34.43), "{money}");
+    assert!(near(&money["break_even_years"], 8.5), "{money}");
+    assert!(near(&carbon["dram"]["upfront"], 517.1), "{carbon}");
+    assert!(cost(&["--dram-price", "3"])["money"]["break_even_years"].is_null());
+    let mut negative = scene.bellows(&["cost", "--kwh-price=-1"]);
+    assert_refused(&mut negative, &["--kwh-price", "plain number"]);
 }
 
 fn doctor_fails_without_a_vmm() {

@@ -1,5 +1,6 @@
 //! The supervisor's handle on a pager process.
 
+use std::fs;
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -7,10 +8,12 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use bellows_policy::{Death, Objectives, Rung};
+use bellows_policy::{Death, Objectives, Rung, Survey};
 use bellows_process::PidFd;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::signal::Signal;
+use nix::unistd::Pid;
 
 use crate::error::During;
 use crate::protocol::{Reply, Request, VERSION};
@@ -152,6 +155,34 @@ impl Pager {
     /// Compresses up to `pages` pages towards `keep_unused` or a lowered purchase.
     pub fn visit(&mut self, pages: u32) -> Result<BlockStatus> {
         self.call(&Request::Visit { pages }, &[])
+    }
+
+    /// Moves all threads but the one that serves faults to `cores`, and gives them read-ahead and
+    /// the ring's visits as well. The pager itself may not choose cores.
+    pub fn offload_to(&mut self, cores: &CpuSet) -> Result<()> {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.pid));
+        let pinned = threads.and_then(|threads| {
+            threads
+                .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+                .filter(|&thread| thread != self.pid.cast_signed())
+                .try_for_each(|thread| Ok(sched_setaffinity(Pid::from_raw(thread), cores)?))
+        });
+        // If the pager has died, that is the error to report.
+        self.tell(&Request::Offload, &[])?;
+        pinned.during("move the pager's threads to the offload cores")
+    }
+
+    /// Evicts a sample of a VM's pages, and starts to time their refaults.
+    pub fn start_survey(&mut self, name: &str) -> Result<()> {
+        let name = name.to_owned();
+        self.tell(&Request::StartSurvey { name }, &[])
+    }
+
+    /// What has become of the sample.
+    pub fn end_survey(&mut self, name: &str) -> Result<Survey> {
+        let name = name.to_owned();
+        let survey = self.call(&Request::EndSurvey { name }, &[])?.survey;
+        survey.ok_or_else(|| Error::Refused("the pager sent no survey".to_owned()))
     }
 
     /// The block and its VMs, now.

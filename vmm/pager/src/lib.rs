@@ -24,7 +24,7 @@ pub use address_space::AddressSpace;
 pub use client::Pager;
 pub use error::Error;
 pub use guest_memory::{GuestMemory, metadata_bytes, minimum_dram};
-pub use protocol::{BlockStatus, FaultLatency, Format, Tracking, VmOptions, VmUsage};
+pub use protocol::{BlockStatus, FaultLatency, Format, Tracking, VmOptions, VmUsage, Work};
 pub use server::main;
 
 /// The pager's `argv[0]` and process name.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bellows_compressor::Codec;
-use bellows_policy::{Objectives, Pressure, Rung};
+use bellows_policy::{Objectives, Pressure, Rung, Survey};
 use serde::{Deserialize, Serialize};
 
 use crate::address_space::Region;
@@ -24,6 +24,10 @@ pub enum Format {
     Lz4,
     /// Always zstd.
     Zstd,
+    /// The sectors of IBM's MXT.
+    Mxt,
+    /// The chunks of Compresso.
+    Compresso,
 }
 
 impl Format {
@@ -34,6 +38,8 @@ impl Format {
             Self::Auto => &[Codec::Lz4, Codec::Zstd],
             Self::Lz4 => &[Codec::Lz4],
             Self::Zstd => &[Codec::Zstd],
+            Self::Mxt => &[Codec::Mxt],
+            Self::Compresso => &[Codec::Compresso],
         }
     }
 }
@@ -128,6 +134,37 @@ pub struct VmUsage {
     pub failure: Option<String>,
 }
 
+/// What a pager has done for its block.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Work {
+    /// Pages made uncompressed again.
+    pub promoted_pages: u64,
+    /// Batches that went through the offload queue.
+    pub offloaded_batches: u64,
+    /// Batches that found the queue full, and were left to the thread that serves faults.
+    pub offload_fallbacks: u64,
+    /// Pages that were not tried, since they were expected not to compress.
+    pub passed_over_pages: u64,
+    /// The CPU time of all its threads.
+    pub cpu: Duration,
+}
+
+impl std::ops::Add for Work {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            promoted_pages: self.promoted_pages + other.promoted_pages,
+            offloaded_batches: self.offloaded_batches + other.offloaded_batches,
+            offload_fallbacks: self.offload_fallbacks + other.offload_fallbacks,
+            passed_over_pages: self.passed_over_pages + other.passed_over_pages,
+            cpu: self.cpu + other.cpu,
+        }
+    }
+}
+
 /// One control block, as its pager sees it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -152,6 +189,10 @@ pub struct BlockStatus {
     pub wants_visit: bool,
     /// The CPU time that the latest visit took.
     pub visit_cpu: Duration,
+    /// What this pager has done so far.
+    pub work: Work,
+    /// Only in the answer to [`Request::EndSurvey`].
+    pub(crate) survey: Option<Survey>,
     /// Its VMs.
     pub vms: Vec<VmUsage>,
 }
@@ -178,6 +219,14 @@ pub(crate) enum Request {
     Linger,
     TakeOver(Rung),
     Resume,
+    /// The other threads have cores of their own.
+    Offload,
+    StartSurvey {
+        name: String,
+    },
+    EndSurvey {
+        name: String,
+    },
 }
 
 /// Every request that succeeds is answered with the status after it.

@@ -7,7 +7,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use bellows_policy::Objectives;
+use bellows_policy::{Objectives, Survey};
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::signal::{SigHandler, Signal, signal};
@@ -17,7 +17,7 @@ use crate::engine::{Engine, Guest};
 use crate::error::During;
 use crate::protocol::{Refusal, Reply, Request};
 use crate::sys::sandbox;
-use crate::{Error, PROCESS_NAME, Result, channel};
+use crate::{BlockStatus, Error, PROCESS_NAME, Result, channel};
 
 /// Epoll tokens. A guest's token is its first page id, which is smaller.
 const CONTROL: u64 = u64::MAX;
@@ -60,6 +60,8 @@ struct Server {
     engine: Engine,
     /// How the latest request went, until that has been sent.
     outcome: Option<Result<()>>,
+    /// What goes with that answer.
+    survey: Option<Survey>,
     /// The latest wait was shorter than [`POLL_TIME`].
     polling: bool,
 }
@@ -95,6 +97,7 @@ impl Server {
             epoll,
             engine,
             outcome: None,
+            survey: None,
             polling: false,
         })
     }
@@ -216,7 +219,10 @@ impl Server {
             return Ok(());
         };
         let reply: Reply = outcome
-            .map(|()| self.engine.status())
+            .map(|()| BlockStatus {
+                survey: self.survey.take(),
+                ..self.engine.status()
+            })
             .map_err(Refusal::from);
         let sent = channel::send(socket, &reply, &[]);
         self.check_connection(sent)
@@ -261,6 +267,9 @@ impl Server {
             }
             Request::TakeOver(rung) => self.engine.take_over(rung),
             Request::Resume => self.engine.resume(),
+            Request::Offload => self.engine.offload(),
+            Request::StartSurvey { name } => self.engine.start_survey(&name)?,
+            Request::EndSurvey { name } => self.survey = Some(self.engine.end_survey(&name)?),
         }
         Ok(())
     }

@@ -4,9 +4,12 @@ use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::Result;
-use bellows_integration_tests::{Host, MIB, PAGE, Vmm, for_each_page, scratch};
+use bellows_integration_tests::{
+    Host, MIB, PAGE, Vmm, bellows_binary, for_each_page, output, scratch,
+};
 
 const MEMORY: u64 = 512 * MIB;
 /// The mixture is shuffled in runs of this many pages, so that any part of it is like the whole.
@@ -61,6 +64,13 @@ impl Corpus {
         }
         Ok(path)
     }
+}
+
+/// What `bellows analyze` says of an image.
+pub fn analyze(image: &Path) -> Result<serde_json::Value> {
+    let mut command = Command::new(bellows_binary()?);
+    let json = output(command.args(["analyze", "--json"]).arg(image))?;
+    Ok(serde_json::from_str(&json)?)
 }
 
 pub fn nonzero_pages(image: &Path) -> Result<Vec<Page>> {

@@ -1,15 +1,14 @@
 //! How much DRAM memory takes in the store.
 
-use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use bellows_integration_tests::{MIB, PAGE, Status, bellows_binary, mib, number, output};
-use serde_json::{Value, json};
+use bellows_integration_tests::{MIB, PAGE, Status, mib, number};
+use serde_json::json;
 
 use crate::Bench;
-use crate::corpus::{GUESTS, Page, nonzero_pages};
+use crate::corpus::{GUESTS, Page, analyze, nonzero_pages};
 use crate::plot::Bars;
 use crate::rig::plan;
 
@@ -34,15 +33,7 @@ pub fn run(bench: &Bench) -> Result<()> {
             zstd_safe::compress(&mut [0; 2 * PAGE as usize][..], page, 3)
                 .map_err(|code| anyhow!(zstd_safe::get_error_name(code)))
         })?;
-        let analysis = output(
-            Command::new(bellows_binary()?)
-                .args(["analyze", "--json"])
-                .arg(image),
-        )?;
-        let ours = number(
-            &serde_json::from_str::<Value>(&analysis)?["formats"]["auto"],
-            "dram_bytes",
-        )?;
+        let ours = number(&analyze(&image)?["formats"]["auto"], "dram_bytes")?;
         let bytes = pages.len() as u64 * PAGE;
         println!(
             "{:<10} {:>10} {:>11} {:>11} {:>11} {:>8.2}x {:>11.2}x",

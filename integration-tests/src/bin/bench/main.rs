@@ -1,10 +1,12 @@
 //! The benchmarks behind `docs/performance.md`. Each runs its baselines alongside.
 
+mod advice;
 mod api;
 mod collocation;
 mod corpus;
 mod density;
 mod faults;
+mod formats;
 mod kernel;
 mod plot;
 mod rig;
@@ -24,6 +26,12 @@ use self::corpus::Corpus;
 enum Benchmark {
     /// Cold memory of Linux guests against per-page lz4 and zstd
     Density,
+    /// The same memory in every format
+    Formats,
+    /// The CPU that the predictor saves, and the density that it loses
+    Predictor,
+    /// Advised sizes against a sweep of real runs
+    Advice,
     /// Random and sequential faults against a bare handler
     Faults,
     /// A guest that fits, and one with half its footprint, against no pager
@@ -76,6 +84,9 @@ fn main() -> Result<()> {
         println!("\n== {benchmark:?}");
         let outcome = match benchmark {
             Benchmark::Density => density::run(&bench),
+            Benchmark::Formats => formats::run(&bench),
+            Benchmark::Predictor => formats::predictor(&bench),
+            Benchmark::Advice => advice::run(&bench),
             Benchmark::Faults => faults::run(&bench),
             Benchmark::Steady => steady::run(&bench),
             Benchmark::Churn => density::churn(&bench),

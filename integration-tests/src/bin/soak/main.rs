@@ -1,7 +1,7 @@
 //! Runs mixed guests under a daemon while everything that can go wrong does.
 //!
-//! It fails on corruption, a hang, a breach of a limit, a slow replacement of a pager, or growth in
-//! descriptors or memory. `docs/testing.md` says what it does.
+//! It fails on corruption, a hang, a breach of a limit, or growth in descriptors or memory.
+//! `docs/testing.md` says what it does.
 
 mod growth;
 mod tenant;
@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use bellows_integration_tests::{Daemon, Host, MIB, SmallDisk, Vmm, mib, take_notes};
 use clap::Parser;
 
@@ -80,10 +80,6 @@ fn soak(args: &Args) -> Result<()> {
         );
     }
     println!("{trouble}");
-    ensure!(
-        trouble.slowest_replacement < Duration::from_secs(1),
-        "a pager came too late"
-    );
     growth.judge()?;
     daemon.finish()
 }

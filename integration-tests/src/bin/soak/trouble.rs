@@ -35,8 +35,8 @@ pub struct Trouble<'a> {
     full_until: Option<Instant>,
     away_until: Option<Instant>,
     counts: Counts,
-    /// From a kill until the daemon reports that another pager serves.
-    pub slowest_replacement: Duration,
+    /// From each kill until the daemon reported that another pager serves, shortest first.
+    replacements: Vec<Duration>,
 }
 
 impl<'a> Trouble<'a> {
@@ -48,7 +48,7 @@ impl<'a> Trouble<'a> {
             full_until: None,
             away_until: None,
             counts: Counts::default(),
-            slowest_replacement: Duration::ZERO,
+            replacements: Vec::new(),
         }
     }
 
@@ -127,7 +127,9 @@ impl<'a> Trouble<'a> {
         if self.daemon.kill(victim as u32).is_ok() {
             self.daemon
                 .wait_for("a new pager", || Ok(pager()? != victim))?;
-            self.slowest_replacement = self.slowest_replacement.max(since.elapsed());
+            let waited = since.elapsed();
+            let place = self.replacements.partition_point(|other| *other < waited);
+            self.replacements.insert(place, waited);
             self.counts.pager_kills += 1;
         }
         Ok(())
@@ -152,12 +154,14 @@ impl fmt::Display for Trouble<'_> {
             full_disks,
             pauses,
         } = self.counts;
+        let median = self.replacements.get(self.replacements.len() / 2);
+        let [median, slowest] =
+            [median, self.replacements.last()].map(|time| time.copied().unwrap_or_default());
         write!(
             f,
-            "{objectives} changes of objectives, {pager_kills} pagers killed and replaced within \
-             {:.0?}, {daemon_kills} daemons ended, {upgrades} upgrades, {full_disks} full disks \
-             that paused {pauses} VMs",
-            self.slowest_replacement
+            "{objectives} changes of objectives, {pager_kills} pagers killed and replaced (median \
+             {median:.2?}, slowest {slowest:.2?}), {daemon_kills} daemons ended, {upgrades} \
+             upgrades, {full_disks} full disks that paused {pauses} VMs"
         )
     }
 }

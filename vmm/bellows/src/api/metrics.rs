@@ -49,6 +49,7 @@ const HOST: &[Field<HostStatus>] = fields! {
     gauge available_bytes "DRAM for sale."
     gauge borrowed_bytes "What blocks use above their purchases."
     gauge used_bytes "What all blocks use."
+    gauge reclaimed_bytes "DRAM that the automatic mode has taken back."
     gauge reserved_per_vm_bytes "DRAM set aside for each VM."
     gauge vms "VMs, in any state."
     gauge blocks "Blocks, besides the implicit one."
@@ -61,12 +62,19 @@ const BLOCK: &[Field<BlockStatus>] = fields! {
     gauge keep_unused_bytes "DRAM to keep free by compressing."
     gauge min_uncompressed_bytes "Recently used memory that stays uncompressed."
     gauge pages_per_visit "Pages compressed in one visit of the ring."
+    gauge promotion_target_percent "The share of the purchase that may be promoted in a minute."
+    gauge reclaimed_bytes "DRAM that the automatic mode has taken back."
     gauge used_bytes "What the block's VMs use together."
     gauge unused_bytes "The purchase and any grace, less what is used."
     gauge borrowed_bytes "What the block uses above its purchase."
     gauge grace_bytes "The grace, while it is lent."
     counter compressed_page_accesses "Faults on compressed pages."
     counter compressed_memory_faults "Times that compression was not enough."
+    counter promoted_pages "Pages made uncompressed again."
+    counter passed_over_pages "Pages that were expected not to compress, and not tried."
+    counter offloaded_batches "Batches that went through the offload queue."
+    counter offload_fallbacks "Batches that found the offload queue full."
+    counter pager_cpu_seconds "CPU time of the block's pagers."
 };
 
 const VM: &[Field<VmStatus>] = fields! {

@@ -21,7 +21,8 @@ use super::server::Connection;
 use super::{App, metrics, openapi, streams};
 use crate::daemon::Daemon;
 use crate::model::{
-    BlockPatch, BlockStatus, HostStatus, NewBlock, NewVm, Refusal, Upgrade, Upgraded,
+    Advice, BlockPatch, BlockStatus, HostStatus, NewBlock, NewVm, Question, Refusal, Upgrade,
+    Upgraded,
 };
 use crate::status::VmStatus;
 
@@ -40,6 +41,7 @@ pub fn all(app: App) -> Result<Router> {
         .routes(routes!(show_vm, delete_vm))
         .routes(routes!(pause_vm))
         .routes(routes!(resume_vm))
+        .routes(routes!(advise))
         .routes(routes!(show_log))
         .routes(routes!(streams::attach_console))
         .routes(routes!(list_blocks, create_block))
@@ -205,6 +207,21 @@ async fn pause_vm(State(app): State<App>, Named(name): Named) -> Answer<Json<VmS
 ))]
 async fn resume_vm(State(app): State<App>, Named(name): Named) -> Answer<Json<VmStatus>> {
     app.aside(move |daemon| daemon.set_paused(&name, false))
+        .await
+        .map(Json)
+}
+
+/// Watches a VM for a while, and says how much each amount of DRAM would slow it.
+#[utoipa::path(post, path = "/v1/vms/{name}/advice", tag = "vms", params(("name" = String, Path)), request_body = Question, responses(
+    (status = 200, description = "The advice", body = Advice),
+    (status = 409),
+))]
+async fn advise(
+    State(app): State<App>,
+    Named(name): Named,
+    Object(question): Object<Question>,
+) -> Answer<Json<Advice>> {
+    app.aside(move |daemon| daemon.advise(&name, &question))
         .await
         .map(Json)
 }

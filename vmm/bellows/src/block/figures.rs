@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use bellows_pager::{BlockStatus, VmUsage};
+use bellows_pager::{BlockStatus, VmUsage, Work};
 
 use super::Shared;
 
@@ -11,6 +11,7 @@ use super::Shared;
 pub(super) struct Earlier {
     faults: u64,
     accesses: u64,
+    work: Work,
     vms: HashMap<String, VmUsage>,
 }
 
@@ -19,6 +20,7 @@ impl Earlier {
     pub fn keep_all(&mut self, shared: &Shared) {
         self.faults = shared.summary.compressed_memory_faults;
         self.accesses = shared.summary.compressed_page_accesses;
+        self.work = shared.summary.work;
         shared.vms.keys().for_each(|name| self.keep(name, shared));
     }
 
@@ -39,6 +41,7 @@ impl Earlier {
         summary.used_bytes = status.used_bytes;
         summary.wants_visit = status.wants_visit;
         summary.compressed_page_accesses = self.accesses + status.compressed_page_accesses;
+        summary.work = self.work + status.work;
         summary.rung = status.rung;
         summary.grace_bytes = status.grace_bytes;
         summary.compressed_memory_faults = self.faults + status.compressed_memory_faults;

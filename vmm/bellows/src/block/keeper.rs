@@ -174,6 +174,8 @@ impl Keeper {
             Some(Order::Upgrade(program, report)) => {
                 let _ = report.send(self.upgrade(&program));
             }
+            // If the pager dies over it, the poll below finds that.
+            Some(Order::Ask(question)) => _ = self.pager.as_mut().map(question),
             None => {}
         }
         if self.pager.is_none() && Instant::now() >= self.retry_at && !self.shared.lock().closing {
@@ -227,6 +229,7 @@ impl Keeper {
         }
         if let Some(pager) = &mut self.pager {
             pager.set_objectives(self.objectives)?;
+            self.nursery.offload(pager)?;
             pager.resume()?;
             self.shared.lock().summary.pager_pid = pager.pid();
         }

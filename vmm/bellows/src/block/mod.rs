@@ -14,8 +14,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use bellows_pager::{AddressSpace, GuestMemory, VmOptions, VmUsage};
-use bellows_policy::{Objectives, Rung};
+use bellows_pager::{AddressSpace, GuestMemory, Pager, VmOptions, VmUsage, Work};
+use bellows_policy::{Objectives, Rung, Survey};
 use bellows_process::PidFd;
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
@@ -44,6 +44,7 @@ pub struct Summary {
     pub rung: Rung,
     pub grace_bytes: u64,
     pub compressed_memory_faults: u64,
+    pub work: Work,
     pub pager_pid: u32,
     pub pager_restarts: u64,
     /// The fixed cost of the pager and of this process.
@@ -76,6 +77,8 @@ enum Order {
     /// The sender gets the CPU time that the visit took.
     Visit(u32, Sender<Duration>),
     Upgrade(Program, Sender<Result<()>>),
+    /// Dropped if there is no pager.
+    Ask(Box<dyn FnOnce(&mut Pager) + Send>),
 }
 
 /// A running block. Dropping it ends its pager.
@@ -139,6 +142,28 @@ impl Block {
         let (report, outcome) = mpsc::channel();
         self.order(Order::Upgrade(program, report));
         outcome.recv().context("its pager died meanwhile")?
+    }
+
+    /// Has the pager evict a sample of a VM's pages, and time their refaults.
+    pub fn start_survey(&self, name: &str) -> Result<()> {
+        let name = name.to_owned();
+        self.ask(move |pager| Ok(pager.start_survey(&name)?))
+    }
+
+    pub fn end_survey(&self, name: &str) -> Result<Survey> {
+        let name = name.to_owned();
+        self.ask(move |pager| Ok(pager.end_survey(&name)?))
+    }
+
+    fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&mut Pager) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (report, answer) = mpsc::channel();
+        self.order(Order::Ask(Box::new(move |pager| {
+            let _ = report.send(question(pager));
+        })));
+        answer.recv().context("its pager is being replaced")?
     }
 
     /// Changes the objectives. The pager follows within moments.

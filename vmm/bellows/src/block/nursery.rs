@@ -10,12 +10,13 @@ use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use bellows_pager::Pager;
+use bellows_pager::{Error, Pager};
 use bellows_policy::Objectives;
 use bellows_process::PidFd;
 use parking_lot::Mutex;
 
 use crate::cgroup::Cgroup;
+use crate::cores::Cores;
 
 /// An executable that stays the same whatever becomes of its path.
 #[derive(Clone)]
@@ -43,17 +44,31 @@ pub struct Nursery {
     program: Mutex<Program>,
     /// The folder for the sockets, if pagers are to outlive this process.
     sockets: Option<File>,
+    offload_cpus: Option<Cores>,
 }
 
 impl Nursery {
     /// Its pagers run this program.
-    pub fn new(sockets: Option<&Path>) -> Result<Arc<Self>> {
+    pub fn new(sockets: Option<&Path>, offload_cpus: Option<Cores>) -> Result<Arc<Self>> {
         let program =
             Program::open("/proc/self/exe".as_ref()).context("cannot open this program")?;
         Ok(Arc::new(Self {
             program: Mutex::new(program),
             sockets: sockets.map(File::open).transpose()?,
+            offload_cpus,
         }))
+    }
+
+    /// Moves a pager's background work to the cores that are set aside for it, if any are.
+    pub(super) fn offload(&self, pager: &mut Pager) -> Result<()> {
+        let cores = self.offload_cpus.as_ref();
+        match cores.map_or(Ok(()), |cores| pager.offload_to(&cores.0)) {
+            Err(error @ Error::Lost { .. }) => return Err(error.into()),
+            // A core that has gone offline is no reason to leave a guest without a pager.
+            Err(error) => tracing::warn!(%error, "cannot use the offload cores"),
+            Ok(()) => {}
+        }
+        Ok(())
     }
 
     pub fn program(&self) -> Program {

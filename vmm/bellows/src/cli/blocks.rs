@@ -8,6 +8,7 @@ use super::output::Column::{Left, Right};
 use super::output::{self, Output, size};
 use super::view::{Block, Vm};
 use super::vms::{All, One, Several};
+use crate::cost;
 use crate::model::{BlockPatch, IMPLICIT_BLOCK, NewBlock};
 use crate::size::Size;
 use crate::spec::Name;
@@ -44,6 +45,10 @@ pub(super) struct Objectives {
     /// Pages compressed in one visit of the ring
     #[arg(long, value_name = "N")]
     pages_per_visit: Option<u32>,
+    /// Let the host take back cold DRAM while no more than this share of it is promoted in a
+    /// minute; 0 turns that off
+    #[arg(long, value_name = "PERCENT", value_parser = cost::amount)]
+    promotion_target: Option<f64>,
     #[command(flatten)]
     client: Client,
     #[command(flatten)]
@@ -53,7 +58,13 @@ pub(super) struct Objectives {
 /// Refuses a `set` that sets nothing.
 pub(super) fn any_objective() -> ArgGroup {
     ArgGroup::new("objective")
-        .args(["dram", "keep_unused", "min_uncompressed", "pages_per_visit"])
+        .args([
+            "dram",
+            "keep_unused",
+            "min_uncompressed",
+            "pages_per_visit",
+            "promotion_target",
+        ])
         .required(true)
         .multiple(true)
 }
@@ -66,6 +77,7 @@ impl Objectives {
             keep_unused: self.keep_unused,
             min_uncompressed: self.min_uncompressed,
             pages_per_visit: self.pages_per_visit,
+            promotion_target_percent: self.promotion_target,
         };
         self.print(&self.client.post(Route::Blocks, &request)?)
     }
@@ -76,6 +88,7 @@ impl Objectives {
             keep_unused: self.keep_unused,
             min_uncompressed: self.min_uncompressed,
             pages_per_visit: self.pages_per_visit,
+            promotion_target_percent: self.promotion_target,
         };
         self.print(&self.client.patch(Route::Block(block), &patch)?)
     }

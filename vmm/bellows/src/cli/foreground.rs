@@ -68,7 +68,10 @@ impl Foreground {
         console: impl Write + Send + 'static,
     ) -> Result<Self> {
         signals::check()?;
-        let block = Arc::new(Block::start(Nursery::new(None)?, purchase.objectives)?);
+        let block = Arc::new(Block::start(
+            Nursery::new(None, None)?,
+            purchase.objectives,
+        )?);
         Ok(Self {
             vm: Vm::start(driver, spec, backing, block, Box::new(console), None)?,
         })

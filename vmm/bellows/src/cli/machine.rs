@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use bellows_pager::Format;
 
 use crate::driver::VmmChoice;
@@ -55,28 +55,26 @@ impl Machine {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub(super) enum FormatChoice {
-    /// Let the pager choose
+    /// Fast at first, and the densest for what stays cold
     Auto,
     /// The fastest
     Lz4,
-    /// The densest
+    /// Denser, page by page
     Zstd,
-    /// Not available yet
+    /// As IBM's MXT would store them
     Mxt,
-    /// Not available yet
+    /// As Compresso would store them
     Compresso,
 }
 
-impl FormatChoice {
-    pub(super) fn resolve(self) -> Result<Format> {
-        Ok(match self {
-            Self::Auto => Format::Auto,
-            Self::Lz4 => Format::Lz4,
-            Self::Zstd => Format::Zstd,
-            Self::Mxt => bail!("the mxt format is not available yet; use auto, lz4 or zstd"),
-            Self::Compresso => {
-                bail!("the compresso format is not available yet; use auto, lz4 or zstd")
-            }
-        })
+impl From<FormatChoice> for Format {
+    fn from(choice: FormatChoice) -> Self {
+        match choice {
+            FormatChoice::Auto => Self::Auto,
+            FormatChoice::Lz4 => Self::Lz4,
+            FormatChoice::Zstd => Self::Zstd,
+            FormatChoice::Mxt => Self::Mxt,
+            FormatChoice::Compresso => Self::Compresso,
+        }
     }
 }

@@ -1,9 +1,11 @@
 //! The command line.
 
+mod advise;
 mod analyze;
 mod blocks;
 mod client;
 mod console;
+mod cost;
 mod demo;
 mod doctor;
 mod foreground;
@@ -47,8 +49,12 @@ enum Command {
     Demo(demo::Args),
     /// Check that this host can run Bellows, and say how to fix what is missing
     Doctor(doctor::Args),
-    /// Show how much DRAM a raw memory image would take in each format
+    /// Show how much DRAM an image, a core or a process would take in each format
     Analyze(analyze::Args),
+    /// Watch a VM, and say how much it would be slowed by each amount of DRAM
+    Advise(advise::Args),
+    /// Compare this host's compression with buying more DRAM, in money and carbon
+    Cost(cost::Args),
     /// Run the host daemon, which manages many VMs through a REST API
     Serve(serve::Args),
     /// Start a VM on the daemon's host
@@ -92,6 +98,8 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Demo(args) => demo::run(&args),
         Command::Analyze(args) => analyze::run(&args),
+        Command::Advise(args) => advise::run(&args),
+        Command::Cost(args) => cost::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Serve(args) => serve::run(&args),
         Command::Create(args) => vms::create(&args),

@@ -71,6 +71,13 @@ pub(super) fn size(bytes: u64) -> String {
     Size(bytes).to_string()
 }
 
+/// A share from 0 to 1, at a fixed width.
+pub(super) fn bar(share: f64) -> String {
+    const WIDTH: usize = 40;
+    let filled = "#".repeat((share.clamp(0.0, 1.0) * WIDTH as f64).round() as usize);
+    format!("{filled:WIDTH$}")
+}
+
 #[derive(Clone, Copy)]
 pub(super) enum Column {
     Left(&'static str),

@@ -65,7 +65,7 @@ fn boot(args: &Args, disks: Vec<Disk>, status: &mut VmStatus) -> Result<()> {
         args.machine.min_uncompressed,
     )?;
     let mut options = VmOptions::default();
-    options.format = args.machine.format.resolve()?;
+    options.format = args.machine.format.into();
     options.spill_quota_bytes = args.machine.spill_quota.map(|size| size.0);
     let driver = driver::select(args.machine.vmm, driver::Needs::HardwareKvm)?;
     // The default image can take a minute to build, so it comes after every other check.

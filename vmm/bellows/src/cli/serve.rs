@@ -66,6 +66,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
         ring_cpu_percent: options
             .ring_cpu_percent
             .map_or(DEFAULT_RING_CPU_PERCENT, |percent| percent.0),
+        offload_cpus: options.offload_cpus,
         spill_dir: spill_dir(&options, state_dir)?,
         stop_vms_on_exit: options.stop_vms_on_exit,
         program: std::env::current_exe().context("cannot find this program")?,

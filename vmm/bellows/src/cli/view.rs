@@ -23,6 +23,7 @@ pub(super) struct Vm {
     pub resident_bytes: u64,
     pub compressed_bytes: u64,
     pub compressed_original_bytes: u64,
+    pub metadata_bytes: u64,
     pub spilled_bytes: u64,
     pub balloon_bytes: u64,
     pub compressed_page_accesses: u64,
@@ -56,6 +57,9 @@ pub(super) struct Block {
     pub keep_unused_bytes: u64,
     pub min_uncompressed_bytes: u64,
     pub pages_per_visit: u32,
+    pub promotion_target_percent: f64,
+    pub promoted_pages: u64,
+    pub pager_cpu_seconds: f64,
     pub used_bytes: u64,
     pub rung: String,
     pub vms: Vec<String>,
@@ -71,7 +75,11 @@ impl fmt::Display for Block {
             Size(self.keep_unused_bytes),
             Size(self.min_uncompressed_bytes),
             self.pages_per_visit
-        )
+        )?;
+        match self.promotion_target_percent {
+            0.0 => Ok(()),
+            percent => write!(f, ", promotion target {percent}% a minute"),
+        }
     }
 }
 

@@ -112,7 +112,7 @@ pub(super) fn create(args: &Create) -> Result<()> {
             .net
             .as_ref()
             .map(|tap| format!("tap={}", tap.interface())),
-        format: Some(machine.format.resolve()?),
+        format: Some(machine.format.into()),
         spill_quota: machine.spill_quota,
     };
     print_state(&args.output, &args.client.post(Route::Vms, &request)?)

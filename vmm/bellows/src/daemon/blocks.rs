@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bellows_policy::{Claim, Objectives, PAGE_BYTES, Shortage};
+use bellows_policy::{Claim, Objectives, PAGE_BYTES, Reclaimer, Shortage};
 
 use super::{Books, Daemon, conflict, failed, invalid};
 use crate::block::Block;
@@ -16,6 +16,7 @@ use crate::state::BlockRecord;
 
 const DEFAULT_PAGES_PER_VISIT: u32 = 256;
 const MAX_PAGES_PER_VISIT: u32 = 4096;
+const MAX_PROMOTION_TARGET: f64 = 1000.0;
 /// Far above any host, and far below where sums overflow.
 const MAX_OBJECTIVE: u64 = 1 << 50;
 /// How long a new VM waits for others to give up its DRAM.
@@ -27,6 +28,8 @@ pub(super) struct Terms {
     /// The implicit block's `dram_bytes` is zero here: it has whatever is unallocated.
     pub objectives: Objectives,
     pub pages_per_visit: u32,
+    /// The automatic mode is on if this is above zero.
+    pub promotion_target_percent: f64,
 }
 
 impl Default for Terms {
@@ -34,6 +37,7 @@ impl Default for Terms {
         Self {
             objectives: Objectives::new(0),
             pages_per_visit: DEFAULT_PAGES_PER_VISIT,
+            promotion_target_percent: 0.0,
         }
     }
 }
@@ -45,6 +49,7 @@ impl Terms {
             keep_unused_bytes: self.objectives.keep_unused_bytes,
             min_uncompressed_bytes: self.objectives.min_uncompressed_bytes,
             pages_per_visit: self.pages_per_visit,
+            promotion_target_percent: self.promotion_target_percent,
             ephemeral,
         }
     }
@@ -56,6 +61,7 @@ impl Terms {
             keep_unused: Some(Size(record.keep_unused_bytes)),
             min_uncompressed: Some(Size(record.min_uncompressed_bytes)),
             pages_per_visit: Some(record.pages_per_visit),
+            promotion_target_percent: Some(record.promotion_target_percent),
         })
     }
 
@@ -116,6 +122,15 @@ impl Terms {
             );
             return Err(invalid("pages_per_visit", detail));
         }
+        if let Some(target) = patch.promotion_target_percent {
+            if !(0.0..=MAX_PROMOTION_TARGET).contains(&target) {
+                let detail = format!(
+                    "promotion_target_percent is 0 to {MAX_PROMOTION_TARGET}, not {target}"
+                );
+                return Err(invalid("promotion_target_percent", detail));
+            }
+            self.promotion_target_percent = target;
+        }
         Ok(self)
     }
 }
@@ -124,6 +139,7 @@ impl Terms {
 pub(super) struct BlockEntry {
     pub terms: Terms,
     pub claim: Claim,
+    pub reclaimer: Reclaimer,
     /// Its VMs, each with the least DRAM that it can run in.
     pub vms: BTreeMap<String, u64>,
     /// The sum of those.
@@ -170,6 +186,8 @@ impl Books {
             else {
                 continue;
             };
+            let reclaimed = self.blocks[name].reclaimer.keep_unused();
+            objectives.keep_unused_bytes = objectives.keep_unused_bytes.max(reclaimed);
             let target = objectives
                 .dram_bytes
                 .saturating_sub(self.blocks[name].joining);
@@ -279,6 +297,8 @@ impl Books {
             keep_unused_bytes: objectives.keep_unused_bytes,
             min_uncompressed_bytes: objectives.min_uncompressed_bytes,
             pages_per_visit: entry.terms.pages_per_visit,
+            promotion_target_percent: entry.terms.promotion_target_percent,
+            reclaimed_bytes: entry.reclaimed_bytes(&summary),
             used_bytes: summary.used_bytes,
             unused_bytes: (objectives.dram_bytes + summary.grace_bytes).cast_signed()
                 - summary.used_bytes.cast_signed(),
@@ -287,6 +307,11 @@ impl Books {
             rung: summary.rung,
             compressed_page_accesses: summary.compressed_page_accesses,
             compressed_memory_faults: summary.compressed_memory_faults,
+            promoted_pages: summary.work.promoted_pages,
+            passed_over_pages: summary.work.passed_over_pages,
+            offloaded_batches: summary.work.offloaded_batches,
+            offload_fallbacks: summary.work.offload_fallbacks,
+            pager_cpu_seconds: summary.work.cpu.as_secs_f64(),
             vms: entry.vms.keys().cloned().collect(),
         })
     }
@@ -320,6 +345,7 @@ impl Daemon {
             keep_unused,
             min_uncompressed,
             pages_per_visit,
+            promotion_target_percent,
         } = request;
         name.parse::<Name>()
             .map_err(|error| invalid("name", error))?;
@@ -328,6 +354,7 @@ impl Daemon {
             keep_unused,
             min_uncompressed,
             pages_per_visit,
+            promotion_target_percent,
         })?;
         {
             let mut state = self.state.lock();
@@ -381,6 +408,7 @@ impl Daemon {
             keep_unused_bytes: status.keep_unused_bytes,
             min_uncompressed_bytes: status.min_uncompressed_bytes,
             pages_per_visit: status.pages_per_visit,
+            promotion_target_percent: status.promotion_target_percent,
         });
         Ok(status)
     }

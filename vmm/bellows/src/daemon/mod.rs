@@ -8,13 +8,15 @@
 //! in force, so the records never hold more than the books could grant.
 
 mod adoption;
+mod advice;
 mod blocks;
+mod reclaiming;
 mod serial;
 mod upgrade;
 mod vms;
 mod watch;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -28,6 +30,7 @@ use self::blocks::BlockEntry;
 pub use self::serial::Serial;
 use self::vms::VmEntry;
 use crate::block::{Block, Nursery};
+use crate::cores::Cores;
 use crate::model::{Event, HostStatus, IMPLICIT_BLOCK, Refusal};
 use crate::state::{Records, StateDir};
 
@@ -43,6 +46,8 @@ pub struct Settings {
     pub vm_overhead_bytes: u64,
     /// The share of one core that the ring may use, from 1 to 100.
     pub ring_cpu_percent: u32,
+    /// The cores for background work, if any are set aside.
+    pub offload_cpus: Option<Cores>,
     /// Where spill files go.
     pub spill_dir: PathBuf,
     /// Whether VMs end with the daemon, instead of waiting for the next.
@@ -58,6 +63,8 @@ pub struct Daemon {
     books: Mutex<Books>,
     nursery: Arc<Nursery>,
     upgrading: Mutex<()>,
+    /// The VMs that advice is being gathered for.
+    surveyed: Mutex<HashSet<String>>,
     events: broadcast::Sender<Event>,
 }
 
@@ -70,6 +77,7 @@ struct Books {
     /// Sums over the active blocks, as of the last look.
     used_bytes: u64,
     borrowed_bytes: u64,
+    reclaimed_bytes: u64,
     ring_visits: u64,
     ring_cpu_seconds: f64,
     closing: bool,
@@ -85,14 +93,16 @@ impl Daemon {
             vms: BTreeMap::new(),
             used_bytes: 0,
             borrowed_bytes: 0,
+            reclaimed_bytes: 0,
             ring_visits: 0,
             ring_cpu_seconds: 0.0,
             closing: false,
         };
         let sockets = (!settings.stop_vms_on_exit).then(|| state.pager_sockets());
         let daemon = Arc::new(Self {
+            nursery: Nursery::new(sockets.as_deref(), settings.offload_cpus)?,
             settings,
-            nursery: Nursery::new(sockets.as_deref())?,
+            surveyed: Mutex::default(),
             upgrading: Mutex::default(),
             state: Mutex::new(state),
             books: Mutex::new(books),
@@ -115,6 +125,7 @@ impl Daemon {
             available_bytes: books.ledger.available(),
             borrowed_bytes: books.borrowed_bytes,
             used_bytes: books.used_bytes,
+            reclaimed_bytes: books.reclaimed_bytes,
             reserved_per_vm_bytes: self.reserved_per_vm(),
             vms: books.vms.len() as u64,
             blocks: books.blocks.len() as u64 - 1,

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use bellows_policy::Ring;
+use bellows_policy::{Reclaimer, Ring};
 
 use super::{Books, Daemon};
 use crate::block::{Block, Summary};
@@ -27,10 +27,11 @@ pub(super) fn start(daemon: &Arc<Daemon>) -> Result<()> {
 }
 
 fn keep_books(daemon: &Weak<Daemon>) {
-    let mut seen = HashMap::new();
+    let (mut seen, epoch) = (HashMap::new(), Instant::now());
     while let Some(daemon) = daemon.upgrade() {
         let mut books = daemon.books.lock();
         let idle = retire_idle_pagers(&mut books);
+        books.reclaim(epoch.elapsed());
         review_blocks(&daemon, &mut books, &mut seen);
         let mut ended = Vec::new();
         for (name, entry) in &mut books.vms {
@@ -61,6 +62,9 @@ pub(super) fn retire_idle_pagers(books: &mut Books) -> Vec<Arc<Block>> {
     idle.into_iter()
         .map(|(name, block)| {
             books.collect_returns(&name);
+            if let Some(entry) = books.blocks.get_mut(&name) {
+                entry.reclaimer = Reclaimer::default();
+            }
             block
         })
         .collect()

@@ -20,6 +20,8 @@ pub struct BlockRecord {
     pub keep_unused_bytes: u64,
     pub min_uncompressed_bytes: u64,
     pub pages_per_visit: u32,
+    #[serde(default)]
+    pub promotion_target_percent: f64,
     /// It goes with its last VM.
     pub ephemeral: bool,
 }

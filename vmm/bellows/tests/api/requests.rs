@@ -69,6 +69,11 @@ pub fn bad_requests_name_the_field_and_change_nothing() {
             422,
             Some("pages_per_visit"),
         ),
+        (
+            r#"{"name": "a", "dram": "1M", "promotion_target_percent": -1}"#,
+            422,
+            Some("promotion_target_percent"),
+        ),
         (r#"{"name": "a", "dram": "2G"}"#, 409, Some("dram")),
     ] {
         host.ask("POST /v1/blocks", body)

@@ -43,7 +43,7 @@ pub(super) enum Seeking {
     Cold,
     /// Incompressible pages that were not touched: to spill.
     ColdIncompressible,
-    /// Incompressible pages that were touched: to try again.
+    /// Incompressible pages that were touched, or passed over: to try again.
     Changed,
 }
 
@@ -105,7 +105,8 @@ impl Engine {
                     touches(&self.guests[run.guest], &run)
                 };
                 for (bit, &id) in candidates[run.slots()].iter().enumerate() {
-                    match (seeking, touches >> bit & 1 == 1) {
+                    let untried = seeking == Seeking::Changed && self.recency.take_untried(id);
+                    match (seeking, untried || touches >> bit & 1 == 1) {
                         (Seeking::Changed, false) => self.recency.put(id, from),
                         (Seeking::Cold, true) => self.recency.touched(id),
                         (Seeking::ColdIncompressible, true) => self.recency.put(id, Place::Fresh),

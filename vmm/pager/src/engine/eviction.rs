@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bellows_compressor::PageIndex;
-use bellows_policy::{BATCH_PAGES, PAGE_BYTES, Place, Supply};
+use bellows_policy::{BATCH_PAGES, PAGE_BYTES, PageId, Place, Supply};
 use fail::fail_point;
 
 use super::aging::Seeking;
-use super::worker::{Batch, Source};
+use super::worker::{Batch, Purpose, Source};
 use super::{Engine, Progress, Runs};
 use crate::error::During;
 use crate::{Format, Result, Tracking};
@@ -30,19 +30,37 @@ impl Engine {
         let Some(encoder) = self.free_encoder() else {
             return Ok(Progress::Idle);
         };
-        self.evict(Seeking::Cold, BATCH_PAGES, encoder, supply)
+        self.choose_cold(BATCH_PAGES);
+        self.evict(Purpose::Evict, encoder, supply)
     }
 
-    /// Compresses up to `pages` cold pages before it returns.
-    pub(super) fn compress_here(&mut self, pages: usize, supply: &Supply) -> Result<Progress> {
-        self.evict(Seeking::Cold, pages, Encode::Here, supply)
+    /// Compresses up to `pages` cold pages for the host. Says how many were dealt with.
+    pub(super) fn compress_for_host(
+        &mut self,
+        pages: usize,
+        supply: &Supply,
+    ) -> Result<(usize, Progress)> {
+        let encoder = match self.offloading {
+            true if self.pipeline.is_full() => return Ok((0, Progress::Idle)),
+            true => Encode::OnWorker,
+            false => Encode::Here,
+        };
+        // A search that finds nothing cold counts for something too, so that every visit ends.
+        let found = self.choose_cold(pages).max(1);
+        Ok((found, self.evict(Purpose::Visit, encoder, supply)?))
+    }
+
+    /// Compresses the chosen pages of a survey before it returns.
+    pub(super) fn evict_sample(&mut self) -> Result<Progress> {
+        self.evict(Purpose::Sample, Encode::Here, &self.supply())
     }
 
     /// Tries incompressible pages again, if the guest has touched them.
     pub(super) fn recheck(&mut self, supply: &Supply) -> Result<Progress> {
         self.recheck_at = Instant::now() + RECHECK_EVERY;
         if let Some(encoder) = self.free_encoder() {
-            self.evict(Seeking::Changed, BATCH_PAGES, encoder, supply)?;
+            self.choose(Seeking::Changed, BATCH_PAGES);
+            self.evict(Purpose::Recheck, encoder, supply)?;
         }
         Ok(Progress::Made)
     }
@@ -56,18 +74,32 @@ impl Engine {
         }
     }
 
-    fn evict(
-        &mut self,
-        seeking: Seeking,
-        pages: usize,
-        encoder: Encode,
-        supply: &Supply,
-    ) -> Result<Progress> {
-        self.choose(seeking, pages);
-        let back_to = if seeking == Seeking::Cold {
-            Place::Watched
-        } else {
+    /// Chooses cold pages, and says how many it found. Those that are expected not to compress
+    /// wait among the incompressible ones, until a recheck has time for them.
+    fn choose_cold(&mut self, pages: usize) -> usize {
+        self.choose(Seeking::Cold, pages);
+        let found = self.picks.chosen.len();
+        let format = |id: PageId| {
+            let index = self.guests.partition_point(|guest| guest.base <= id.0) - 1;
+            self.guests[index].options.format
+        };
+        self.picks.chosen.retain(|&id| {
+            let tried = self.predictor.should_try(id) || format(id) != Format::Auto;
+            if !tried {
+                self.recency.pass_over(id);
+            }
+            tried
+        });
+        self.work.passed_over_pages += (found - self.picks.chosen.len()) as u64;
+        found
+    }
+
+    /// Sends the chosen pages on their way.
+    fn evict(&mut self, purpose: Purpose, encoder: Encode, supply: &Supply) -> Result<Progress> {
+        let back_to = if purpose == Purpose::Recheck {
             Place::Incompressible
+        } else {
+            Place::Watched
         };
         let progress = self.protect_chosen(back_to);
         if self.picks.chosen.is_empty() {
@@ -75,13 +107,15 @@ impl Engine {
         }
         fail_point!("evict.protected");
         let mut batch = self.pipeline.empty_batch();
-        batch.is_recheck = seeking == Seeking::Changed;
+        // A sample shows what its pages would take once they are cold.
+        let dense = purpose == Purpose::Sample || self.block.wants_density(supply);
+        batch.purpose = purpose;
         batch.ids.extend_from_slice(&self.picks.chosen);
         let mut runs = Runs::default();
         while let Some(run) = runs.next(&self.guests, &batch.ids) {
             let guest = &self.guests[run.guest];
             let format = match guest.options.format {
-                Format::Auto if self.block.wants_density(supply) => Format::Zstd,
+                Format::Auto if dense => Format::Zstd,
                 format => format,
             };
             batch.sources.push(Source {
@@ -91,8 +125,13 @@ impl Engine {
             });
         }
         match encoder {
-            Encode::OnWorker => self.pipeline.submit(batch),
+            Encode::OnWorker => {
+                self.work.offloaded_batches += 1;
+                self.pipeline.submit(batch);
+            }
             Encode::Here => {
+                self.work.offload_fallbacks +=
+                    u64::from(matches!(batch.purpose, Purpose::Evict | Purpose::Recheck));
                 self.pipeline.encode_here(&mut batch, &mut self.buffer);
                 self.commit(batch, 0)?;
             }
@@ -144,6 +183,10 @@ impl Engine {
 
     /// Stores and punches a batch's pages, but for those whose bit in `cancelled` is set.
     fn commit(&mut self, mut batch: Batch, cancelled: u64) -> Result<()> {
+        if let Purpose::Prefetch(window) = batch.purpose.clone() {
+            self.install_decoded(batch, &window);
+            return Ok(());
+        }
         batch.take_outcome().during("read guest RAM")?;
         fail_point!("evict.encoded");
         let used = self.block.used();
@@ -177,11 +220,14 @@ impl Engine {
             }
         }
         let saved = used.saturating_sub(self.block.used());
-        if !batch.is_recheck {
+        if batch.purpose != Purpose::Recheck {
             self.block.record_saving(batch.ids.len() as u64, saved);
+            let compressed = |slot: usize| !batch.encoded[slot].is_incompressible();
+            self.predictor.learn(&batch.ids, compressed);
         } else if saved > batch.ids.len() as u64 * PAGE_BYTES / 8 {
             self.recheck_at = Instant::now();
         }
+        self.visit.unbilled += batch.cpu;
         self.pipeline.recycle(batch);
         Ok(())
     }

@@ -324,7 +324,12 @@ impl Engine {
         fail_point!("fault.installed");
         let cold = guest.store.usage().cold_pages;
         for page in run.take(count as usize) {
-            guest.promoted_pages += u64::from(guest.location(page) != Location::Absent);
+            let promoted = u64::from(guest.location(page) != Location::Absent);
+            guest.promoted_pages += promoted;
+            self.work.promoted_pages += promoted;
+            if let Some(watch) = &mut guest.watch {
+                watch.installed(page);
+            }
             if access == Access::ReadOnly {
                 self.recency.put(guest.id(page), Place::Lent);
             } else {
@@ -354,7 +359,14 @@ impl Engine {
                     Ok(())
                 }
                 Location::Filled | Location::Compressed => {
-                    guest.store.read(PageIndex(page), &mut out[0])
+                    let (id, batch) = (guest.id(page), self.decoded.as_ref());
+                    match batch.and_then(|batch| batch.decoded(id, self.recency.eviction(id))) {
+                        Some(contents) => {
+                            out[0] = *contents;
+                            Ok(())
+                        }
+                        None => guest.store.read(PageIndex(page), &mut out[0]),
+                    }
                 }
                 Location::Spilled(first) => {
                     let in_line = |&(page, slot): &(u32, u32)| {

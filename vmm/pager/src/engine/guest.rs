@@ -16,6 +16,7 @@ use super::Progress;
 use super::cooling::Sweep;
 use super::faults::Fault;
 use super::prefetch::Probe;
+use super::surveying::Watch;
 use crate::address_space::Region;
 use crate::error::During;
 use crate::guest_memory::metadata_bytes;
@@ -50,6 +51,7 @@ pub(crate) struct Guest {
     /// How many more windows of its scans are not to be lent.
     pub(super) lending_ban: u32,
     pub(super) sweep: Sweep,
+    pub(super) watch: Option<Watch>,
     /// Faults that have been read and not answered, oldest first. A thread has one at most.
     pub(super) faults: VecDeque<Fault>,
     /// Pages that we take to be in RAM. The file may hold fewer, until a remove event is read.
@@ -136,6 +138,7 @@ impl Guest {
             next_probe: 0,
             lending_ban: 0,
             sweep: Sweep::default(),
+            watch: None,
             faults: VecDeque::with_capacity(256),
             resident: 0,
             discarded_at: None,

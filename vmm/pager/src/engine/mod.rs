@@ -15,10 +15,12 @@ mod discards;
 mod eviction;
 mod faults;
 mod guest;
+mod offload;
 mod prefetch;
 mod scans;
 mod spilling;
 mod status;
+mod surveying;
 mod visit;
 mod worker;
 
@@ -29,7 +31,8 @@ use std::time::{Duration, Instant};
 
 use bellows_compressor::ClusterEncoder;
 use bellows_policy::{
-    ControlBlock, GraceClock, Objectives, PAGE_BYTES, PageId, Place, Recency, Rung, Step, Supply,
+    ControlBlock, GraceClock, Objectives, PAGE_BYTES, PageId, Place, Predictor, Recency, Rung,
+    Step, Supply,
 };
 
 use self::aging::Picks;
@@ -37,11 +40,11 @@ use self::cooler::Cooler;
 use self::cooling::Motive;
 pub(crate) use self::guest::Guest;
 use self::visit::{RING_TIMEOUT, Visit};
-use self::worker::Pipeline;
+use self::worker::{Batch, Pipeline};
 use crate::error::During;
 use crate::sys::buffer::PageBuffer;
 use crate::sys::nodes::{self, Nodes};
-use crate::{Error, Result};
+use crate::{Error, Result, Work};
 
 pub(crate) const STAGING_BYTES: u64 =
     (Pipeline::BYTES + PageBuffer::BYTES + ClusterEncoder::STAGING_BYTES) as u64;
@@ -72,6 +75,12 @@ pub(crate) struct Engine {
     /// In order of their page ids.
     guests: Vec<Guest>,
     pipeline: Pipeline,
+    /// The worker has cores of its own.
+    offloading: bool,
+    /// A window that the worker has decoded, while it is being installed.
+    decoded: Option<Batch>,
+    predictor: Predictor,
+    work: Work,
     cooler: Cooler,
     started: Instant,
     buffer: PageBuffer,
@@ -110,6 +119,10 @@ impl Engine {
             guests: Vec::new(),
             cooler: Cooler::start(Arc::clone(pipeline.event()))?,
             pipeline,
+            offloading: false,
+            decoded: None,
+            predictor: Predictor::default(),
+            work: Work::default(),
             started: Instant::now(),
             buffer: PageBuffer::new().during("allocate a staging buffer")?,
             picks: Picks::default(),
@@ -219,10 +232,13 @@ impl Engine {
         Ok(index)
     }
 
-    pub fn detach(&mut self, name: &str) -> Result<Guest> {
+    fn position(&self, name: &str) -> Result<usize> {
         let index = self.guests.iter().position(|guest| guest.name == name);
-        let index =
-            index.ok_or_else(|| Error::Refused(format!("no VM named {name:?} is attached")))?;
+        index.ok_or_else(|| Error::Refused(format!("no VM named {name:?} is attached")))
+    }
+
+    pub fn detach(&mut self, name: &str) -> Result<Guest> {
+        let index = self.position(name)?;
         self.drain_batches()?;
         let guest = self.guests.remove(index);
         self.cooler.job.take_if(|job| job.owner == guest.base);
@@ -259,6 +275,7 @@ impl Engine {
         let progress = served
             .max(self.climb(&supply)?)
             .max(self.continue_visit()?)
+            .max(self.continue_survey()?)
             .max(self.age())
             .max(self.cool(&supply));
         self.worked_at = Instant::now();

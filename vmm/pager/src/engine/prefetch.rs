@@ -42,8 +42,8 @@ impl Engine {
                     .within(&guest.region(window.span.start).pages)
             });
             if window.is_none_or(|window| {
-                self.install_guess(index, &window, Wanted::All, None)
-                    .is_err()
+                !self.offload_window(index, &window)
+                    && (self.install_guess(index, &window, Wanted::All, None)).is_err()
             }) {
                 self.guests[index].read_ahead.stop_leading();
             }

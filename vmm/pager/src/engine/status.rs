@@ -4,7 +4,8 @@ use bellows_policy::{PAGE_BYTES, Pressure};
 
 use super::{Engine, Guest, STAGING_BYTES};
 use crate::protocol::VERSION;
-use crate::{BlockStatus, VmUsage};
+use crate::sys::process_cpu_time;
+use crate::{BlockStatus, VmUsage, Work};
 
 impl Engine {
     pub fn status(&self) -> BlockStatus {
@@ -22,6 +23,11 @@ impl Engine {
             peak_used_bytes: self.peak_used,
             wants_visit: self.block.wants_visit(&supply) || self.wants_allowance(&supply),
             visit_cpu: self.visit.cpu,
+            work: Work {
+                cpu: process_cpu_time(),
+                ..self.work
+            },
+            survey: None,
             rung: self.block.rung(),
             grace_bytes: self.block.grace_lent(),
             overdraft_bytes: self.block.overdraft(),

@@ -16,13 +16,16 @@ pub(super) struct Visit {
     pages_left: usize,
     /// What the visit has cost so far.
     pub cpu: Duration,
+    /// What the worker has spent since the visit began. It goes on the next one's bill.
+    pub unbilled: Duration,
 }
 
 impl Engine {
     pub fn start_visit(&mut self, pages: u32) {
         self.visit = Visit {
             pages_left: pages as usize,
-            cpu: Duration::ZERO,
+            cpu: self.visit.unbilled,
+            unbilled: Duration::ZERO,
         };
         self.paced_until = Instant::now() + RING_TIMEOUT;
     }
@@ -31,7 +34,7 @@ impl Engine {
         self.visit.pages_left > 0
     }
 
-    /// Does one batch of a visit, all on this thread so that its cost can be read off.
+    /// Does one batch of a visit.
     pub(super) fn continue_visit(&mut self) -> Result<Progress> {
         if !self.is_visiting() {
             return Ok(Progress::Idle);
@@ -45,9 +48,9 @@ impl Engine {
             return Ok(Progress::Made);
         }
         let before = thread_cpu_time();
-        let progress = self.compress_here(self.visit.pages_left.min(BATCH_PAGES), &supply)?;
-        // A search that finds nothing cold counts for something too, so that every visit ends.
-        self.visit.pages_left -= self.picks.chosen.len().max(1);
+        let pages = self.visit.pages_left.min(BATCH_PAGES);
+        let (done, progress) = self.compress_for_host(pages, &supply)?;
+        self.visit.pages_left -= done;
         self.age();
         self.visit.cpu += thread_cpu_time() - before;
         Ok(progress)

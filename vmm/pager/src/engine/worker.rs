@@ -1,19 +1,21 @@
-//! Encodes batches on a thread of their own, so that faults are served meanwhile.
+//! Works on batches on a thread of their own, so that faults are served meanwhile.
 
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::time::Duration;
 
-use bellows_compressor::{Codec, Encoded, Encoder};
-use bellows_policy::{BATCH_PAGES, PageId};
+use bellows_compressor::{Codec, Decoder, Encoded, Encoder};
+use bellows_policy::{BATCH_PAGES, PageId, Window};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::Result;
 use crate::error::During;
 use crate::sys::buffer::PageBuffer;
 use crate::sys::ram::Ram;
+use crate::sys::thread_cpu_time;
 
 /// Batches that the worker holds at most: one in hand and one ready.
 const DEPTH: usize = 2;
@@ -45,24 +47,52 @@ pub(super) struct Source {
     pub codecs: &'static [Codec],
 }
 
-/// Pages on their way to the store, with the staging memory for them.
+/// What a batch is for.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// Making room.
+    Evict,
+    /// The same for the host, whose ring is billed.
+    Visit,
+    /// Another try at incompressible pages.
+    Recheck,
+    /// A survey.
+    Sample,
+    /// The other way: decoding the pages of a window.
+    Prefetch(Window),
+}
+
+/// Pages on their way to the store or from it, with the staging memory for them.
 pub(super) struct Batch {
-    /// Sorted. `sources` covers the same pages in the same order.
+    pub purpose: Purpose,
+    /// Sorted. `sources` covers the same pages in the same order, unless they are to be decoded.
     pub ids: Vec<PageId>,
     pub sources: Vec<Source>,
     pub encoded: Vec<Encoded>,
-    pub is_recheck: bool,
+    /// For each page to decode, the eviction that its copy is from. None if that is damaged.
+    pub evictions: [Option<u32>; BATCH_PAGES],
+    /// What a visit's batch took on the worker.
+    pub cpu: Duration,
     outcome: io::Result<()>,
 }
 
 impl Batch {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self {
+            purpose: Purpose::Evict,
             ids: Vec::with_capacity(BATCH_PAGES),
             sources: Vec::with_capacity(BATCH_PAGES),
             encoded: vec![Encoded::default(); BATCH_PAGES],
-            is_recheck: false,
+            evictions: [None; BATCH_PAGES],
+            cpu: Duration::ZERO,
             outcome: Ok(()),
+        }
+    }
+
+    fn decode(&mut self, decoder: &mut Decoder) {
+        let copies = self.encoded.iter_mut().zip(&mut self.evictions);
+        for (encoded, eviction) in copies.take(self.ids.len()) {
+            eviction.take_if(|_| !decoder.expand(encoded));
         }
     }
 
@@ -113,11 +143,16 @@ impl Pipeline {
     pub fn start() -> Result<Self> {
         let event =
             Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC).during("create an eventfd")?);
-        let mut encoder = Encoder::new()?;
+        let (mut encoder, mut decoder) = (Encoder::new()?, Decoder::new()?);
         let mut buffer = PageBuffer::new().during("allocate a staging buffer")?;
         let (to_worker, from_worker) =
             spawn("encoder", Arc::clone(&event), move |mut batch: Batch| {
-                batch.encode(&mut encoder, &mut buffer);
+                let before = (batch.purpose == Purpose::Visit).then(thread_cpu_time);
+                match batch.purpose {
+                    Purpose::Prefetch(_) => batch.decode(&mut decoder),
+                    _ => batch.encode(&mut encoder, &mut buffer),
+                }
+                batch.cpu = before.map_or(Duration::ZERO, |before| thread_cpu_time() - before);
                 batch
             })?;
         let spare = std::iter::repeat_with(Batch::new).take(DEPTH + 1).collect();
@@ -151,6 +186,7 @@ impl Pipeline {
 
     pub fn recycle(&mut self, mut batch: Batch) {
         batch.ids.clear();
+        batch.cpu = Duration::ZERO;
         self.spare.push(batch);
     }
 
@@ -161,12 +197,16 @@ impl Pipeline {
 
     /// Hands a batch to the worker, which is not full.
     pub fn submit(&mut self, batch: Batch) {
+        let leaving = match batch.purpose {
+            Purpose::Prefetch(_) => &[],
+            _ => &batch.ids[..],
+        };
         let mut ticket = Ticket {
             ids: [PageId(0); BATCH_PAGES],
-            len: batch.ids.len(),
+            len: leaving.len(),
             cancelled: 0,
         };
-        ticket.ids[..ticket.len].copy_from_slice(&batch.ids);
+        ticket.ids[..ticket.len].copy_from_slice(leaving);
         self.tickets.push_back(ticket);
         self.to_worker
             .send(batch)

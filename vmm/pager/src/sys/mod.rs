@@ -10,9 +10,20 @@ pub(crate) mod spill;
 pub(crate) mod tracker;
 pub(crate) mod uffd;
 
+use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
+
 /// The CPU time that the calling thread has used.
-pub(crate) fn thread_cpu_time() -> std::time::Duration {
-    nix::time::clock_gettime(nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID)
-        .expect("every Linux has this clock")
-        .into()
+pub(crate) fn thread_cpu_time() -> Duration {
+    read(ClockId::CLOCK_THREAD_CPUTIME_ID)
+}
+
+/// The same for all threads together.
+pub(crate) fn process_cpu_time() -> Duration {
+    read(ClockId::CLOCK_PROCESS_CPUTIME_ID)
+}
+
+fn read(clock: ClockId) -> Duration {
+    clock_gettime(clock).expect("every Linux has it").into()
 }

@@ -278,6 +278,21 @@ pub fn a_scan_that_only_reads_leaves_the_store_as_it_is() {
     assert!((MIB..4 * MIB).contains(&twice), "{usage:#?}");
 }
 
+pub fn what_follows_a_stream_of_noise_is_compressed() {
+    let (vm, mut pager) = start(256, 64);
+    vm.fill(0..24 * M, Data::Noise(1));
+    vm.fill(24 * M..100 * M, Data::Text(1));
+    let status = settle(&mut pager);
+    let passed_over = status.work.passed_over_pages;
+    assert!(
+        (12 * M..25 * M).contains(&(passed_over as u32)),
+        "{status:#?}"
+    );
+    assert_eq!(status.compressed_memory_faults, 0);
+    vm.verify(0..24 * M, Data::Noise(1));
+    vm.verify(24 * M..100 * M, Data::Text(1));
+}
+
 pub fn vms_of_one_block_share_its_dram() {
     let (first, mut pager) = start(128, 64);
     let second = Vm::new("second", 100);

@@ -4,7 +4,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
-use bellows_policy::GRACE_BYTES;
+use bellows_pager::{Format, Pager};
+use bellows_policy::{GRACE_BYTES, Objectives};
+use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu};
+use nix::unistd::Pid;
 
 use crate::rig::*;
 
@@ -122,10 +125,46 @@ pub fn no_write_is_lost_to_eviction_or_discards() {
     );
 }
 
-/// Each scan changes a few of the pages that it has been lent, or is about to be.
 pub fn no_write_or_discard_is_lost_to_a_scan() {
+    scan_and_change(|| spawn_pager(64));
+}
+
+pub fn nor_to_a_scan_that_is_offloaded() {
+    let mut core = CpuSet::new();
+    core.set(sched_getcpu().unwrap()).unwrap();
+    scan_and_change(|| {
+        let mut pager = spawn_pager(64);
+        pager.offload_to(&core).unwrap();
+        let threads = std::fs::read_dir(format!("/proc/{}/task", pager.pid())).unwrap();
+        for thread in threads.map(|entry| entry.unwrap().file_name()) {
+            let thread: i32 = thread.to_str().unwrap().parse().unwrap();
+            let [its, ours] = [thread, 0].map(|id| sched_getaffinity(Pid::from_raw(id)).unwrap());
+            let serves_faults = thread.cast_unsigned() == pager.pid();
+            assert_eq!(its, if serves_faults { ours } else { core });
+        }
+        pager
+    });
+
+    // With room for everything nothing is evicted, so what this scan queues is read-ahead.
+    let (mut vm, mut pager) = (Vm::new("vm", 256), spawn_pager(64));
+    pager.offload_to(&core).unwrap();
+    vm.options.format = Format::Lz4;
+    vm.attach(&mut pager);
+    vm.fill(0..170 * M, Data::Text(0));
+    pager.set_objectives(Objectives::new(256 * MIB)).unwrap();
+    let before = settle(&mut pager).work;
+    vm.verify(0..170 * M, Data::Text(0));
+    let after = settle(&mut pager).work;
+    assert!(
+        after.offloaded_batches > before.offloaded_batches,
+        "{after:?}"
+    );
+}
+
+/// Each scan changes a few of the pages that it has been lent, or is about to be.
+fn scan_and_change(spawn: impl Fn() -> Pager) {
     const PAGES: u32 = 170 * M;
-    let (vm, mut pager) = (Vm::new("vm", 256), spawn_pager(64));
+    let (vm, mut pager) = (Vm::new("vm", 256), spawn());
     vm.attach(&mut pager);
     vm.fill(0..PAGES, Data::Text(0));
     let mut model = vec![Data::Text(0); PAGES as usize];
@@ -144,7 +183,7 @@ pub fn no_write_or_discard_is_lost_to_a_scan() {
                 vm.discard(other..other + 1);
             }
             if version == 4 && page % (40 * M) == 20 * M {
-                drop(std::mem::replace(&mut pager, spawn_pager(64)));
+                drop(std::mem::replace(&mut pager, spawn()));
                 vm.attach(&mut pager);
             }
         }

@@ -9,6 +9,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 
+use crate::cores::Cores;
 use crate::size::{MIB, Size};
 
 const MAX_FILE_BYTES: u64 = MIB;
@@ -43,6 +44,9 @@ pub struct Options {
     /// The share of one core for compression that the host asks for [default: 50]
     #[arg(long, value_name = "1..100")]
     pub ring_cpu_percent: Option<Percent>,
+    /// Cores for background compression and read-ahead, such as 2,4-7 [default: none set aside]
+    #[arg(long, value_name = "LIST")]
+    pub offload_cpus: Option<Cores>,
     /// Also listen on TCP; needs a token, and TLS off loopback
     #[arg(long, value_name = "IP:PORT")]
     pub listen: Option<SocketAddr>,
@@ -134,6 +138,7 @@ impl Options {
             vm_overhead: self.vm_overhead.or(file.vm_overhead),
             stop_vms_on_exit: self.stop_vms_on_exit || file.stop_vms_on_exit,
             ring_cpu_percent: self.ring_cpu_percent.or(file.ring_cpu_percent),
+            offload_cpus: self.offload_cpus.or(file.offload_cpus),
             listen: self.listen.or(file.listen),
             token_file: self.token_file.or(beside(file.token_file)),
             tls_cert: self.tls_cert.or(beside(file.tls_cert)),

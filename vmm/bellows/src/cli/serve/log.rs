@@ -52,6 +52,7 @@ fn record(event: &Event) {
         keep_unused_bytes = number("keep_unused_bytes"),
         min_uncompressed_bytes = number("min_uncompressed_bytes"),
         pages_per_visit = number("pages_per_visit"),
+        promotion_target_percent = event["promotion_target_percent"].as_f64(),
         "event"
     );
 }
