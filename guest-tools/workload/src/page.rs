@@ -39,6 +39,8 @@ worded_enum! {
         Mixed = "mixed",
         /// Even versions are compressible, odd versions random.
         Changing = "changing",
+        /// Small 32-bit integers, which compress line by line as well.
+        Numbers = "numbers",
     }
 }
 
@@ -98,6 +100,7 @@ impl Header {
             Data::Random,
             Data::Mixed,
             Data::Changing,
+            Data::Numbers,
         ];
         Some(Self {
             place: places.into_iter().find(|place| place.magic() == magic)?,
@@ -162,7 +165,7 @@ impl Header {
 
     fn is_random(&self) -> bool {
         match self.data {
-            Data::Compressible => false,
+            Data::Compressible | Data::Numbers => false,
             Data::Random => true,
             Data::Mixed => self.page & 1 == 1,
             Data::Changing => self.version & 1 == 1,
@@ -182,6 +185,14 @@ impl Header {
         if self.is_random() {
             for index in 1..ROWS {
                 visit(index, core::array::from_fn(|_| rng.next()))?;
+            }
+        } else if self.data == Data::Numbers {
+            for index in 1..ROWS {
+                let bits = rng.next();
+                visit(
+                    index,
+                    core::array::from_fn(|i| bits >> (2 * i) & 0x3_0000_0003),
+                )?;
             }
         } else {
             for index in 1..ROWS {

@@ -17,7 +17,7 @@ pub fn each_format_keeps_a_guest_intact(host: &Host) -> Result<()> {
     for format in ["lz4", "zstd", "mxt", "compresso"] {
         let builder = host.vm(384 * MIB, 128 * MIB);
         let mut vm = builder.flag("--format", format).boot()?;
-        vm.start_workload("fill:size=96M wait verify")?;
+        vm.start_workload("fill:size=96M,data=numbers wait verify")?;
         let status = vm.settle()?;
         ensure!(status.compressed_original_bytes > 32 * MIB, "{status:?}");
         vm.finish_workload()?;

@@ -10,7 +10,8 @@ use bellows_workload::Event;
 use serde_json::{Value, json};
 
 const BLOCK: &str = "/v1/blocks/vm";
-const DRAM: u64 = 224 * MIB;
+/// Roomy enough that no page is unmapped for tracking, and so hidden from `analyze`.
+const DRAM: u64 = 240 * MIB;
 const DATA: u64 = 192 * MIB;
 const HOT: u64 = 24 * MIB;
 
