@@ -86,7 +86,7 @@ impl<'a> Daemon<'a> {
 
     /// Starts another daemon in the place of one that has been [ended](Self::end).
     pub fn restart(&self) -> Result<()> {
-        self.child.replace(spawn(self.host, self.dir.path())?);
+        *self.child.borrow_mut() = spawn(self.host, self.dir.path())?;
         self.await_start()
     }
 

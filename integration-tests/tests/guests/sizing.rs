@@ -47,8 +47,8 @@ pub fn advice_is_the_hot_set_and_the_rest_compressed(host: &Host) -> Result<()> 
     let advice = json_of(daemon.command("advise").args(["vm", "--seconds", "4"]))?;
     let advised = number(&advice, "advised_bytes")?;
     note!("advised {}", mib(advised));
-    // This data compresses between three and six times.
-    let expected = HOT + (DATA - HOT) / 6..HOT + (DATA - HOT) / 3 + 8 * MIB;
+    // This data compresses between three and eight times.
+    let expected = HOT + (DATA - HOT) / 8..HOT + (DATA - HOT) / 3 + 8 * MIB;
     ensure!(expected.contains(&advised), "{advice}");
     ensure!(advice["curve"][0]["slowdown_percent"].as_f64() > Some(5.0));
     ensure!(vm.status()?.compressed_original_bytes < DATA / 12);

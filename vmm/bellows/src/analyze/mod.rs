@@ -86,7 +86,7 @@ impl Tally {
         let (payload_bytes, allocated) = (sample.scale(self.payload), sample.scale(self.allocated));
         Cost {
             dram_bytes: allocated + metadata_bytes,
-            error_bytes: (allocated as f64 * self.relative_error) as u64,
+            error_bytes: ((allocated as f64 * self.relative_error) as i64).unsigned_abs(),
             payload_bytes,
             incompressible_bytes: sample.scale(self.incompressible),
             metadata_bytes,

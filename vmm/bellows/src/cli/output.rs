@@ -74,8 +74,10 @@ pub(super) fn size(bytes: u64) -> String {
 /// A share from 0 to 1, at a fixed width.
 pub(super) fn bar(share: f64) -> String {
     const WIDTH: usize = 40;
-    let filled = "#".repeat((share.clamp(0.0, 1.0) * WIDTH as f64).round() as usize);
-    format!("{filled:WIDTH$}")
+    let filled = |cell: usize| cell as f64 + 0.5 <= share * WIDTH as f64;
+    (0..WIDTH)
+        .map(|cell| if filled(cell) { '#' } else { ' ' })
+        .collect()
 }
 
 #[derive(Clone, Copy)]

@@ -107,15 +107,13 @@ impl Engine {
         }
         fail_point!("evict.protected");
         let mut batch = self.pipeline.empty_batch();
-        // A sample shows what its pages would take once they are cold.
-        let dense = purpose == Purpose::Sample || self.block.wants_density(supply);
         batch.purpose = purpose;
         batch.ids.extend_from_slice(&self.picks.chosen);
         let mut runs = Runs::default();
         while let Some(run) = runs.next(&self.guests, &batch.ids) {
             let guest = &self.guests[run.guest];
             let format = match guest.options.format {
-                Format::Auto if dense => Format::Zstd,
+                Format::Auto if self.block.wants_density(supply) => Format::Zstd,
                 format => format,
             };
             batch.sources.push(Source {

@@ -2,15 +2,17 @@
 
 use std::time::{Duration, Instant};
 
-use bellows_compressor::{Encoded, Location, PageIndex};
+use bellows_compressor::{Location, PageIndex};
 use bellows_policy::{BATCH_PAGES, PAGE_BYTES, Place, SampledPage, Survey};
 
 use super::{Engine, Guest, Progress, STAGING_BYTES};
-use crate::{Error, FaultLatency, Result};
+use crate::{Error, FaultLatency, Format, Result};
 
 const SAMPLE_PAGES: u32 = 2048;
 /// A denser sample of a small guest would slow it, and look like a run to read-ahead.
 const MIN_STRIDE: u32 = 16;
+/// The density of the cold tier over that of zstd page by page: the least in `docs/performance.md`.
+const COLD_TIER_PERCENT: usize = 120;
 
 struct Watched {
     page: u32,
@@ -37,19 +39,6 @@ impl Watch {
             && let Some(left) = self.pages[at].left.take()
         {
             self.pages[at].outcome.refault = Some(left.elapsed());
-        }
-    }
-}
-
-impl Guest {
-    /// What an away page takes in the store, or would if it had not been spilled.
-    fn stored_bytes(&self, page: u32, scratch: &mut Encoded) -> u64 {
-        let usage = self.store.usage();
-        match self.location(page) {
-            Location::Absent | Location::Filled => 0,
-            Location::Spilled(_) => PAGE_BYTES,
-            _ if self.store.export(PageIndex(page), scratch) => scratch.arena_bytes() as u64,
-            Location::Compressed => PAGE_BYTES.min(usage.arena_bytes / usage.compressed_pages),
         }
     }
 }
@@ -110,17 +99,33 @@ impl Engine {
             }
         }
         let progress = self.evict_sample()?;
-        let (guest, mut scratch) = (&mut self.guests[index], Encoded::default());
         for watched in &mut watch.pages[batch.clone()] {
-            if self.recency.place(guest.id(watched.page)) == Place::Away {
+            if self.recency.place(self.guests[index].id(watched.page)) == Place::Away {
+                watched.outcome.stored_bytes = self.cold_bytes(index, watched.page);
                 watched.left = Some(Instant::now());
-                watched.outcome.stored_bytes =
-                    guest.stored_bytes(watched.page, &mut scratch) as u32;
             }
         }
         watch.started = batch.end;
-        guest.watch = Some(watch);
+        self.guests[index].watch = Some(watch);
         Ok(progress)
+    }
+
+    /// What an away page will take once it is cold, whatever form it is in now.
+    fn cold_bytes(&mut self, index: usize, page: u32) -> u32 {
+        let (guest, contents) = (&mut self.guests[index], &mut self.buffer[0]);
+        match guest.location(page) {
+            Location::Absent => return 0,
+            Location::Spilled(_) => return PAGE_BYTES as u32,
+            Location::Filled | Location::Compressed => {}
+        }
+        if let Err(error) = guest.store.read(PageIndex(page), contents) {
+            guest.fail(error);
+        }
+        let (format, percent) = match guest.options.format {
+            Format::Auto => (Format::Zstd, COLD_TIER_PERCENT),
+            format => (format, 100),
+        };
+        (self.pipeline.stored_bytes(format.codecs(), contents) * 100 / percent) as u32
     }
 
     pub fn end_survey(&mut self, name: &str) -> Result<Survey> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Duration;
 
-use bellows_compressor::{Codec, Decoder, Encoded, Encoder};
+use bellows_compressor::{Codec, Decoder, Encoded, Encoder, Page};
 use bellows_policy::{BATCH_PAGES, PageId, Window};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
@@ -193,6 +193,13 @@ impl Pipeline {
     /// Encodes a batch on the calling thread.
     pub fn encode_here(&mut self, batch: &mut Batch, buffer: &mut PageBuffer) {
         batch.encode(&mut self.encoder, buffer);
+    }
+
+    /// What a page would take in the store.
+    pub fn stored_bytes(&mut self, codecs: &[Codec], page: &Page) -> usize {
+        let mut encoded = Encoded::default();
+        self.encoder.encode_with_first(codecs, page, &mut encoded);
+        encoded.arena_bytes()
     }
 
     /// Hands a batch to the worker, which is not full.
