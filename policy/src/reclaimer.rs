@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::MIB;
+use crate::{MIB, PAGE_BYTES};
 
 /// The purchase is taken back in this many steps.
 const STEPS: u64 = 32;
@@ -33,7 +33,7 @@ pub struct Reclaimer {
     keep_unused: u64,
     /// Promotions beyond the target, in minutes' worth of it. Time pays it off.
     debt: f64,
-    /// The use at which the target was last exceeded.
+    /// The use at which the target was last exceeded, until a lower one has proved enough.
     too_little: u64,
     stepped_at: Duration,
     last: Option<Observation>,
@@ -52,9 +52,8 @@ impl Reclaimer {
         let allowed = seen.dram_bytes.max(1) as f64 * target_percent / 100.0;
         let minutes = (seen.now - last.now).as_secs_f64() / 60.0;
         self.debt = (self.debt + promoted as f64 / allowed - minutes).clamp(0.0, MAX_DEBT_MINUTES);
-        if seen.dram_bytes != last.dram_bytes {
-            self.keep_unused = (self.keep_unused + seen.dram_bytes).saturating_sub(last.dram_bytes)
-                * u64::from(self.keep_unused > 0);
+        if self.keep_unused > 0 {
+            self.keep_unused = (self.keep_unused + seen.dram_bytes).saturating_sub(last.dram_bytes);
         }
         if self.debt > BURST_MINUTES {
             if self.keep_unused > 0 {
@@ -72,7 +71,15 @@ impl Reclaimer {
         };
         let met = seen.used_bytes + self.keep_unused <= seen.dram_bytes;
         if met && self.debt < BURST_MINUTES / 2.0 && seen.now >= self.stepped_at + pause {
-            self.keep_unused = seen.dram_bytes.saturating_sub(next_use);
+            if self.keep_unused == 0 {
+                // This compresses nothing, and has the block find out which of its pages are cold.
+                self.keep_unused = (seen.dram_bytes - seen.used_bytes).max(PAGE_BYTES);
+            } else {
+                if seen.used_bytes + step < self.too_little {
+                    self.too_little = 0;
+                }
+                self.keep_unused = seen.dram_bytes.saturating_sub(next_use);
+            }
             self.stepped_at = seen.now;
         }
     }
@@ -135,6 +142,15 @@ mod tests {
         assert_eq!(host.tick(DRAM), 0);
         assert!((0..2000).all(|_| host.tick(0) == 0));
         assert!((0..2000).any(|_| host.tick(0) > 0));
+    }
+
+    #[test]
+    fn a_level_that_was_once_too_low_is_passed_when_the_guest_has_gone_quiet() {
+        let mut host = Host::new();
+        (0..100).for_each(|_| _ = host.tick(DRAM));
+        assert_eq!(host.reclaimer.keep_unused(), 0);
+        (0..6000).for_each(|_| _ = host.tick(0));
+        assert!(host.reclaimer.keep_unused() > DRAM / 2);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use bellows_pager::VmOptions;
 use bellows_policy::Claim;
 use bellows_process::lock;
 
-use super::blocks::Terms;
+use super::terms::Terms;
 use super::vms::{Handle, Source, VmEntry};
 use super::{Books, Daemon, Serial};
 use crate::block::Block;

@@ -12,6 +12,7 @@ mod advice;
 mod blocks;
 mod reclaiming;
 mod serial;
+mod terms;
 mod upgrade;
 mod vms;
 mod watch;

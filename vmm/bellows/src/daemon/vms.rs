@@ -6,7 +6,8 @@ use std::sync::Arc;
 use bellows_pager::{VmOptions, minimum_dram};
 use bellows_policy::Claim;
 
-use super::blocks::{BlockEntry, Terms, short_of};
+use super::blocks::{BlockEntry, short_of};
+use super::terms::Terms;
 use super::{Books, Daemon, Serial, conflict, failed, invalid};
 use crate::block::Block;
 use crate::driver::{self, Needs, VmmChoice};
