@@ -147,7 +147,7 @@ mod tests {
     #[test]
     fn a_level_that_was_once_too_low_is_passed_when_the_guest_has_gone_quiet() {
         let mut host = Host::new();
-        (0..100).for_each(|_| _ = host.tick(DRAM));
+        (0..100).for_each(|_| _ = host.tick(DRAM - 16 * MIB));
         assert_eq!(host.reclaimer.keep_unused(), 0);
         (0..6000).for_each(|_| _ = host.tick(0));
         assert!(host.reclaimer.keep_unused() > DRAM / 2);

@@ -64,6 +64,7 @@ impl Server {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .thread_name("api-work")
+            .on_thread_start(go_before_guests)
             .build()?;
         let inside = runtime.enter();
         let remote = match tcp {
