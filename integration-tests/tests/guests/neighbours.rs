@@ -34,7 +34,8 @@ pub fn a_guest_that_thrashes_and_lies_changes_nothing_next_door(host: &Host) -> 
         );
         // The step's first access is its only one outside the hot set.
         ensure!(after.0.compressed_page_accesses - before.0.compressed_page_accesses <= 1);
-        ensure!(after.1.abs_diff(before.1) <= 16 * PAGE && after.1 > DRAM * 9 / 10);
+        // That fault can set off a batch of evictions and a compaction, with or without a liar.
+        ensure!(after.1.abs_diff(before.1) <= 128 * PAGE && after.1 > DRAM * 9 / 10);
         ensure!((after.0.balloon_bytes, after.0.spilled_bytes) == (0, 0));
         Ok(faults)
     };
