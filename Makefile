@@ -3,9 +3,12 @@ CARGO := scripts/cargo.sh
 # Paging a guest needs root, so cargo starts programs through sudo. Compiling does not.
 AS_ROOT := --config 'target."cfg(all())".runner="scripts/as-root.sh"'
 TARGET_DIR = $(shell $(CARGO) metadata --no-deps --format-version 1 | sed 's/.*"target_directory":"\([^"]*\)".*/\1/')
-API_TOOLS = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bellows-api-tools
+# Programs that only tests need, and that are kept out of the system.
+TOOLS = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bellows-tools
+TEST = PATH="$$PATH:$(TOOLS)/bin" BELLOWS_BIN="$${BELLOWS_BIN:-$(TARGET_DIR)/debug/bellows}" \
+    $(CARGO) test $(AS_ROOT) --workspace --locked --no-fail-fast
 
-.PHONY: build demo test test-full soak fuzz bench check-api images lint deps
+.PHONY: build demo deb test test-full test-nomad test-package test-deps soak fuzz bench check-api images lint deps
 
 build: deps
 	$(CARGO) build --release --locked -p bellows
@@ -13,8 +16,28 @@ build: deps
 demo: deps
 	$(CARGO) run $(AS_ROOT) --release --locked -p bellows -- demo
 
-test: deps
-	BELLOWS_BIN="$${BELLOWS_BIN:-$(TARGET_DIR)/debug/bellows}" $(CARGO) test $(AS_ROOT) --workspace --locked --no-fail-fast
+# The agent is static, so that it runs in any guest.
+deb: build
+	scripts/install-deps.sh dpkg-dev
+	RUSTFLAGS=-Ctarget-feature=+crt-static \
+	    $(CARGO) build --release --locked -p bellows-guest --target x86_64-unknown-linux-gnu
+	scripts/build-deb.sh "$(TARGET_DIR)"
+
+test: test-deps
+	$(TEST)
+
+test-nomad: deps
+	scripts/install-tool.sh "$(TOOLS)" nomad
+	$(TEST) --test guests --test cli -- nomad::
+
+test-package: deb
+	scripts/install-deps.sh git
+	scripts/check-package.sh "$$(ls -t "$(TARGET_DIR)"/debian/*.deb | head -n 1)"
+
+test-deps: deps
+	scripts/install-deps.sh curl libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients
+	scripts/install-tool.sh "$(TOOLS)" prometheus
+	scripts/install-tool.sh "$(TOOLS)" promtool
 
 test-full:
 	BELLOWS_TEST_FULL=1 BELLOWS_TEST_KILLS=1000 BELLOWS_TEST_SEEDS=2000 $(MAKE) test
@@ -38,10 +61,11 @@ bench: build
 
 check-api: deps
 	scripts/install-deps.sh curl python3-venv
-	scripts/install-api-tools.sh "$(API_TOOLS)"
+	scripts/install-tool.sh "$(TOOLS)" promtool
+	scripts/install-tool.sh "$(TOOLS)" schemathesis
 	$(CARGO) build --locked -p bellows
 	guest=$$($(CARGO) run --quiet --locked -p bellows-images --example bare-image) && \
-	    scripts/as-root.sh scripts/check-api.sh "$(TARGET_DIR)/debug/bellows" "$$guest" "$(API_TOOLS)"
+	    scripts/as-root.sh scripts/check-api.sh "$(TARGET_DIR)/debug/bellows" "$$guest" "$(TOOLS)/bin"
 
 # Fills the image cache that the tests use. They would otherwise do so themselves.
 images: deps

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Checks the metrics with promtool and the API with schemathesis, each on a daemon of its own.
-# Usage, as root: check-api.sh BELLOWS BARE_GUEST TOOLS, where install-api-tools.sh has filled TOOLS.
+# Usage, as root: check-api.sh BELLOWS BARE_GUEST TOOLS, where the folder TOOLS has both programs.
 set -eu
 bellows=$1 guest=$2 tools=$3
 work=$(mktemp -d "${BELLOWS_TEST_DIR:-/var/tmp}/bellows-test-XXXXXX")
@@ -84,7 +84,7 @@ check_schema() {
     curl --silent --show-error --fail --max-time 60 --oauth2-bearer "$token" \
         --output "$work/openapi.json" "$url/openapi.json" || fail "cannot fetch the schema"
     # The event stream has no end to wait for.
-    (cd "$work" && "$tools/venv/bin/schemathesis" run openapi.json --url "$url" \
+    (cd "$work" && "$tools/schemathesis" run openapi.json --url "$url" \
         --header "Authorization: Bearer $token" --checks not_a_server_error \
         --exclude-path /v1/events --max-examples 25 --seed 1) || fail "schemathesis failed"
     stop_daemon

@@ -17,7 +17,7 @@ use tempfile::TempDir;
 
 use crate::meter::{self, HostMeter};
 use crate::vm::{Guest, linux_cmdline};
-use crate::{Client, Host, Status, Tenant, Vm, files, mib, note, programs, scratch};
+use crate::{Client, GRACE, Host, Status, Tenant, Vm, files, mib, note, programs, scratch};
 
 const POLL: Duration = Duration::from_millis(20);
 const METER_INTERVAL: Duration = Duration::from_millis(10);
@@ -147,10 +147,13 @@ impl<'a> Daemon<'a> {
     /// A `bellows` command that talks to it.
     pub fn command(&self, name: &str) -> Command {
         let mut command = Command::new(self.host.binary());
+        command.arg(name).env("BELLOWS_SOCKET", self.socket());
         command
-            .arg(name)
-            .env("BELLOWS_SOCKET", self.dir.path().join(SOCKET));
-        command
+    }
+
+    /// Where its API is.
+    pub fn socket(&self) -> PathBuf {
+        self.dir.path().join(SOCKET)
     }
 
     /// Its API.
@@ -203,7 +206,19 @@ impl<'a> Daemon<'a> {
     fn boot(&self, request: &Value, guest: Guest) -> Result<Vm<Tenant<'_>>> {
         let name = request["name"].as_str().context("the VM has no name")?;
         self.api.post("/v1/vms", request)?;
-        let mut vm = Vm::booted(Tenant::connect(self, name)?, guest)?;
+        self.metered(Vm::booted(Tenant::connect(self, name)?, guest)?)
+    }
+
+    /// Waits for a wrapped VM to have a pager, and meters it from then on.
+    pub fn follow(&self, name: &str, console: File, guest: Guest) -> Result<Vm<Tenant<'_>>> {
+        self.wait_for("the wrapped VM", || {
+            let vm = self.api.get(&format!("/v1/vms/{name}"));
+            Ok(vm.is_ok_and(|vm| vm["state"] == "running" || vm["state"] == "paused"))
+        })?;
+        self.metered(Vm::running(Tenant::wrapped(self, name, console)?, guest))
+    }
+
+    fn metered<'t>(&self, mut vm: Vm<Tenant<'t>>) -> Result<Vm<Tenant<'t>>> {
         let status = vm.status()?;
         let pager = status.pager_pid.context("there is no pager")?;
         self.meter.peaks().pagers.entry(pager).or_default();
@@ -211,11 +226,21 @@ impl<'a> Daemon<'a> {
         Ok(vm)
     }
 
-    /// The most that a pager's block has taken since this was last called.
-    pub(crate) fn take_peak(&self, pager: u32) -> Result<u64> {
-        let mut peaks = self.meter.peaks();
-        let peak = peaks.pagers.get_mut(&pager);
-        Ok(std::mem::take(peak.context("the pager was replaced")?))
+    /// Checks that a pager's block has stayed within `dram` and the grace since the last check.
+    pub fn expect_peak_within(&self, pager: u32, dram: u64) -> Result<()> {
+        // A check may come sooner after the last than the meter's next sample.
+        self.meter.sample();
+        let peak = self
+            .meter
+            .peaks()
+            .pagers
+            .get_mut(&pager)
+            .map(std::mem::take);
+        let peak = peak.context("the pager was replaced")?;
+        note!("peak {} of {}", mib(peak), mib(dram));
+        ensure!(peak > 0, "the meter never saw the block");
+        ensure!(peak <= dram + GRACE, "the block went over its limit");
+        Ok(())
     }
 
     /// Meters only ten times a second from now on, and forgets the peaks so far. A benchmark of
@@ -317,7 +342,7 @@ fn spawn(host: &Host, dir: &Path) -> Result<Child> {
     programs::spawn_tied(&mut command)
 }
 
-fn note_tail(title: &str, text: &str) {
+pub(crate) fn note_tail(title: &str, text: &str) {
     note!("--- {title}");
     for line in text
         .lines()

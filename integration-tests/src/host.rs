@@ -5,9 +5,9 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf, absolute};
 use std::process::Command;
 use std::sync::OnceLock;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use tempfile::TempDir;
 
 use crate::{Skip, VmBuilder, programs};
@@ -148,8 +148,34 @@ impl Host {
         &self.machine.binary
     }
 
-    pub(crate) fn timeout(&self) -> Duration {
+    /// The VMM under test.
+    pub fn vmm(&self) -> Vmm {
+        self.vmm
+    }
+
+    /// The program of a stock VMM that can run the bare guest here.
+    pub fn stock_program(&self) -> Result<PathBuf> {
+        self.require_vmm()?;
+        match self.vmm {
+            Vmm::Qemu => programs::qemu(),
+            Vmm::CloudHypervisor => programs::cloud_hypervisor().context("it has gone"),
+            Vmm::Builtin => bail!("the built-in VMM has no program of its own"),
+        }
+    }
+
+    /// How long one run may take.
+    pub fn timeout(&self) -> Duration {
         self.machine.timeout
+    }
+
+    /// Polls until what `awaited` describes has happened.
+    pub fn wait_for(&self, awaited: &str, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
+        let deadline = Instant::now() + self.timeout();
+        while !done()? {
+            ensure!(Instant::now() < deadline, "timed out waiting for {awaited}");
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        Ok(())
     }
 
     /// A VM that sees `memory` bytes and buys `dram` bytes.

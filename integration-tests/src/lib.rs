@@ -13,13 +13,16 @@ mod host;
 mod lab;
 mod lines;
 mod meter;
+mod namespace;
 mod notes;
 mod programs;
 mod run;
+mod server;
 mod small_disk;
 mod status;
 mod suite;
 mod tenant;
+mod terminal;
 mod vm;
 
 pub use baseline::{Baseline, Unpaged};
@@ -29,15 +32,18 @@ pub use daemon::Daemon;
 pub use files::{Reading, VmFiles, for_each_page};
 pub use host::{Host, Vmm, scratch};
 pub use lab::{LAB_KERNELS, Lab, swap_device};
-pub use meter::status_field;
+pub use meter::{children, pager_of, status_field};
+pub use namespace::{isolate, private_network};
 pub use notes::{add_note, take_notes};
-pub use programs::{bellows_binary, output};
+pub use programs::{bellows_binary, installed, output, spawn_tied};
 pub use run::{Ending, Run};
+pub use server::Server;
 pub use small_disk::SmallDisk;
 pub use status::Status;
 pub use suite::{Skip, Suite, Test};
 pub use tenant::Tenant;
-pub use vm::{Link, Timed, Vm, VmBuilder};
+pub use terminal::{Terminal, raw_terminal};
+pub use vm::{Guest, Link, Timed, Vm, VmBuilder, linux_cmdline};
 
 /// Bytes in a page.
 pub const PAGE: u64 = 4096;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 
 use crate::lab::poll_interval;
-use crate::{Reading, VmFiles};
+use crate::{Reading, VmFiles, files};
 
 const INTERVAL: Duration = Duration::from_millis(5);
 
@@ -45,7 +45,7 @@ impl Meter {
             while stopped.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
                 if pager.and_then(rss_anon).is_none() {
                     // Between two pagers, the files of the last one are still the VM's.
-                    pager = find_pager(bellows).and_then(|pid| {
+                    pager = children(bellows).find(is_pager).and_then(|pid| {
                         files = Some(VmFiles::open(pid).ok()?);
                         Some(pid)
                     });
@@ -101,7 +101,7 @@ impl HostMeter {
         self.0.lock().expect("the meter does not panic")
     }
 
-    fn sample(&self) {
+    pub fn sample(&self) {
         let mut peaks = self.peaks();
         let mut together = 0;
         for (&pager, peak) in &mut peaks.pagers {
@@ -134,13 +134,20 @@ pub(crate) fn processes() -> impl Iterator<Item = u32> {
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
 }
 
-pub(crate) fn children(parent: u32) -> impl Iterator<Item = u32> {
+/// The processes whose parent this is.
+pub fn children(parent: u32) -> impl Iterator<Item = u32> {
     processes().filter(move |&pid| status_field(pid, "PPid:") == Some(parent.into()))
 }
 
-fn find_pager(bellows: u32) -> Option<u32> {
-    children(bellows).find(|pid| {
-        fs::read(format!("/proc/{pid}/cmdline"))
-            .is_ok_and(|line| line.starts_with(b"bellows-pager\0"))
+fn is_pager(pid: &u32) -> bool {
+    fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.starts_with(b"bellows-pager\0"))
+}
+
+/// The pager of the VM that has this name, which no other on the machine may have.
+pub fn pager_of(vm: &str) -> Option<u32> {
+    let ram = format!("bellows-ram:{vm} ");
+    processes().filter(is_pager).find(|&pid| {
+        let memfds = files::memfds(pid).unwrap_or_default();
+        memfds.iter().any(|(name, _)| name.starts_with(&ram))
     })
 }

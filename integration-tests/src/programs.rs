@@ -9,6 +9,8 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
 
+use crate::Skip;
+
 fn named_by(variable: &str) -> Option<PathBuf> {
     absolute(env::var_os(variable)?).ok()
 }
@@ -20,6 +22,11 @@ pub(crate) fn require(name: &str) -> Result<PathBuf> {
         .filter_map(|folder| absolute(folder.join(name)).ok())
         .find(|path| path.is_file())
         .with_context(|| format!("{name} is not on PATH; run 'make deps'"))
+}
+
+/// Another project's program. Fails with [`Skip`] if it is not there.
+pub fn installed(name: &str) -> Result<PathBuf> {
+    require(name).map_err(|_| Skip(format!("{name} is not on PATH")).into())
 }
 
 pub(crate) fn qemu() -> Result<PathBuf> {
@@ -62,7 +69,7 @@ pub fn output(command: &mut Command) -> Result<String> {
 }
 
 /// Starts a process that is killed when the calling thread ends.
-pub(crate) fn spawn_tied(command: &mut Command) -> Result<Child> {
+pub fn spawn_tied(command: &mut Command) -> Result<Child> {
     // SAFETY: the closure makes one system call, which neither allocates nor takes a lock.
     unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
     let child = command.spawn();

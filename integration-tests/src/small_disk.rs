@@ -7,9 +7,9 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use nix::fcntl::{FallocateFlags, fallocate};
-use nix::sched::{CloneFlags, unshare};
 use tempfile::TempDir;
 
+use crate::namespace::private_mounts;
 use crate::programs::{output, require};
 use crate::{MIB, PAGE, Skip, scratch};
 
@@ -28,10 +28,8 @@ impl SmallDisk {
         fs::create_dir(&path)?;
         let mut format = Command::new(require("mkfs.ext4")?);
         output(format.args(["-q", "-b", "4096", "-m", "0"]).arg(&image))?;
-        unshare(CloneFlags::CLONE_NEWNS)
-            .map_err(Into::into)
-            .and_then(|()| output(Command::new("mount").args(["--make-rprivate", "/"])))
-            .and_then(|_| output(Command::new("mount").arg("-oloop").args([&image, &path])))
+        private_mounts()?;
+        output(Command::new("mount").arg("-oloop").args([&image, &path]))
             .map_err(|error| Skip(format!("cannot mount a loop device: {error}")))?;
         ensure!(path.metadata()?.dev() != dir.path().metadata()?.dev());
         Ok(Self { path, _dir: dir })

@@ -10,6 +10,7 @@ use serde::Deserialize;
 pub struct Status {
     pub state: String,
     pub reason: Option<String>,
+    pub blocked: bool,
     pub uptime_seconds: f64,
     pub reboots: u64,
     pub dram_bytes: u64,

@@ -125,17 +125,28 @@ fn run_trial(name: &str, test: impl FnOnce() -> Result<()>) -> Result<Completion
 
 fn run_in_lab(host: &Host, series: &str, name: &str) -> Result<()> {
     let lab = Lab::new(series, host.binary())?.program("tests", env::current_exe()?);
+    let lab = lab.patience(host.timeout());
     let command = format!(
         "BELLOWS_TEST_TIMEOUT={} tests --color never --exact {name}",
         3 * host.timeout().as_secs()
     );
     let mut passed = false;
-    let status = lab.run(&command, 4 * host.timeout(), |line| {
-        passed |= line.starts_with("test result: ok. 1 passed;");
-        if !line.is_empty() {
-            note!("| {line}");
+    let mut attempt = || {
+        lab.run(&command, 4 * host.timeout(), |line| {
+            passed |= line.starts_with("test result: ok. 1 passed;");
+            if !line.is_empty() {
+                note!("| {line}");
+            }
+        })
+    };
+    let status = match attempt() {
+        // QEMU's emulation of KVM is not wholly reliable. A test that fails gets no second try.
+        Err(error) if error.is::<lab::Breakdown>() => {
+            note!("WARNING: {error}; trying once more");
+            attempt()?
         }
-    })?;
+        outcome => outcome?,
+    };
     // The lab has all that its tests need, so a skip there is a failure too.
     ensure!(status == 0 && passed, "the test did not pass in the lab");
     Ok(())

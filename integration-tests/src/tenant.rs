@@ -1,5 +1,6 @@
 //! A daemon's VM, reached through the API.
 
+use std::fs::File;
 use std::io::{self, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
@@ -12,7 +13,7 @@ use tungstenite::{Message, WebSocket};
 
 use crate::lines::Lines;
 use crate::vm::Link;
-use crate::{Daemon, GRACE, Reading, Status, Vm, mib, note};
+use crate::{Daemon, Reading, Status, Vm};
 
 const POLL: Duration = Duration::from_millis(200);
 
@@ -20,8 +21,14 @@ const POLL: Duration = Duration::from_millis(200);
 pub struct Tenant<'a> {
     daemon: &'a Daemon<'a>,
     name: String,
-    keyboard: WebSocket<UnixStream>,
+    keyboard: Keyboard,
     console: Lines,
+}
+
+enum Keyboard {
+    Api(Box<WebSocket<UnixStream>>),
+    /// A wrapped VM's console does not go through the daemon.
+    Direct(File),
 }
 
 impl<'a> Tenant<'a> {
@@ -42,8 +49,17 @@ impl<'a> Tenant<'a> {
         Ok(Self {
             daemon,
             name: name.to_owned(),
-            keyboard,
+            keyboard: Keyboard::Api(keyboard.into()),
             console: Lines::follow(reader),
+        })
+    }
+
+    pub(crate) fn wrapped(daemon: &'a Daemon<'a>, name: &str, console: File) -> Result<Self> {
+        Ok(Self {
+            daemon,
+            name: name.to_owned(),
+            keyboard: Keyboard::Direct(console.try_clone()?),
+            console: Lines::follow(console),
         })
     }
 }
@@ -74,7 +90,11 @@ impl Link for Tenant<'_> {
     }
 
     fn send(&mut self, line: &str) -> Result<()> {
-        let sent = self.keyboard.send(Message::binary(format!("{line}\n")));
+        let line = format!("{line}\n");
+        let sent = match &mut self.keyboard {
+            Keyboard::Api(socket) => socket.send(Message::binary(line)).map_err(io::Error::other),
+            Keyboard::Direct(file) => file.write_all(line.as_bytes()),
+        };
         sent.context("cannot write to the console")
     }
 
@@ -86,7 +106,9 @@ impl Link for Tenant<'_> {
 
 impl Drop for Tenant<'_> {
     fn drop(&mut self) {
-        let _ = self.keyboard.get_ref().shutdown(Shutdown::Both);
+        if let Keyboard::Api(socket) = &self.keyboard {
+            let _ = socket.get_ref().shutdown(Shutdown::Both);
+        }
     }
 }
 
@@ -118,13 +140,6 @@ impl Vm<Tenant<'_>> {
     /// Checks that the VM's block has stayed within `dram` and the grace since the last check.
     pub fn expect_peak_within(&mut self, dram: u64) -> Result<()> {
         let pager = self.pager()?;
-        let (peak, name) = (self.run.daemon.take_peak(pager)?, &self.run.name);
-        note!("{name}: peak {} of {}", mib(peak), mib(dram));
-        ensure!(peak > 0, "the meter never saw the block of {name}");
-        ensure!(
-            peak <= dram + GRACE,
-            "the block of {name} went over its limit"
-        );
-        Ok(())
+        self.run.daemon.expect_peak_within(pager, dram)
     }
 }

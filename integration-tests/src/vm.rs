@@ -20,9 +20,12 @@ const QUIET: Duration = Duration::from_secs(1);
 const DRIFT: u64 = MIB / 4;
 const MAX_STAGING: u64 = 5 * MIB / 2;
 
+/// What a VM runs.
 #[derive(Clone, Copy)]
-pub(crate) enum Guest {
+pub enum Guest {
+    /// The default image.
     Linux,
+    /// The bare-metal guest.
     Bare,
 }
 
@@ -43,7 +46,7 @@ impl Guest {
 }
 
 /// Unlike a shell, this loop has no echo, prompt or line editing to tell from the output.
-pub(crate) fn linux_cmdline() -> String {
+pub fn linux_cmdline() -> String {
     format!(
         "console=ttyS0 quiet panic=-1 bellows.run=\"stty -echo; set -f; echo {READY}; \
          while read -r line; do eval $line; echo {EXIT}$?; done\""
@@ -148,16 +151,21 @@ impl Timed {
 
 impl<L: Link> Vm<L> {
     pub(crate) fn booted(run: L, guest: Guest) -> Result<Self> {
-        let mut vm = Self {
-            run,
-            guest,
-            latency: None,
-        };
+        let mut vm = Self::running(run, guest);
         vm.await_boot()?;
         Ok(vm)
     }
 
-    fn await_boot(&mut self) -> Result<()> {
+    pub(crate) fn running(run: L, guest: Guest) -> Self {
+        Self {
+            run,
+            guest,
+            latency: None,
+        }
+    }
+
+    /// Waits until the guest says that it is ready.
+    pub fn await_boot(&mut self) -> Result<()> {
         let ready = self.guest.ready_marker();
         while !self.run.next_line("the guest to boot")?.ends_with(ready) {}
         self.run.mark_ready();

@@ -2,6 +2,7 @@
 
 mod root;
 
+use std::fmt;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -34,11 +35,24 @@ pub(crate) fn poll_interval(usual: Duration) -> Duration {
     swap_device().map_or(usual, |_| (10 * usual).max(Duration::from_millis(200)))
 }
 
+/// The lab went down, or fell silent, before its command had ended.
+#[derive(Debug)]
+pub(crate) struct Breakdown(String);
+
+impl fmt::Display for Breakdown {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Breakdown {}
+
 /// A lab that has yet to boot.
 pub struct Lab {
     initramfs: Initramfs,
     programs: Vec<(&'static str, PathBuf)>,
     files: Vec<PathBuf>,
+    patience: Duration,
 }
 
 impl Lab {
@@ -66,6 +80,7 @@ impl Lab {
             initramfs: Initramfs::new(kernel).modules(["kvm_amd", "tun"]),
             programs,
             files: Vec::new(),
+            patience: Duration::MAX,
         })
     }
 
@@ -81,6 +96,12 @@ impl Lab {
         self
     }
 
+    /// Gives up on a command that prints nothing for this long.
+    pub(crate) fn patience(mut self, patience: Duration) -> Self {
+        self.patience = patience;
+        self
+    }
+
     /// Runs a shell command as root, passes each line of its output to `print`, and returns its
     /// exit status. It is an error if the lab crashes or takes longer than `timeout`.
     pub fn run(&self, command: &str, timeout: Duration, mut print: impl FnMut(&str)) -> Result<u8> {
@@ -92,7 +113,7 @@ impl Lab {
         let mut ready = false;
         while let Some(line) = deadline
             .checked_duration_since(Instant::now())
-            .and_then(|left| console.next(left))
+            .and_then(|left| console.next(left.min(self.patience)))
         {
             if let Some((rest, status)) = line.split_once(EXIT) {
                 if !rest.is_empty() {
@@ -111,7 +132,10 @@ impl Lab {
             bail!("the lab timed out after {timeout:?}");
         }
         // QEMU's own status says nothing: it is 0 after a panic or a triple fault.
-        bail!("the lab went down before its command ended")
+        bail!(Breakdown(match qemu.0.try_wait()? {
+            None => "the lab fell silent".to_owned(),
+            Some(_) => "the lab went down before its command ended".to_owned(),
+        }))
     }
 
     fn make_disks(&self, dir: &Path, command: &str) -> Result<()> {

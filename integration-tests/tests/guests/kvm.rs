@@ -69,7 +69,8 @@ pub fn linux_lives_within_its_cgroup(host: &Host) -> Result<()> {
 
     // The disk's page cache does not compress. It raises a fault, if the fill has not already.
     vm.advance()?;
-    let status = vm.await_status("the balloon", |status| status.balloon_bytes > 0)?;
+    // By now the balloon may have freed enough, and have deflated again.
+    let status = vm.await_status("the balloon", |status| status.peak_balloon_bytes > 0)?;
     ensure!(status.compressed_memory_faults > 0);
     if let Some(cgroup) = &cgroup {
         confirm_limit(&mut vm, cgroup)?;

@@ -45,7 +45,7 @@ pub fn the_balloon_answers_a_fault_and_deflates_after_it(host: &Host) -> Result<
     let mut vm = host.vm(MEMORY, DRAM).boot_bare(&format!(
         "fill:size={size}M,data=random wait verify free wait fill:size=400M verify"
     ))?;
-    let status = vm.await_status("the balloon", |status| status.balloon_bytes > 0)?;
+    let status = vm.await_status("the balloon", |status| status.peak_balloon_bytes > 0)?;
     ensure!(status.compressed_memory_faults > 0);
     ensure!(vm.settle()?.balloon_bytes <= MEMORY - DRAM);
 

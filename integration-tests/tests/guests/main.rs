@@ -6,9 +6,12 @@ mod disk;
 mod failures;
 mod kvm;
 mod ladder;
+mod libvirt;
 mod lifecycle;
 mod linux;
+mod monitoring;
 mod neighbours;
+mod nomad;
 mod objectives;
 mod restarts;
 mod selling;
@@ -17,6 +20,8 @@ mod sizing;
 mod swap;
 mod tap;
 mod tenants;
+mod vmm;
+mod wrapping;
 
 use std::fs;
 use std::process::ExitCode;
@@ -88,6 +93,21 @@ const DAEMON_BARE: &[Test] = tests![
     selling::a_vm_pauses_resumes_and_leaves_nothing,
     selling::a_refused_vm_changes_nothing,
     selling::racing_buyers_get_exactly_16384_blocks,
+    monitoring::every_query_of_the_dashboard_has_data,
+    monitoring::the_alert_rules_pass_their_tests,
+];
+
+const MANAGED: &[Test] = tests![
+    libvirt::a_domain_lives_its_whole_life_within_its_dram,
+    nomad::vms_are_placed_by_the_dram_that_they_buy,
+];
+
+const WRAPPED: &[Test] = tests![
+    wrapping::a_copy_of_a_compressed_vm_is_whole,
+    wrapping::it_joins_a_daemon_and_leaves_when_it_ends,
+    wrapping::the_process_is_the_vmm_and_keeps_to_its_dram,
+    wrapping::a_vmm_that_fails_does_so_in_its_own_words,
+    wrapping::a_disk_with_o_direct_cannot_be_added_later,
 ];
 
 /// The bare guest's tests that are slowest under emulation.
@@ -122,6 +142,8 @@ fn main() -> ExitCode {
         .direct(&[Qemu, Builtin, CloudHypervisor], LINUX)
         .in_lab(&[Builtin], SETTINGS)
         .direct(&[Vmm::for_linux()], DAEMON_LINUX)
+        .direct(&[Qemu], MANAGED)
+        .direct(&[Qemu, CloudHypervisor], WRAPPED)
         .direct(&[Vmm::for_bare()], DAEMON_BARE)
         .direct(&[Qemu, Builtin, CloudHypervisor], BARE)
         .run()

@@ -71,11 +71,12 @@ pub fn a_spill_disk_that_fails_pauses_only_the_vm_that_needs_it(host: &Host) -> 
     let mut vm = daemon.boot_bare(request("vm"), steps)?;
     let file = daemon.spill_file(vm.status()?.pager_pid.context("there is no pager")?)?;
     let expect_pause = |vm: &mut Vm<Tenant>, cause: &str| -> Result<()> {
+        vm.await_status("the guest to run", |status| status.state == "running")?;
         vm.send("")?;
         let status = vm.await_status("a pause", |status| status.state == "paused")?;
         let reason = status.reason.unwrap_or_default();
         note!("{reason}");
-        ensure!(reason.contains("spill file") && reason.contains(cause));
+        ensure!(status.blocked && reason.contains("spill file") && reason.contains(cause));
         vm.expect_peak_within(DRAM)
     };
 

@@ -120,7 +120,7 @@ pub fn min_uncompressed_raises_a_fault_and_the_balloon(host: &Host) -> Result<()
         .patch(BLOCK, &json!({"min_uncompressed": FLOOR}))?;
     vm.advance()?;
     // The bare guest has no cache to give its balloon, so the spill file takes what is left over.
-    vm.await_status("the balloon", |status| status.balloon_bytes > 0)?;
+    vm.await_status("the balloon", |status| status.peak_balloon_bytes > 0)?;
     let status = vm.settle()?;
     ensure!(status.compressed_memory_faults > 0);
     ensure!(vm.block_reading()?.ram >= FLOOR, "{status:?}");

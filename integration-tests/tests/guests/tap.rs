@@ -4,15 +4,13 @@ use std::fs::File;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use bellows_integration_tests::{Skip, Vm, note, output};
-use nix::sched::{CloneFlags, unshare};
+use bellows_integration_tests::{Skip, Vm, note, output, private_network};
 
 /// The value of `--net`.
 pub const NET: &str = "tap=tap0";
 
 pub fn create() -> Result<()> {
-    unshare(CloneFlags::CLONE_NEWNET)
-        .map_err(|errno| Skip(format!("cannot make a network namespace: {errno}")))?;
+    private_network()?;
     File::open("/dev/net/tun")
         .map_err(|error| Skip(format!("cannot open /dev/net/tun: {error}")))?;
     for arguments in [

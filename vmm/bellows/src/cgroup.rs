@@ -126,10 +126,11 @@ fn choose_parent<'a>(root: &Path, own: &'a Path) -> Result<&'a Path> {
     bail!("may not enable the memory controller in {own:?} or above")
 }
 
-/// Whether this process, and so all that it starts, is already kept out of swap.
-pub(crate) fn own_cannot_swap() -> bool {
-    let read = |path| fs::read_to_string(path).unwrap_or_default();
-    locate(&read("/proc/self/mounts"), &read("/proc/self/cgroup")).is_some_and(|(root, own)| {
+/// Whether a process, and so all that it starts, is kept out of swap.
+pub(crate) fn cannot_swap(pid: u32) -> bool {
+    let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
+    let own = read(&format!("/proc/{pid}/cgroup"));
+    locate(&read("/proc/self/mounts"), &own).is_some_and(|(root, own)| {
         let mut dirs = own.ancestors().take_while(|dir| dir.starts_with(&root));
         dirs.any(|dir| {
             fs::read_to_string(dir.join("memory.swap.max")).is_ok_and(|max| max.trim() == "0")

@@ -1,5 +1,6 @@
 //! Facts about the host that decide how a VM is run.
 
+use std::ffi::OsStr;
 use std::fs::{self, OpenOptions};
 use std::path::{Path, PathBuf};
 
@@ -45,10 +46,26 @@ pub(crate) fn find_program(name: &str, variable: &str) -> Result<PathBuf> {
         );
         return Ok(path);
     }
+    on_path(name.as_ref())
+        .with_context(|| format!("{name} is not on PATH, and {variable} is not set"))
+}
+
+/// Finds the program that a shell would run for `name`.
+pub(crate) fn resolve_program(name: &OsStr) -> Result<PathBuf> {
+    if !name.as_encoded_bytes().contains(&b'/') {
+        return on_path(name).with_context(|| format!("{name:?} is not on PATH"));
+    }
+    ensure!(
+        is_executable(name.as_ref()),
+        "{name:?} is not an executable file"
+    );
+    Ok(name.into())
+}
+
+fn on_path(name: &OsStr) -> Option<PathBuf> {
     std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
         .filter_map(|dir| std::path::absolute(dir.join(name)).ok())
         .find(|path| is_executable(path))
-        .with_context(|| format!("{name} is not on PATH, and {variable} is not set"))
 }
 
 fn is_executable(path: &Path) -> bool {

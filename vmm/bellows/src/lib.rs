@@ -24,3 +24,4 @@ mod spec;
 mod state;
 mod status;
 mod vm;
+mod wrap;

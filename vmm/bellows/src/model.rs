@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use bellows_pager::VmOptions;
 use bellows_policy::Rung;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -9,6 +10,7 @@ use utoipa::ToSchema;
 use crate::driver::VmmChoice;
 use crate::schema;
 use crate::size::Size;
+use crate::spec::Name;
 use crate::status::State;
 
 /// The name of the block that owns all unsold DRAM.
@@ -39,6 +41,8 @@ pub struct HostStatus {
     pub reserved_per_vm_bytes: u64,
     /// How many VMs there are.
     pub vms: u64,
+    /// How many have failed under this daemon.
+    pub vm_failures: u64,
     /// How many blocks there are, besides the implicit one.
     pub blocks: u64,
     /// Visits that the ring has made.
@@ -134,6 +138,36 @@ pub struct NewVm {
     pub format: Option<bellows_pager::Format>,
     /// The most that its spill file may hold; its memory if absent.
     pub spill_quota: Option<Size>,
+}
+
+impl NewVm {
+    /// A VM with every default.
+    pub fn new(name: &Name, memory: Size) -> Self {
+        Self {
+            name: name.as_str().to_owned(),
+            memory,
+            dram: None,
+            block: None,
+            min_uncompressed: None,
+            cpus: None,
+            vmm: None,
+            kernel: None,
+            initrd: None,
+            cmdline: None,
+            disks: Vec::new(),
+            net: None,
+            format: None,
+            spill_quota: None,
+        }
+    }
+
+    /// What its pager needs to know.
+    pub fn options(&self) -> VmOptions {
+        let mut options = VmOptions::default();
+        options.format = self.format.unwrap_or_default();
+        options.spill_quota_bytes = self.spill_quota.map(|size| size.0);
+        options
+    }
 }
 
 /// A request to move every running VM to a new pager.

@@ -52,6 +52,20 @@ pub struct SpecError {
 }
 
 impl VmSpec {
+    /// One vCPU, the default image and no devices.
+    pub fn new(name: Name, memory_bytes: u64) -> Self {
+        Self {
+            name,
+            memory_bytes,
+            cpus: 1,
+            kernel: None,
+            initrd: None,
+            cmdline: DEFAULT_CMDLINE.to_owned(),
+            disks: Vec::new(),
+            tap: None,
+        }
+    }
+
     /// Checks the numbers, and that every file can be opened as the VMM will open it.
     pub fn check(&self) -> Result<(), SpecError> {
         let field = |field, check: &dyn Fn() -> Result<()>| {

@@ -45,6 +45,11 @@ impl AddressSpace {
         })
     }
 
+    /// The VMM's process id.
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
     /// The VMM's userfaultfd.
     pub fn userfaultfd(&self) -> BorrowedFd<'_> {
         self.uffd.as_fd()

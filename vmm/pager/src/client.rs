@@ -9,7 +9,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use bellows_policy::{Death, Objectives, Rung, Survey};
-use bellows_process::PidFd;
+use bellows_process::{PidFd, channel};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::signal::Signal;
@@ -17,9 +17,7 @@ use nix::unistd::Pid;
 
 use crate::error::During;
 use crate::protocol::{Reply, Request, VERSION};
-use crate::{
-    AddressSpace, BlockStatus, Error, GuestMemory, PROCESS_NAME, Result, VmOptions, channel,
-};
+use crate::{AddressSpace, BlockStatus, Error, GuestMemory, PROCESS_NAME, Result, VmOptions};
 
 /// A pager that is silent for this long is taken for dead.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);

@@ -11,7 +11,6 @@
 //!   If it then punches again, the pages are certain to read as zeros.
 
 mod address_space;
-mod channel;
 mod client;
 mod engine;
 mod error;

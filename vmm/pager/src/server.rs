@@ -8,6 +8,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use bellows_policy::{Objectives, Survey};
+use bellows_process::channel;
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::signal::{SigHandler, Signal, signal};
@@ -17,7 +18,7 @@ use crate::engine::{Engine, Guest};
 use crate::error::During;
 use crate::protocol::{Refusal, Reply, Request};
 use crate::sys::sandbox;
-use crate::{BlockStatus, Error, PROCESS_NAME, Result, channel};
+use crate::{BlockStatus, Error, PROCESS_NAME, Result};
 
 /// Epoll tokens. A guest's token is its first page id, which is smaller.
 const CONTROL: u64 = u64::MAX;

@@ -1,6 +1,7 @@
 //! What the daemon, the pager and the built-in VMM need in order to find, equip and confine one
 //! another. It knows nothing of guests.
 
+pub mod channel;
 pub mod lock;
 mod pidfd;
 pub mod rights;
@@ -11,7 +12,7 @@ use std::io;
 use nix::sys::resource::{Resource, setrlimit};
 
 pub use pidfd::PidFd;
-pub use seccomp::Allowlist;
+pub use seccomp::{Allowlist, Denial, deny};
 
 /// Keeps this process's memory out of core dumps, also after an `exec`. Safe between fork and exec.
 pub fn forbid_core_dumps() -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! A list of the system calls that a process may make. Any other kills it.
+//! Filters on the system calls that a process may make.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -37,7 +37,7 @@ const RUNTIME: &[c_long] = &[
     libc::SYS_write,
 ];
 
-/// Each call, with the rules of which it must meet one, if there are any.
+/// Each call, with the rules of which it must meet one, if there are any. Any other call kills.
 #[must_use]
 pub struct Allowlist(BTreeMap<c_long, Vec<SeccompRule>>);
 
@@ -72,12 +72,7 @@ impl Allowlist {
         comparison: &SeccompCmpOp,
         values: impl IntoIterator<Item = u32>,
     ) -> Self {
-        let rule = |value: u32| {
-            let width = SeccompCmpArgLen::Dword;
-            SeccompCondition::new(argument, width, comparison.clone(), value.into())
-                .and_then(|condition| SeccompRule::new(vec![condition]))
-                .expect("a system call has six arguments")
-        };
+        let rule = |value| rule(argument, comparison.clone(), value);
         self.0.insert(call, values.into_iter().map(rule).collect());
         self
     }
@@ -90,9 +85,7 @@ impl Allowlist {
         unsafe {
             libc::mallopt(libc::M_ARENA_MAX, 1)
         };
-        self.install().map_err(|cause| {
-            io::Error::other(format!("{cause}; the kernel needs CONFIG_SECCOMP_FILTER"))
-        })
+        self.install().map_err(explain)
     }
 
     fn install(self) -> seccompiler::Result<()> {
@@ -109,4 +102,43 @@ impl Allowlist {
         }
         Ok(())
     }
+}
+
+/// The calls of one number in which an argument, counted from zero, has `value` under `mask`.
+#[derive(Clone, Copy)]
+pub struct Denial {
+    /// The call's number.
+    pub call: c_long,
+    /// Which argument to look at.
+    pub argument: u8,
+    /// Which of its bits.
+    pub mask: u32,
+    /// What they are in a call to deny.
+    pub value: u32,
+}
+
+/// Makes these calls fail with `EINVAL`, in this thread and in all that it starts or becomes.
+pub fn deny(denials: &[Denial]) -> io::Result<()> {
+    let mut rules: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for denial in denials {
+        let rule = rule(denial.argument, MaskedEq(denial.mask.into()), denial.value);
+        rules.entry(denial.call).or_default().push(rule);
+    }
+    let install = || {
+        let refuse = SeccompAction::Errno(libc::EINVAL.cast_unsigned());
+        let arch = std::env::consts::ARCH.try_into()?;
+        let filter = SeccompFilter::new(rules, SeccompAction::Allow, refuse, arch)?;
+        seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
+    };
+    install().map_err(explain)
+}
+
+fn rule(argument: u8, comparison: SeccompCmpOp, value: u32) -> SeccompRule {
+    SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value.into())
+        .and_then(|condition| SeccompRule::new(vec![condition]))
+        .expect("a system call has six arguments")
+}
+
+fn explain(cause: seccompiler::Error) -> io::Error {
+    io::Error::other(format!("{cause}; the kernel needs CONFIG_SECCOMP_FILTER"))
 }

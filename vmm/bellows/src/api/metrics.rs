@@ -52,6 +52,7 @@ const HOST: &[Field<HostStatus>] = fields! {
     gauge reclaimed_bytes "DRAM that the automatic mode has taken back."
     gauge reserved_per_vm_bytes "DRAM set aside for each VM."
     gauge vms "VMs, in any state."
+    counter vm_failures "VMs that have failed under this daemon."
     gauge blocks "Blocks, besides the implicit one."
     counter ring_visits "Visits that the ring has made."
     counter ring_cpu_seconds "CPU time of the ring's visits."
@@ -78,6 +79,8 @@ const BLOCK: &[Field<BlockStatus>] = fields! {
 };
 
 const VM: &[Field<VmStatus>] = fields! {
+    gauge blocked "1 while the guest stands still for want of DRAM, a spill disk or a pager."
+    gauge wrapped "1 if someone else started the VMM, through bellows wrap."
     gauge uptime_seconds "Time since the VMM started."
     counter reboots "Reboots of the guest."
     gauge memory_bytes "Memory that the guest sees."

@@ -229,6 +229,7 @@ async fn advise(
 /// The last 64 KiB of a VM's serial output.
 #[utoipa::path(get, path = "/v1/vms/{name}/log", tag = "vms", params(("name" = String, Path)), responses(
     (status = 200, description = "The guest's bytes", content_type = "application/octet-stream"),
+    (status = 409),
 ))]
 async fn show_log(State(app): State<App>, Named(name): Named) -> Answer<Response> {
     let (scrollback, _) = app.daemon.serial(&name)?.listen();

@@ -69,14 +69,15 @@ impl Server {
         let inside = runtime.enter();
         let remote = match tcp {
             Some(tcp) => {
-                let site = Site::new(tcp.token.guard(router.clone()), &closing);
+                let site = Site::new(tcp.tokens.guard(router.clone()), &closing);
                 Some(tokio::spawn(
                     site.serve_tcp(TcpListener::from_std(tcp.listener)?, tcp.tls),
                 ))
             }
             None => None,
         };
-        let local = Site::new(router, &closing).serve_unix(socket.listener()?);
+        let listener = UnixListener::from_std(socket.listener()?)?;
+        let local = Site::new(router, &closing).serve_unix(listener);
         drop(inside);
         let thread = thread::Builder::new().name("api".into()).spawn(move || {
             go_before_guests();

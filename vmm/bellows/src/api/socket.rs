@@ -75,8 +75,9 @@ impl Socket {
         Server::start(self, None, routes::read_only(vms), Closing::default()).map(drop)
     }
 
-    pub(super) fn listener(&self) -> io::Result<tokio::net::UnixListener> {
-        tokio::net::UnixListener::from_std(self.listener.try_clone()?)
+    /// A copy of the listener, which does not block.
+    pub fn listener(&self) -> io::Result<UnixListener> {
+        self.listener.try_clone()
     }
 }
 

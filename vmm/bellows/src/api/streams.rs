@@ -61,6 +61,7 @@ async fn next_event(events: &mut Receiver<Event>) -> Option<serde_json::Value> {
 /// Frames are binary both ways. The scrollback comes first, and it closes when the VMM ends.
 #[utoipa::path(get, path = "/v1/vms/{name}/console", tag = "vms", params(("name" = String, Path)), responses(
     (status = 101, description = "The console is attached"),
+    (status = 409),
 ))]
 pub async fn attach_console(
     State(app): State<App>,

@@ -29,6 +29,7 @@ const MAX_TOKEN_BYTES: usize = 4096;
 pub struct TcpSettings {
     pub address: SocketAddr,
     pub token_file: Option<PathBuf>,
+    pub metrics_token_file: Option<PathBuf>,
     pub tls_cert: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,
 }
@@ -36,7 +37,7 @@ pub struct TcpSettings {
 /// A listening TCP socket.
 pub struct Tcp {
     pub(super) listener: TcpListener,
-    pub(super) token: Token,
+    pub(super) tokens: Tokens,
     pub(super) tls: Option<TlsAcceptor>,
 }
 
@@ -44,10 +45,10 @@ impl Tcp {
     /// Listens only once every check has passed.
     pub fn bind(settings: &TcpSettings) -> Result<Self> {
         let address = settings.address;
-        let path = settings
-            .token_file
-            .as_deref()
-            .with_context(|| format!("listening on {address} needs a token_file"))?;
+        ensure!(
+            settings.token_file.is_some() || settings.metrics_token_file.is_some(),
+            "listening on {address} needs a token_file or a metrics_token_file"
+        );
         let tls = match (&settings.tls_cert, &settings.tls_key) {
             (Some(cert), Some(key)) => Some(acceptor(cert, key)?),
             (None, None) if address.ip().to_canonical().is_loopback() => None,
@@ -56,13 +57,21 @@ impl Tcp {
             ),
             _ => bail!("tls_cert and tls_key go together"),
         };
-        let token = Token::read(path).with_context(|| format!("cannot use token_file {path:?}"))?;
+        let read = |key, path: &Option<PathBuf>| {
+            let read =
+                |path| Token::read(path).with_context(|| format!("cannot use {key} {path:?}"));
+            path.as_deref().map(read).transpose()
+        };
+        let tokens = Tokens {
+            all: read("token_file", &settings.token_file)?,
+            metrics: read("metrics_token_file", &settings.metrics_token_file)?,
+        };
         let listener =
             TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
         listener.set_nonblocking(true)?;
         Ok(Self {
             listener,
-            token,
+            tokens,
             tls,
         })
     }
@@ -101,16 +110,13 @@ fn acceptor(cert: &Path, key: &Path) -> Result<TlsAcceptor> {
 
 /// It has no `Debug`, so that it cannot reach a log.
 #[derive(Clone)]
-pub(super) struct Token(Arc<[u8]>);
+struct Token(Arc<[u8]>);
 
 impl Token {
     fn read(path: &Path) -> Result<Self> {
         let file = File::open(path)?;
         if file.metadata()?.mode() & 0o006 != 0 {
-            tracing::warn!(
-                ?path,
-                "the token file is open to every user, and the token amounts to root"
-            );
+            tracing::warn!(?path, "the token file is open to every user");
         }
         let mut bytes = Vec::new();
         file.take(2 * MAX_TOKEN_BYTES as u64)
@@ -127,13 +133,6 @@ impl Token {
         Ok(Self(token.into()))
     }
 
-    /// Asks for the token on every path, known or not.
-    pub(super) fn guard(self, router: Router) -> Router {
-        Router::new()
-            .fallback_service(router)
-            .layer(from_fn_with_state(self, authenticate))
-    }
-
     fn is_in(&self, headers: &HeaderMap) -> bool {
         headers
             .get(header::AUTHORIZATION)
@@ -145,8 +144,28 @@ impl Token {
     }
 }
 
-async fn authenticate(State(token): State<Token>, request: Request, next: Next) -> Response {
-    if token.is_in(request.headers()) {
+/// The token that opens every route, and the one that opens only the metrics.
+#[derive(Clone)]
+pub(super) struct Tokens {
+    all: Option<Token>,
+    metrics: Option<Token>,
+}
+
+impl Tokens {
+    /// Asks for a token on every path, known or not.
+    pub(super) fn guard(self, router: Router) -> Router {
+        Router::new()
+            .fallback_service(router)
+            .layer(from_fn_with_state(self, authenticate))
+    }
+}
+
+async fn authenticate(State(tokens): State<Tokens>, request: Request, next: Next) -> Response {
+    let metrics = tokens
+        .metrics
+        .filter(|_| request.uri().path() == "/metrics");
+    let mut accepted = tokens.all.iter().chain(&metrics);
+    if accepted.any(|token| token.is_in(request.headers())) {
         return next.run(request).await;
     }
     // Closing keeps a stranger from holding one of the connections.

@@ -21,7 +21,7 @@ use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 
 use self::keeper::Keeper;
-pub use self::nursery::{Nursery, Program};
+pub use self::nursery::{Afterlife, Nursery, Program};
 use crate::cgroup::{self, Cgroup};
 
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
@@ -96,6 +96,12 @@ impl Block {
         Self::keep(nursery, objectives, Cgroup::create(), Keeper::start_pager)
     }
 
+    /// Like [`Self::start`], with the pager in this process's own cgroup.
+    pub fn start_in_place(nursery: Arc<Nursery>, objectives: Objectives) -> Result<Self> {
+        let cgroup = Err(anyhow!("the VM stays in the cgroup that it was started in"));
+        Self::keep(nursery, objectives, cgroup, Keeper::start_pager)
+    }
+
     /// Takes on VMs that are running in `cgroup`, with their pager or a new one.
     pub fn adopt(
         nursery: Arc<Nursery>,
@@ -106,7 +112,7 @@ impl Block {
         let cgroup = cgroup.context("there was none when its VMs started");
         let cgroup = cgroup.and_then(Cgroup::adopt);
         for member in &mut members {
-            member.options.swap_shielded = cgroup.is_ok();
+            member.options.swap_shielded = cgroup::cannot_swap(member.address_space.pid());
         }
         Self::keep(nursery, objectives, cgroup, |keeper| {
             keeper.adopt(members);
@@ -192,7 +198,7 @@ impl Block {
 
     /// Has the pager take over a VM. [`Self::usage`] tells when it has.
     pub fn attach(&self, mut member: Member) {
-        member.options.swap_shielded = self.cgroup.is_ok() || cgroup::own_cannot_swap();
+        member.options.swap_shielded = cgroup::cannot_swap(member.address_space.pid());
         self.order(Order::Attach(member));
     }
 

@@ -40,21 +40,30 @@ impl Program {
     }
 }
 
+/// What becomes of a pager when this process ends.
+pub enum Afterlife {
+    /// It ends too.
+    None,
+    /// It serves its VMs for as long as they run.
+    Alone,
+    /// The same, and it waits for the next daemon on a socket in this folder.
+    Adoptable(File),
+}
+
 pub struct Nursery {
     program: Mutex<Program>,
-    /// The folder for the sockets, if pagers are to outlive this process.
-    sockets: Option<File>,
+    afterlife: Afterlife,
     offload_cpus: Option<Cores>,
 }
 
 impl Nursery {
     /// Its pagers run this program.
-    pub fn new(sockets: Option<&Path>, offload_cpus: Option<Cores>) -> Result<Arc<Self>> {
+    pub fn new(afterlife: Afterlife, offload_cpus: Option<Cores>) -> Result<Arc<Self>> {
         let program =
             Program::open("/proc/self/exe".as_ref()).context("cannot open this program")?;
         Ok(Arc::new(Self {
             program: Mutex::new(program),
-            sockets: sockets.map(File::open).transpose()?,
+            afterlife,
             offload_cpus,
         }))
     }
@@ -82,7 +91,10 @@ impl Nursery {
 
     /// Going through the descriptor keeps an address short, however long the folder's path is.
     fn folder(&self) -> Option<PathBuf> {
-        Some(format!("/proc/self/fd/{}", self.sockets.as_ref()?.as_raw_fd()).into())
+        let Afterlife::Adoptable(folder) = &self.afterlife else {
+            return None;
+        };
+        Some(format!("/proc/self/fd/{}", folder.as_raw_fd()).into())
     }
 
     fn socket(&self, pid: u32) -> Option<PathBuf> {
@@ -91,12 +103,15 @@ impl Nursery {
 
     /// Lets a pager outlive this process, if any may.
     pub(super) fn let_linger(&self, pager: &mut Pager) -> Result<()> {
-        let Some(path) = self.socket(pager.pid()) else {
+        if matches!(self.afterlife, Afterlife::None) {
             return Ok(());
-        };
+        }
         self.forget(pager.pid());
         // On a full disk the pager still lingers. The next daemon cannot reach it, and replaces it.
-        let listener = UnixListener::bind(path).or_else(|_| unreachable_listener())?;
+        let listener = match self.socket(pager.pid()).map(UnixListener::bind) {
+            Some(Ok(listener)) => listener,
+            _ => unreachable_listener()?,
+        };
         listener.set_nonblocking(true)?;
         Ok(pager.linger(&listener)?)
     }

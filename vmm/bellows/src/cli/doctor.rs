@@ -132,7 +132,7 @@ fn kvm() -> Finding {
 
 /// Succeeds if VMs would be kept out of swap.
 fn shield() -> Result<()> {
-    if cgroup::own_cannot_swap() {
+    if cgroup::cannot_swap(std::process::id()) {
         Ok(())
     } else {
         Cgroup::create().map(drop)

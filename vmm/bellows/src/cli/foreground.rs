@@ -10,7 +10,7 @@ use bellows_policy::{Objectives, PAGE_BYTES};
 
 use super::say;
 use super::signals::{self, Interrupted};
-use crate::block::{Block, Nursery};
+use crate::block::{Afterlife, Block, Nursery};
 use crate::driver::Driver;
 use crate::size::{MIB, Size};
 use crate::spec::{self, VmSpec};
@@ -69,7 +69,7 @@ impl Foreground {
     ) -> Result<Self> {
         signals::check()?;
         let block = Arc::new(Block::start(
-            Nursery::new(None, None)?,
+            Nursery::new(Afterlife::None, None)?,
             purchase.objectives,
         )?);
         Ok(Self {

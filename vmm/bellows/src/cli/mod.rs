@@ -21,11 +21,14 @@ mod top;
 mod upgrade;
 mod view;
 mod vms;
+mod wrap;
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use anyhow::{Context, Result};
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 
@@ -45,6 +48,8 @@ struct Cli {
 enum Command {
     /// Run one VM in the foreground, with its serial console on standard input and output
     Run(Box<run::Args>),
+    /// Run a QEMU or Cloud Hypervisor command line as it is, inside an amount of DRAM
+    Wrap(Box<wrap::Args>),
     /// Boot a guest that uses more memory than its DRAM, and check its data and the limit
     Demo(demo::Args),
     /// Check that this host can run Bellows, and say how to fix what is missing
@@ -86,15 +91,29 @@ enum Command {
         /// The shell
         shell: clap_complete::Shell,
     },
+    /// Write the manual pages
+    #[command(hide = true)]
+    Man {
+        /// The folder for them
+        dir: PathBuf,
+    },
 }
 
 /// Runs the command in the process's arguments.
 pub fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
-        Ok(cli) => cli,
-        Err(error) => return usage(&error),
-    };
-    let result = match cli.command {
+    let arguments: Vec<_> = std::env::args_os().collect();
+    let name = arguments
+        .first()
+        .and_then(|first| Path::new(first).file_name());
+    conclude(match name == Some(wrap::EMULATOR_NAME.as_ref()) {
+        true => wrap::emulate(&arguments[1..]),
+        false => Cli::try_parse().map_err(Into::into).and_then(dispatch),
+    })
+}
+
+fn dispatch(cli: Cli) -> Result<()> {
+    match cli.command {
+        Command::Wrap(args) => wrap::run(*args),
         Command::Run(args) => run::run(&args),
         Command::Demo(args) => demo::run(&args),
         Command::Analyze(args) => analyze::run(&args),
@@ -114,10 +133,18 @@ pub fn main() -> ExitCode {
         Command::Upgrade(args) => upgrade::run(&args),
         Command::Block(command) => blocks::run(&command),
         Command::Completions { shell } => completions(shell),
-    };
+        Command::Man { dir } => clap_mangen::generate_to(Cli::command(), &dir)
+            .with_context(|| format!("cannot write manual pages to {dir:?}")),
+    }
+}
+
+fn conclude(result: Result<()>) -> ExitCode {
     let Err(error) = result else {
         return ExitCode::SUCCESS;
     };
+    if let Some(mistake) = error.downcast_ref() {
+        return usage(mistake);
+    }
     if error.is::<output::Closed>() {
         return ExitCode::SUCCESS;
     }
@@ -129,7 +156,7 @@ pub fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+fn completions(shell: clap_complete::Shell) -> Result<()> {
     // The generator panics on a failed write, so it gets a buffer.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "bellows", &mut script);
@@ -152,7 +179,7 @@ fn usage(error: &clap::Error) -> ExitCode {
 }
 
 /// Prints one line on standard error. Parts of it may come from a guest or a VMM.
-fn say(message: impl Display) {
+pub(crate) fn say(message: impl Display) {
     let line = message.to_string().replace(char::is_control, " ");
     // With standard error gone there is nobody left to tell.
     let _ = io::stderr().write_all(format!("bellows: {line}\n").as_bytes());

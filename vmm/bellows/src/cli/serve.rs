@@ -21,6 +21,7 @@ use crate::daemon::{Daemon, Settings};
 use crate::host;
 use crate::size::{MIB, Size};
 use crate::state::{self, StateDir};
+use crate::wrap::protocol;
 
 const DEFAULT_STATE_DIR: &str = "/var/lib/bellows";
 const DEFAULT_VM_OVERHEAD: u64 = 16 * MIB;
@@ -46,11 +47,8 @@ pub(super) fn run(args: &Args) -> Result<()> {
         .dram
         .context("say how much DRAM to sell, with --dram or the file's dram key")?;
     ensure!(dram.0 > 0, "dram cannot be 0");
-    let group = options
-        .socket_group
-        .as_deref()
-        .map(find_group)
-        .transpose()?;
+    let group = find_group("socket_group", options.socket_group.as_deref())?;
+    let wrap_group = find_group("wrap_group", options.wrap_group.as_deref())?;
     log::start(options.log_format.unwrap_or_default());
     let state_dir = options
         .state_dir
@@ -78,6 +76,8 @@ pub(super) fn run(args: &Args) -> Result<()> {
     state::create_parent(path)?;
     let socket = Socket::bind(path)?;
     socket.share(group)?;
+    let wrap_socket = Socket::bind(&protocol::socket_beside(path))?;
+    wrap_socket.share(wrap_group.or(group))?;
     raise_file_limit();
     keep_heap_small();
     warn_if_oversold(Size(dram.0));
@@ -87,6 +87,8 @@ pub(super) fn run(args: &Args) -> Result<()> {
     log::follow(daemon.subscribe())?;
     let url = tcp.as_ref().map(Tcp::url).transpose()?;
     let server = api::serve(Arc::clone(&daemon), &socket, tcp)?;
+    daemon.welcome_wrapped(wrap_socket.listener()?)?;
+    announce_ready();
     tracing::info!(
         socket = &*path.to_string_lossy(),
         url,
@@ -99,7 +101,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
         thread::sleep(SIGNAL_POLL);
     }
     tracing::info!("stopping");
-    drop(socket);
+    drop((socket, wrap_socket));
     daemon.shut_down();
     server.stop();
     // For a VM whose creation was under way the first time.
@@ -110,28 +112,40 @@ pub(super) fn run(args: &Args) -> Result<()> {
 
 fn bind_tcp(options: &Options) -> Result<Option<Tcp>> {
     let Some(address) = options.listen else {
+        let tokens = [&options.token_file, &options.metrics_token_file];
+        let tls = [&options.tls_cert, &options.tls_key];
         ensure!(
-            options.token_file.is_none() && options.tls_cert.is_none() && options.tls_key.is_none(),
-            "token_file, tls_cert and tls_key protect TCP alone, and listen is not set"
+            tokens.into_iter().chain(tls).all(Option::is_none),
+            "token_file, metrics_token_file, tls_cert and tls_key protect TCP alone, and listen is not set"
         );
         return Ok(None);
     };
     Tcp::bind(&TcpSettings {
         address,
         token_file: options.token_file.clone(),
+        metrics_token_file: options.metrics_token_file.clone(),
         tls_cert: options.tls_cert.clone(),
         tls_key: options.tls_key.clone(),
     })
     .map(Some)
 }
 
-fn find_group(name: &str) -> Result<Gid> {
+/// Tells systemd, if that is what started this process, so that it can start what needs the daemon.
+fn announce_ready() {
+    if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+        tracing::warn!(%error, "cannot tell the service manager that the daemon is ready");
+    }
+}
+
+fn find_group(key: &str, name: Option<&str>) -> Result<Option<Gid>> {
+    let Some(name) = name else { return Ok(None) };
     let group =
         Group::from_name(name).with_context(|| format!("cannot look up the group {name:?}"))?;
     group
         .map(|group| group.gid)
         .or_else(|| name.parse().ok().map(Gid::from_raw))
-        .with_context(|| format!("socket_group: there is no group named {name:?}"))
+        .map(Some)
+        .with_context(|| format!("{key}: there is no group named {name:?}"))
 }
 
 /// Tries the directory now, so that the first VM is not the one to find it unfit.

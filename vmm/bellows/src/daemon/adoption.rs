@@ -40,6 +40,7 @@ fn last_status(name: &str, record: &VmRecord) -> VmStatus {
     let mut status = VmStatus::new(name, record.memory_bytes, 0);
     (status.state, status.reason) = (state, Some(reason.to_owned()));
     status.vmm = driver::known_name(&record.vmm);
+    status.wrapped = record.wrapped;
     status.record_options(&options(record));
     status
 }

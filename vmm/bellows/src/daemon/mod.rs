@@ -16,11 +16,14 @@ mod terms;
 mod upgrade;
 mod vms;
 mod watch;
+mod wrapped;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt::Display;
+use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::thread::JoinHandle;
 
 use anyhow::Result;
 use bellows_policy::{GRACE_BYTES, Ledger};
@@ -30,7 +33,7 @@ use tokio::sync::broadcast;
 use self::blocks::BlockEntry;
 pub use self::serial::Serial;
 use self::vms::VmEntry;
-use crate::block::{Block, Nursery};
+use crate::block::{Afterlife, Block, Nursery};
 use crate::cores::Cores;
 use crate::model::{Event, HostStatus, IMPLICIT_BLOCK, Refusal};
 use crate::state::{Records, StateDir};
@@ -67,6 +70,8 @@ pub struct Daemon {
     /// The VMs that advice is being gathered for.
     surveyed: Mutex<HashSet<String>>,
     events: broadcast::Sender<Event>,
+    /// The threads of [`watch`], which end once the books are closing.
+    watchers: Mutex<Vec<JoinHandle<()>>>,
 }
 
 struct Books {
@@ -79,6 +84,7 @@ struct Books {
     used_bytes: u64,
     borrowed_bytes: u64,
     reclaimed_bytes: u64,
+    vm_failures: u64,
     ring_visits: u64,
     ring_cpu_seconds: f64,
     closing: bool,
@@ -95,22 +101,27 @@ impl Daemon {
             used_bytes: 0,
             borrowed_bytes: 0,
             reclaimed_bytes: 0,
+            vm_failures: 0,
             ring_visits: 0,
             ring_cpu_seconds: 0.0,
             closing: false,
         };
-        let sockets = (!settings.stop_vms_on_exit).then(|| state.pager_sockets());
+        let afterlife = match settings.stop_vms_on_exit {
+            true => Afterlife::None,
+            false => Afterlife::Adoptable(File::open(state.pager_sockets())?),
+        };
         let daemon = Arc::new(Self {
-            nursery: Nursery::new(sockets.as_deref(), settings.offload_cpus)?,
+            nursery: Nursery::new(afterlife, settings.offload_cpus)?,
             settings,
             surveyed: Mutex::default(),
             upgrading: Mutex::default(),
             state: Mutex::new(state),
             books: Mutex::new(books),
             events: broadcast::Sender::new(EVENT_BACKLOG),
+            watchers: Mutex::default(),
         });
         daemon.carry_on(records)?;
-        watch::start(&daemon)?;
+        *daemon.watchers.lock() = watch::start(&daemon)?;
         Ok(daemon)
     }
 
@@ -129,6 +140,7 @@ impl Daemon {
             reclaimed_bytes: books.reclaimed_bytes,
             reserved_per_vm_bytes: self.reserved_per_vm(),
             vms: books.vms.len() as u64,
+            vm_failures: books.vm_failures,
             blocks: books.blocks.len() as u64 - 1,
             ring_visits: books.ring_visits,
             ring_cpu_seconds: books.ring_cpu_seconds,

@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bellows_pager::{VmOptions, minimum_dram};
+use bellows_pager::minimum_dram;
 use bellows_policy::Claim;
 
 use super::blocks::{BlockEntry, short_of};
 use super::terms::Terms;
 use super::{Books, Daemon, Serial, conflict, failed, invalid};
 use crate::block::Block;
-use crate::driver::{self, Needs, VmmChoice};
+use crate::driver::{self, Driver, Needs, VmmChoice};
 use crate::model::{BlockPatch, Event, IMPLICIT_BLOCK, NewVm, Refusal};
 use crate::size::{MIB, Size};
 use crate::spec::{self, DEFAULT_CMDLINE, Disk, VmSpec};
@@ -48,6 +48,10 @@ impl VmEntry {
     /// Whether no request is creating or deleting it.
     pub fn is_settled(&self) -> bool {
         !matches!(self.handle, Handle::Busy)
+    }
+
+    pub fn is_wrapped(&self) -> bool {
+        self.record.as_ref().is_some_and(|record| record.wrapped)
     }
 
     pub fn state(&self) -> State {
@@ -107,6 +111,10 @@ fn busy(name: &str) -> Refusal {
     )
 }
 
+fn not_ours(name: &str, advice: &str) -> Refusal {
+    conflict(None, format!("VM {name:?} is wrapped; {advice}"))
+}
+
 /// The daemon's working directory means nothing to its clients.
 pub(super) fn absolute(field: &'static str, path: &Path) -> Result<PathBuf, Refusal> {
     if path.is_absolute() {
@@ -116,7 +124,7 @@ pub(super) fn absolute(field: &'static str, path: &Path) -> Result<PathBuf, Refu
     }
 }
 
-fn check(request: &NewVm) -> Result<(VmSpec, Source), Refusal> {
+pub(super) fn check(request: &NewVm) -> Result<(VmSpec, Source), Refusal> {
     let name = request
         .name
         .parse()
@@ -277,25 +285,38 @@ impl Daemon {
     }
 
     pub fn serial(&self, name: &str) -> Result<Arc<Serial>, Refusal> {
-        self.books
-            .lock()
-            .vms
-            .get(name)
-            .map(|entry| Arc::clone(&entry.serial))
-            .ok_or_else(|| not_found(name))
+        let books = self.books.lock();
+        let entry = books.vms.get(name).ok_or_else(|| not_found(name))?;
+        match entry.is_wrapped() {
+            true => Err(not_ours(
+                name,
+                "its console is where its command line put it",
+            )),
+            false => Ok(Arc::clone(&entry.serial)),
+        }
     }
 
     /// Admits a VM and starts it. Returns once its guest runs, or with nothing changed.
     pub fn create_vm(&self, request: &NewVm) -> Result<VmStatus, Refusal> {
-        let (mut spec, source) = check(request)?;
+        let (spec, source) = check(request)?;
         let driver = driver::select(request.vmm.unwrap_or(VmmChoice::Auto), Needs::HardwareKvm)
             .map_err(|error| invalid("vmm", error))?;
+        self.start_vm(request, spec, &source, &*driver)
+    }
+
+    pub(super) fn start_vm(
+        &self,
+        request: &NewVm,
+        mut spec: VmSpec,
+        source: &Source,
+        driver: &dyn Driver,
+    ) -> Result<VmStatus, Refusal> {
         let name = &request.name;
         let (serial, output) = Serial::new();
         let block = {
             let _state = self.state.lock();
             let mut books = self.books.lock();
-            let block = books.admit(name, spec.memory_bytes, &source, self.reserved_per_vm())?;
+            let block = books.admit(name, spec.memory_bytes, source, self.reserved_per_vm())?;
             let dram = books
                 .objectives(&block)
                 .map_or(0, |objectives| objectives.dram_bytes);
@@ -312,12 +333,12 @@ impl Daemon {
             block
         };
         let start = || {
-            spec.fill_in_default_image().map_err(failed)?;
+            if !driver.is_wrapped() {
+                spec.fill_in_default_image().map_err(failed)?;
+            }
             let _room = Joining::new(self, &block, &spec);
             self.wait_for_vacancy(&block)?;
-            let mut options = VmOptions::default();
-            options.format = request.format.unwrap_or_default();
-            options.spill_quota_bytes = request.spill_quota.map(|size| size.0);
+            let options = request.options();
             let backing = Backing::create(&spec, &self.settings.spill_dir, options);
             let (backing, vault) = (backing.map_err(failed)?, self.vault(name).map_err(failed)?);
             let pager = self.pager_of(&block).map_err(failed)?;
@@ -325,14 +346,15 @@ impl Daemon {
                 block: block.clone(),
                 memory_bytes: spec.memory_bytes,
                 vmm: driver.name().to_owned(),
+                wrapped: driver.is_wrapped(),
                 format: options.format,
                 spill_quota_bytes: options.spill_quota_bytes,
                 cgroup: pager.cgroup().ok().map(|cgroup| cgroup.path().to_owned()),
-                vault_fd: vault.as_ref().map_or(-1, Vault::number),
+                vault_fd: vault.as_ref().map_or(-1, |vault| driver.number_of(vault)),
                 ending: None,
             };
             // What a VMM turns down is in the request: its kernel, a disk, its tap.
-            let vm = Vm::start(&*driver, &spec, backing, pager, Box::new(output), vault)
+            let vm = Vm::start(driver, &spec, backing, pager, Box::new(output), vault)
                 .map_err(|error| invalid("vmm", error))?;
             vm.set_block_name(&block);
             serial.connect(vm.console_input().map_err(failed)?);
@@ -504,6 +526,12 @@ impl Daemon {
                 _ if entry.state().has_ended() => {
                     return Err(conflict(None, format!("VM {name:?} has ended")));
                 }
+                _ if entry.is_wrapped() => {
+                    return Err(not_ours(
+                        name,
+                        "pause and resume it through its own monitor",
+                    ));
+                }
                 Handle::Live(vm) => vm.set_paused(paused),
                 _ => return Err(busy(name)),
             }
@@ -530,6 +558,10 @@ impl Daemon {
                     scope.spawn(|| self.delete_vm(name));
                 }
             });
+        }
+        // They may be holding a block, or be in the middle of ending its pager.
+        for watcher in self.watchers.lock().drain(..) {
+            let _ = watcher.join();
         }
         // A block that no VM holds would leave its cgroup behind.
         let idle = super::watch::retire_idle_pagers(&mut self.books.lock());

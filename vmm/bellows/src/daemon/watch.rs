@@ -1,8 +1,8 @@
 //! The daemon's two threads: one keeps the books current, and one walks the ring.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
-use std::thread;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -11,34 +11,34 @@ use bellows_policy::{Reclaimer, Ring};
 use super::{Books, Daemon};
 use crate::block::{Block, Summary};
 use crate::model::Event;
+use crate::status::State;
 
 const TICK: Duration = Duration::from_millis(100);
 
-pub(super) fn start(daemon: &Arc<Daemon>) -> Result<()> {
-    let (for_books, for_ring) = (Arc::downgrade(daemon), Arc::downgrade(daemon));
+pub(super) fn start(daemon: &Arc<Daemon>) -> Result<Vec<JoinHandle<()>>> {
+    let (for_books, for_ring) = (Arc::clone(daemon), Arc::clone(daemon));
     let ring = Ring::new(daemon.settings.ring_cpu_percent);
-    thread::Builder::new()
-        .name("books".into())
-        .spawn(move || keep_books(&for_books))?;
-    thread::Builder::new()
-        .name("ring".into())
-        .spawn(move || walk_ring(&for_ring, ring))?;
-    Ok(())
+    let named = |name: &str| thread::Builder::new().name(name.into());
+    Ok(vec![
+        named("books").spawn(move || keep_books(&for_books))?,
+        named("ring").spawn(move || walk_ring(&for_ring, ring))?,
+    ])
 }
 
-fn keep_books(daemon: &Weak<Daemon>) {
+fn keep_books(daemon: &Daemon) {
     let (mut seen, epoch) = (HashMap::new(), Instant::now());
-    while let Some(daemon) = daemon.upgrade() {
+    while !daemon.books.lock().closing {
         let mut books = daemon.books.lock();
         let idle = retire_idle_pagers(&mut books);
         books.reclaim(epoch.elapsed());
-        review_blocks(&daemon, &mut books, &mut seen);
-        let mut ended = Vec::new();
+        review_blocks(daemon, &mut books, &mut seen);
+        let (mut ended, mut failures) = (Vec::new(), 0);
         for (name, entry) in &mut books.vms {
             if entry.is_settled() && entry.state() != entry.announced {
                 let status = entry.status();
                 entry.announced = status.state;
                 ended.extend(status.state.has_ended().then(|| name.clone()));
+                failures += u64::from(status.state == State::Failed);
                 daemon.announce(Event::VmState {
                     vm: name.clone(),
                     state: status.state,
@@ -46,9 +46,11 @@ fn keep_books(daemon: &Weak<Daemon>) {
                 });
             }
         }
+        books.vm_failures += failures;
         drop(books);
         ended.iter().for_each(|name| daemon.record_ending(name));
-        drop((idle, daemon));
+        daemon.delete_ended_wrapped();
+        drop(idle);
         thread::sleep(TICK);
     }
 }
@@ -104,10 +106,10 @@ fn review_blocks(daemon: &Daemon, books: &mut Books, seen: &mut HashMap<String, 
     *seen = now;
 }
 
-fn walk_ring(daemon: &Weak<Daemon>, mut ring: Ring<String>) {
+fn walk_ring(daemon: &Daemon, mut ring: Ring<String>) {
     let epoch = Instant::now();
     let mut surveyed: Option<Instant> = None;
-    while let Some(daemon) = daemon.upgrade() {
+    while !daemon.books.lock().closing {
         if surveyed.is_none_or(|at| at.elapsed() >= TICK) {
             surveyed = Some(Instant::now());
             let books = daemon.books.lock();
@@ -120,7 +122,7 @@ fn walk_ring(daemon: &Weak<Daemon>, mut ring: Ring<String>) {
         let started = epoch.elapsed();
         match ring.next(started) {
             Ok(name) => {
-                let Some((block, cpu)) = visit(&daemon, &name) else {
+                let Some((block, cpu)) = visit(daemon, &name) else {
                     continue;
                 };
                 ring.spend(started, cpu);
@@ -128,10 +130,7 @@ fn walk_ring(daemon: &Weak<Daemon>, mut ring: Ring<String>) {
                     ring.join(name);
                 }
             }
-            Err(rest) => {
-                drop(daemon);
-                thread::sleep(rest.unwrap_or(TICK));
-            }
+            Err(rest) => thread::sleep(rest.unwrap_or(TICK).min(TICK)),
         }
     }
 }

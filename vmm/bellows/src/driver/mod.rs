@@ -2,10 +2,11 @@
 //! and works the same under all of them.
 
 mod builtin;
-mod cloud_hypervisor;
+pub mod cloud_hypervisor;
 mod qemu;
+mod wrapped;
 
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -14,6 +15,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use bellows_policy::BalloonReport;
 use bellows_process::PidFd;
 
+pub use self::wrapped::Wrapped;
 use crate::cgroup::Cgroup;
 use crate::host;
 use crate::process::{self, Process};
@@ -78,16 +80,17 @@ pub fn known_name(name: &str) -> Option<&'static str> {
 
 /// A monitor for a running VMM, from its last known status and its [`Vmm::handles`].
 pub fn adopt(vm: &VmStatus, process: &PidFd, handles: Vec<OwnedFd>) -> Result<Box<dyn Monitor>> {
-    fn exactly<const N: usize>(handles: Vec<OwnedFd>) -> Result<[OwnedFd; N]> {
-        let lost = |_| anyhow!("the VMM has lost its monitor's descriptors");
-        handles.try_into().map_err(lost)
-    }
     match vm.vmm {
         Some(builtin::NAME) => Ok(builtin::adopt(exactly(handles)?)),
-        Some(cloud_hypervisor::NAME) => cloud_hypervisor::adopt(vm, process, exactly(handles)?),
+        Some(cloud_hypervisor::NAME) => cloud_hypervisor::adopt(vm, process, handles),
         Some(qemu::NAME) => qemu::adopt(vm, exactly(handles)?),
         _ => bail!("the VMM is of an unknown kind"),
     }
+}
+
+fn exactly<const N: usize>(handles: Vec<OwnedFd>) -> Result<[OwnedFd; N]> {
+    let lost = |_| anyhow!("the VMM has lost its monitor's descriptors");
+    handles.try_into().map_err(lost)
 }
 
 /// A VMM that is installed on this host.
@@ -101,6 +104,16 @@ pub trait Driver {
     /// One line that the operator should see before a launch.
     fn notice(&self) -> Option<String> {
         None
+    }
+
+    /// Whether someone else starts the VMM, and keeps its console and its run state.
+    fn is_wrapped(&self) -> bool {
+        false
+    }
+
+    /// The number that `vault` will have in the VMM.
+    fn number_of(&self, vault: &Vault) -> RawFd {
+        vault.number()
     }
 
     /// Starts the VMM. It touches no guest memory that matters until it is wanted running.
@@ -164,6 +177,7 @@ pub trait Monitor: Send {
 /// The state that a VMM should be in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Wanted {
+    /// For a wrapped VMM this only says that its pager is ready.
     pub running: bool,
     /// Memory to take from the guest.
     pub balloon_bytes: u64,

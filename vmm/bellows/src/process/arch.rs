@@ -1,20 +1,38 @@
-//! Making a stopped tracee run one system call on x86-64.
+//! A stopped tracee's system calls on x86-64.
 
 use libc::{c_long, user_regs_struct};
 
-/// `syscall; int3`, as the word to write at the instruction pointer.
-pub(super) const SYSCALL_THEN_TRAP: c_long = 0xcc_05_0f;
+/// `AUDIT_ARCH_X86_64`: how a seccomp filter knows this architecture's system calls.
+pub(crate) const AUDIT_ARCH: u32 = 0xc000_003e;
 
-pub(super) fn instruction_pointer(registers: &user_regs_struct) -> u64 {
-    registers.rip
+const SYSCALL_INSTRUCTION_BYTES: u64 = 2;
+/// What a function may use below the stack pointer.
+const RED_ZONE_BYTES: u64 = 128;
+
+/// The system call that a tracee is stopped in.
+pub(crate) struct Call {
+    pub number: c_long,
+    pub arguments: [u64; 6],
+    pub result: i64,
 }
 
-pub(super) fn with_syscall(
+pub(super) fn call(registers: &user_regs_struct) -> Call {
+    let r = registers;
+    Call {
+        number: r.orig_rax.cast_signed(),
+        arguments: [r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9],
+        result: r.rax.cast_signed(),
+    }
+}
+
+/// Registers with which a tracee that has just made one call makes another.
+pub(super) fn again(
     registers: user_regs_struct,
     number: c_long,
     [rdi, rsi, rdx]: [u64; 3],
 ) -> user_regs_struct {
     user_regs_struct {
+        rip: registers.rip - SYSCALL_INSTRUCTION_BYTES,
         rax: number.cast_unsigned(),
         rdi,
         rsi,
@@ -23,9 +41,7 @@ pub(super) fn with_syscall(
     }
 }
 
-pub(super) fn syscall_result(registers: &user_regs_struct) -> i64 {
-    registers.rax.cast_signed()
+/// The address of 64 bytes of stack that the tracee is not using.
+pub(super) fn scratch(registers: &user_regs_struct) -> u64 {
+    registers.rsp - RED_ZONE_BYTES - 64
 }
-
-/// `AUDIT_ARCH_X86_64`: how a seccomp filter knows this architecture's system calls.
-pub(crate) const AUDIT_ARCH: u32 = 0xc000_003e;

@@ -22,7 +22,7 @@ use nix::sys::{prctl, ptrace};
 use nix::unistd::{Pid, getppid, setsid};
 use parking_lot::Mutex;
 
-pub(crate) use trace::TraceError;
+pub(crate) use trace::{TraceError, Tracee, open_device};
 
 const STDERR_TAIL_BYTES: usize = 1024;
 const STDERR_TAIL_LINES: usize = 3;
@@ -35,7 +35,7 @@ type Tail = Arc<Mutex<VecDeque<u8>>>;
 pub(crate) struct Process {
     pid: u32,
     pidfd: PidFd,
-    /// Absent if an earlier daemon started it.
+    /// Absent if someone else started it.
     child: Option<Child>,
     executable: Option<PathBuf>,
     stderr: Arc<PipeReader>,
@@ -48,7 +48,7 @@ impl Process {
         Ok(Self::spawn_with(command, |_| Ok(()))?.0)
     }
 
-    /// Takes on a VMM that an earlier daemon started, with a copy of [`Self::stderr`].
+    /// Takes on a VMM that someone else started, with a copy of [`Self::stderr`].
     pub(crate) fn adopt(pid: u32, pidfd: PidFd, stderr: OwnedFd) -> Result<Self> {
         let mut process = Self::new(pid, pidfd, None, stderr.into());
         let thread = thread::Builder::new().name("vmm-keeper".into());
@@ -84,7 +84,7 @@ impl Process {
         mut command: Command,
         inherited: &[BorrowedFd<'_>],
     ) -> Result<(Self, OwnedFd)> {
-        let device = trace::open_device();
+        let device = open_device();
         let mut inherited = inherited.to_vec();
         inherited.extend(device.as_ref().map(AsFd::as_fd));
         let device = device.as_ref().map(AsRawFd::as_raw_fd);
@@ -92,8 +92,10 @@ impl Process {
         unsafe { command.pre_exec(|| Ok(ptrace::traceme().map_err(|_| PTRACE_DENIED)?)) };
         rights::bequeath(&mut command, &inherited);
         Self::spawn_with(command, move |process| {
-            let pid = Pid::from_raw(process.pid().cast_signed());
-            Ok(trace::obtain_userfaultfd(pid, &process.pidfd, device)?)
+            let mut tracee = Tracee::of_child(process.pid()).map_err(TraceError::from)?;
+            let userfaultfd = tracee.userfaultfd(device)?;
+            tracee.release().map_err(TraceError::from)?;
+            Ok(userfaultfd)
         })
     }
 
@@ -224,6 +226,13 @@ pub(crate) fn probe(examine: impl FnOnce(u32, OwnedFd) -> Result<()>) -> Result<
     examine(process.pid(), userfaultfd)
 }
 
+/// Lets any process of this user trace this one, where Yama would let only an ancestor. Safe
+/// between fork and exec.
+pub(crate) fn allow_tracing() {
+    // SAFETY: the call takes only integers. Without Yama it fails, and is not needed.
+    unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY) };
+}
+
 /// Has the process of `command` die with this one.
 pub(crate) fn tie(command: &mut Command) {
     let parent = Pid::this();
@@ -248,6 +257,11 @@ const PTRACE_DENIED: Errno = Errno::ENOTSUP;
 fn prepare_child() -> io::Result<()> {
     // Out of the terminal's reach: Ctrl-C is for us to handle.
     setsid()?;
+    prepare_for_guest_memory()
+}
+
+/// Settings that every VMM needs, and that outlast an `exec`. Safe between fork and exec.
+pub(crate) fn prepare_for_guest_memory() -> io::Result<()> {
     // Punching 4 KiB out of a huge shared page may only zero it, and free nothing.
     prctl::set_thp_disable(true)?;
     bellows_process::forbid_core_dumps()

@@ -1,4 +1,4 @@
-//! What is stored of a block and of a VM. `docs/host.md` describes the format.
+//! What is stored of a block and of a VM. `docs/restarts.md` describes the format.
 
 use std::path::PathBuf;
 
@@ -31,6 +31,9 @@ pub struct VmRecord {
     pub block: String,
     pub memory_bytes: u64,
     pub vmm: String,
+    /// Someone else started the VMM, and controls it.
+    #[serde(default)]
+    pub wrapped: bool,
     pub format: Format,
     pub spill_quota_bytes: Option<u64>,
     pub cgroup: Option<PathBuf>,

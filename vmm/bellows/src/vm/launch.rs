@@ -80,6 +80,7 @@ impl Vm {
         let name = spec.name.as_str();
         let mut status = VmStatus::new(name, spec.memory_bytes, 0);
         status.vmm = Some(driver.name());
+        status.wrapped = driver.is_wrapped();
         status.record_options(&options);
         let parts = Parts {
             process,

@@ -35,6 +35,7 @@ const PANIC_WINDOW: Duration = Duration::from_secs(5);
 const BOOT_LOOP_REBOOTS: u64 = 5;
 
 pub(super) const PAUSED_ON_REQUEST: &str = "paused on request";
+const PAUSED_BY_OWNER: &str = "its own monitor has paused it, or has yet to start it";
 
 /// The supervisor's handles on a VM.
 pub(super) struct Parts {
@@ -118,19 +119,21 @@ impl Supervisor {
             Err(error) => (State::Failed, format!("{error:#}")),
         };
         (self.status.state, self.status.reason) = (state, Some(reason));
+        self.status.blocked = false;
         (self.status.agent_connected, self.status.guest_stall_percent) = (false, None);
         self.publish();
     }
 
     fn supervise(&mut self, stop: &Receiver<()>) -> Result<&'static str> {
         loop {
-            let end = self.tick().map_err(|error| {
-                explain(
-                    &mut self.process,
-                    self.status.vmm.unwrap_or_default(),
-                    error,
-                )
-            })?;
+            let vmm = self.status.vmm.unwrap_or_default();
+            let end = match self.tick() {
+                // How it ended is for whoever started it to judge.
+                Err(_) if self.status.wrapped && self.process.has_exited(EXIT_TIMEOUT) => {
+                    return Ok("its VMM has exited");
+                }
+                end => end.map_err(|error| explain(&mut self.process, vmm, error))?,
+            };
             if end == Some(GuestEnd::PoweredOff) {
                 return Ok("the guest powered off");
             }
@@ -183,6 +186,7 @@ impl Supervisor {
             self.status.reboots = seen.reboots;
             ensure!(
                 seen.reboots < BOOT_LOOP_REBOOTS
+                    || self.status.wrapped
                     || self.console.has_spoken()
                     || self.uptime() > START_TIMEOUT,
                 "the guest reset {BOOT_LOOP_REBOOTS} times without printing anything; check that \
@@ -226,11 +230,15 @@ impl Supervisor {
 
     fn steer(&mut self, seen: &Observation, usage: &VmUsage) {
         let pausing = self.paused.load(Ordering::Relaxed);
-        self.wanted.running = usage.blocked.is_none() && !pausing;
-        let blocked = &usage
-            .blocked
-            .clone()
-            .or_else(|| (pausing && !seen.running).then(|| PAUSED_ON_REQUEST.to_owned()));
+        let wrapped = self.status.wrapped;
+        // A wrapped guest that is blocked only waits in its fault.
+        self.wanted.running = wrapped || (usage.blocked.is_none() && !pausing);
+        let pause = match seen.running {
+            false if wrapped => Some(PAUSED_BY_OWNER),
+            false if pausing => Some(PAUSED_ON_REQUEST),
+            _ => None,
+        };
+        let blocked = usage.blocked.clone().or(pause.map(str::to_owned));
         let decision = self
             .balloon
             .step(self.uptime(), usage.pressure, seen.balloon);
@@ -246,12 +254,14 @@ impl Supervisor {
 
         let status = &mut self.status;
         // A blocked guest stands still in its page fault whether or not the VMM has confirmed.
-        status.state = match (blocked, status.state) {
+        status.state = match (&blocked, status.state) {
             (Some(_), _) => State::Paused,
             (None, State::Starting | State::Paused) if !seen.running => status.state,
             (None, _) => State::Running,
         };
-        status.reason = blocked.clone().or_else(|| {
+        // A pause keeps its reason until the vCPUs run again.
+        let resuming = (status.reason.take()).filter(|_| status.state == State::Paused);
+        status.reason = blocked.or(resuming).or_else(|| {
             (seen.unanswered_for >= SLOW_REPLY).then(|| {
                 format!(
                     "the VMM has not answered for {} s",
@@ -259,6 +269,7 @@ impl Supervisor {
                 )
             })
         });
+        status.blocked = usage.blocked.is_some();
         status.balloon_bytes = seen.balloon.size_bytes;
         status.peak_balloon_bytes = status.peak_balloon_bytes.max(status.balloon_bytes);
         status.balloon_target_bytes = decision.target_bytes;

@@ -49,15 +49,19 @@ impl Vault {
         self.theirs.as_raw_fd()
     }
 
+    /// The lease and the vault, for a VMM that someone else starts.
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.lease.as_fd(), self.theirs.as_fd()]
+    }
+
     /// Has `command` lock the lease and inherit the vault.
     pub fn entrust(&self, command: &mut Command) {
-        rights::bequeath(command, &[self.lease.as_fd(), self.theirs.as_fd()]);
+        rights::bequeath(command, &self.descriptors());
         let (lease, is_root) = (self.lease.as_raw_fd(), nix::unistd::geteuid().is_root());
         let hook = move || {
             if !is_root {
-                // Yama would let only an ancestor copy the vault. Without Yama this fails.
-                // SAFETY: the call takes only integers.
-                unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY) };
+                // The next daemon has to copy the vault.
+                crate::process::allow_tracing();
             }
             // SAFETY: the child has its own copy of the descriptor, which nothing there closes.
             Ok(lock::take(unsafe { BorrowedFd::borrow_raw(lease) })?)

@@ -28,6 +28,9 @@ pub struct Options {
     /// The group that may open the socket [default: the daemon's own]
     #[arg(long, value_name = "GROUP")]
     pub socket_group: Option<String>,
+    /// The group that may buy DRAM through `bellows wrap`, and no more [default: the socket's]
+    #[arg(long, value_name = "GROUP")]
+    pub wrap_group: Option<String>,
     /// The daemon's own directory [default: /var/lib/bellows]
     #[arg(long, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
@@ -53,6 +56,9 @@ pub struct Options {
     /// The file that holds the bearer token for TCP
     #[arg(long, value_name = "FILE")]
     pub token_file: Option<PathBuf>,
+    /// The file that holds a second token, which opens only the metrics
+    #[arg(long, value_name = "FILE")]
+    pub metrics_token_file: Option<PathBuf>,
     /// The certificate chain for TLS, in PEM
     #[arg(long, value_name = "FILE")]
     pub tls_cert: Option<PathBuf>,
@@ -133,6 +139,7 @@ impl Options {
             dram: self.dram.or(file.dram),
             socket: self.socket.or(beside(file.socket)),
             socket_group: self.socket_group.or(file.socket_group),
+            wrap_group: self.wrap_group.or(file.wrap_group),
             state_dir: self.state_dir.or(beside(file.state_dir)),
             spill_dir: self.spill_dir.or(beside(file.spill_dir)),
             vm_overhead: self.vm_overhead.or(file.vm_overhead),
@@ -141,6 +148,7 @@ impl Options {
             offload_cpus: self.offload_cpus.or(file.offload_cpus),
             listen: self.listen.or(file.listen),
             token_file: self.token_file.or(beside(file.token_file)),
+            metrics_token_file: self.metrics_token_file.or(beside(file.metrics_token_file)),
             tls_cert: self.tls_cert.or(beside(file.tls_cert)),
             tls_key: self.tls_key.or(beside(file.tls_key)),
             log_format: self.log_format.or(file.log_format),

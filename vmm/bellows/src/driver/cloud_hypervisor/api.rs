@@ -1,18 +1,19 @@
-//! Calls to Cloud Hypervisor's HTTP API, on a socket that has no name.
+//! Calls to Cloud Hypervisor's HTTP API, on a socket that needs no name.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
 const MAX_RESPONSE_BYTES: usize = 1 << 20;
 
-/// A handle on the socket's inode, through which only this process can connect.
-pub(super) struct Api(pub OwnedFd);
+/// A handle on the socket's inode, through which this process can connect.
+pub struct Api(pub(super) OwnedFd);
 
 /// The VMM understood a request and said no.
 #[derive(Debug, thiserror::Error)]
@@ -27,11 +28,15 @@ impl Api {
         let handle = File::open(dir.path())?;
         let path = format!("/proc/self/fd/{}/api", handle.as_raw_fd());
         let listener = UnixListener::bind(&path)?;
-        let inode = File::options()
-            .read(true)
-            .custom_flags(libc::O_PATH)
-            .open(&path)?;
-        Ok((inode.into(), listener))
+        Ok((Self::open(path.as_ref())?, listener))
+    }
+
+    /// Returns the handle of a socket, if something listens on it.
+    pub fn open(path: &Path) -> io::Result<OwnedFd> {
+        let mut options = File::options();
+        let inode = options.read(true).custom_flags(libc::O_PATH).open(path)?;
+        UnixStream::connect(format!("/proc/self/fd/{}", inode.as_raw_fd()))?;
+        Ok(inode.into())
     }
 
     pub fn get(&self, endpoint: &'static str) -> Result<Value> {

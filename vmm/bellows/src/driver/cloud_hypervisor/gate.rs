@@ -51,7 +51,7 @@ const FILTER: [libc::sock_filter; 10] = {
     ]
 };
 
-pub(super) struct Gate {
+pub struct Gate {
     listener: OwnedFd,
     /// A KVM VM has been created and has not been given memory yet.
     armed: bool,

@@ -14,11 +14,11 @@ use bellows_process::PidFd;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use self::api::Api;
-use self::gate::Gate;
-use self::monitor::{CloudMonitor, Origin};
+pub use self::api::Api;
+pub use self::gate::Gate;
+use self::monitor::{CloudMonitor, Origin, Ports};
 use self::relay::Relay;
-use super::{Driver, Monitor, Vmm, Wiring};
+use super::{Driver, Monitor, Vmm, Wiring, exactly};
 use crate::host;
 use crate::process::Process;
 use crate::spec::VmSpec;
@@ -74,7 +74,7 @@ impl Driver for CloudHypervisor {
         let gate = process
             .copy_descriptor(slot.as_raw_fd())
             .context("cannot copy the VMM's seccomp listener")?;
-        let handles = [api, gate, wiring.serial_input, terminal, wiring.agent];
+        let handles = vec![api, gate, wiring.serial_input, terminal, wiring.agent];
         let copies = handles.iter().map(OwnedFd::try_clone);
         Ok(Vmm {
             process,
@@ -88,7 +88,7 @@ impl Driver for CloudHypervisor {
 pub(super) fn adopt(
     vm: &VmStatus,
     process: &PidFd,
-    handles: [OwnedFd; 5],
+    handles: Vec<OwnedFd>,
 ) -> Result<Box<dyn Monitor>> {
     // A call that the last daemon held at the gate can no longer be answered. Stopping the process
     // interrupts it, and it comes again.
@@ -99,14 +99,30 @@ pub(super) fn adopt(
     monitor(handles, vm.memory_bytes, Origin::Adopted { reboots })
 }
 
-fn monitor(handles: [OwnedFd; 5], memory_bytes: u64, origin: Origin) -> Result<Box<dyn Monitor>> {
-    let [api, gate, serial, terminal, agent] = handles;
+/// A monitor for one that `bellows wrap` has started, and that waits at its gate.
+pub(super) fn join(memory_bytes: u64, handles: [OwnedFd; 2]) -> Result<Box<dyn Monitor>> {
+    monitor(handles.into(), memory_bytes, Origin::Wrapped)
+}
+
+/// The handles are the API's and the gate's, and then those of the ports unless it is wrapped.
+fn monitor(
+    mut handles: Vec<OwnedFd>,
+    memory_bytes: u64,
+    origin: Origin,
+) -> Result<Box<dyn Monitor>> {
+    let ports = match handles.len() {
+        ..=2 => None,
+        _ => {
+            let [serial, terminal, agent] = exactly(handles.split_off(2))?;
+            Some(Ports::new(Relay::start(serial, terminal)?, agent))
+        }
+    };
+    let [api, gate] = exactly(handles)?;
     let gate = match origin {
-        Origin::New(_) => Gate::new(gate),
+        Origin::New(_) | Origin::Wrapped => Gate::new(gate),
         Origin::Adopted { .. } => Gate::adopt(gate),
     };
-    let serial = Relay::start(serial, terminal)?;
-    let monitor = CloudMonitor::start(Api(api), origin, gate, serial, agent, memory_bytes)?;
+    let monitor = CloudMonitor::start(Api(api), origin, gate, ports, memory_bytes)?;
     Ok(Box::new(monitor))
 }
 

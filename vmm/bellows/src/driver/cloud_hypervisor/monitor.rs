@@ -34,8 +34,45 @@ struct Shared {
 pub(super) enum Origin {
     /// It has yet to be given this configuration.
     New(Value),
+    /// It has its configuration from its command line, and boots by itself.
+    Wrapped,
     /// It is running, and has rebooted this often.
     Adopted { reboots: u64 },
+}
+
+/// The guest's serial port and its agent's, which a wrapped VMM does not give us.
+pub(super) struct Ports {
+    _serial: Relay,
+    agent: OwnedFd,
+    /// The relay to the agent's port, and the boot and terminal that it belongs to.
+    agent_relay: Option<((u64, PathBuf), Relay)>,
+}
+
+impl Ports {
+    pub fn new(serial: Relay, agent: OwnedFd) -> Self {
+        Self {
+            _serial: serial,
+            agent,
+            agent_relay: None,
+        }
+    }
+
+    /// Each boot has a new terminal for the port. The agent is optional, so failing is harmless.
+    fn follow_agent_port(&mut self, boot: u64, info: &Value) {
+        let Some(path) = info["config"]["console"]["file"].as_str() else {
+            return;
+        };
+        let port = (boot, PathBuf::from(path));
+        if self
+            .agent_relay
+            .as_ref()
+            .is_none_or(|(known, _)| *known != port)
+        {
+            let relay = relay::open_terminal(&port.1)
+                .and_then(|terminal| Relay::start(self.agent.try_clone()?, terminal));
+            self.agent_relay = relay.ok().map(|relay| (port, relay));
+        }
+    }
 }
 
 pub(super) struct CloudMonitor {
@@ -44,7 +81,6 @@ pub(super) struct CloudMonitor {
     gate: Gate,
     /// Wakes the thread. Dropping it makes the thread shut the VMM down.
     nudge: Option<Sender<()>>,
-    _serial: Relay,
 }
 
 impl CloudMonitor {
@@ -52,23 +88,22 @@ impl CloudMonitor {
         api: Api,
         origin: Origin,
         gate: Gate,
-        serial: Relay,
-        agent: OwnedFd,
+        ports: Option<Ports>,
         memory_bytes: u64,
     ) -> Result<Self> {
         let shared = Arc::<Mutex<Shared>>::default();
+        shared.lock().unheard = matches!(origin, Origin::Adopted { .. });
         let (config, earlier_reboots) = match origin {
             Origin::New(config) => (Some(config), 0),
+            Origin::Wrapped => (None, 0),
             Origin::Adopted { reboots } => (None, reboots),
         };
-        shared.lock().unheard = config.is_none();
         let (nudge, nudges) = mpsc::channel();
         let mut caller = Caller {
             api,
             shared: Arc::clone(&shared),
             memory_bytes,
-            agent,
-            agent_relay: None,
+            ports,
             pausing: false,
         };
         thread::Builder::new()
@@ -83,7 +118,6 @@ impl CloudMonitor {
             shared,
             gate,
             nudge: Some(nudge),
-            _serial: serial,
         })
     }
 }
@@ -127,9 +161,8 @@ struct Caller {
     api: Api,
     shared: Arc<Mutex<Shared>>,
     memory_bytes: u64,
-    agent: OwnedFd,
-    /// The relay to the agent's port, and the boot and terminal that it belongs to.
-    agent_relay: Option<((u64, PathBuf), Relay)>,
+    /// Absent if it is wrapped, and then only its balloon is ours to steer.
+    ports: Option<Ports>,
     /// A pause has been refused. It may have stopped some vCPUs, and only one that succeeds can be
     /// undone.
     pausing: bool,
@@ -146,6 +179,8 @@ impl Caller {
             match self.reconcile() {
                 // A reboot or a power-off came between looking and asking. Look again.
                 Err(error) if error.is::<Refused>() => {}
+                // It closes its API on the way to an exit that must be its own.
+                Err(_) if self.ports.is_none() => {}
                 other => other?,
             }
             self.shared.lock().calling_since = None;
@@ -163,7 +198,8 @@ impl Caller {
             let mut shared = self.shared.lock();
             shared.seen.running = running;
             if !running && !paused {
-                shared.seen.end = Some(GuestEnd::PoweredOff);
+                shared.seen.end = self.ports.as_ref().map(|_| GuestEnd::PoweredOff);
+                shared.unheard = false;
                 return Ok(());
             }
             let guest_bytes = info["memory_actual_size"].as_u64().unwrap_or(u64::MAX);
@@ -174,13 +210,16 @@ impl Caller {
         let Some(wanted) = wanted else {
             return Ok(());
         };
-        self.follow_agent_port(boot, &info);
         if info["config"]["balloon"]["size"] != wanted.balloon_bytes {
             self.api.put(
                 "vm.resize",
                 Some(&json!({ "desired_balloon": wanted.balloon_bytes })),
             )?;
         }
+        let Some(ports) = &mut self.ports else {
+            return Ok(());
+        };
+        ports.follow_agent_port(boot, &info);
         if running && (self.pausing || !wanted.running) {
             self.pausing = true;
             self.api.put("vm.pause", None)?;
@@ -190,22 +229,5 @@ impl Caller {
             self.api.put("vm.resume", None)?;
         }
         Ok(())
-    }
-
-    /// Each boot has a new terminal for the port. The agent is optional, so failing is harmless.
-    fn follow_agent_port(&mut self, boot: u64, info: &Value) {
-        let Some(path) = info["config"]["console"]["file"].as_str() else {
-            return;
-        };
-        let port = (boot, PathBuf::from(path));
-        if self
-            .agent_relay
-            .as_ref()
-            .is_none_or(|(known, _)| *known != port)
-        {
-            let relay = relay::open_terminal(&port.1)
-                .and_then(|terminal| Relay::start(self.agent.try_clone()?, terminal));
-            self.agent_relay = relay.ok().map(|relay| (port, relay));
-        }
     }
 }

@@ -164,7 +164,16 @@ impl Driver for Qemu {
 
 pub(super) fn adopt(vm: &VmStatus, [socket]: [OwnedFd; 1]) -> Result<Box<dyn Monitor>> {
     let monitor = QemuMonitor::adopt(socket.into(), vm.memory_bytes, vm.reboots)?;
-    Ok(Box::new(monitor))
+    Ok(Box::new(match vm.wrapped {
+        true => monitor.wrapped(),
+        false => monitor,
+    }))
+}
+
+/// A monitor for a QEMU that `bellows wrap` holds where it has just mapped its RAM.
+pub(super) fn join(memory_bytes: u64, [socket]: [OwnedFd; 1]) -> Result<Box<dyn Monitor>> {
+    let monitor = QemuMonitor::new(socket.into(), memory_bytes)?;
+    Ok(Box::new(monitor.wrapped().mapped()))
 }
 
 /// Writes a path as the value of a QEMU option: absolute, so that `nbd:x` is no protocol, and

@@ -1,4 +1,4 @@
-//! Steers QEMU towards the wanted state over QMP.
+//! Steers QEMU towards the wanted state over QMP. Of a wrapped one it steers only the balloon.
 
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
@@ -11,6 +11,8 @@ use crate::driver::{GuestEnd, Monitor, Observation, Wanted};
 
 /// SeaBIOS answers a reset with a second one. Resets this close together are one reboot.
 const SAME_REBOOT: Duration = Duration::from_secs(1);
+/// Where QEMU keeps the devices that have an id, and the others.
+const DEVICE_FOLDERS: [&str; 2] = ["/machine/peripheral", "/machine/peripheral-anon"];
 
 /// At most one of each is in flight.
 #[derive(Debug, PartialEq)]
@@ -19,6 +21,8 @@ enum Request {
     Rejoin,
     RunState,
     QueryRunState,
+    FindBalloon(&'static str),
+    StartStatistics,
     SetBalloon,
     QueryBalloon,
     QueryStatistics,
@@ -28,9 +32,15 @@ enum Request {
 pub(super) struct QemuMonitor {
     qmp: Qmp<Request>,
     memory_bytes: u64,
+    /// Someone else runs it through another monitor, and may leave it in any state.
+    wrapped: bool,
+    /// The balloon's path among QEMU's objects, once it is known.
+    balloon_path: Option<String>,
     seen: Observation,
     /// What QEMU has been asked for, whether or not it has answered.
     requested: Wanted,
+    /// A guest is being migrated in or restored, and has not run here yet.
+    arriving: bool,
     rebooted_at: Option<Instant>,
     /// QEMU goes on reporting the balloon from before a reboot until the new driver moves it.
     balloon_before_reboot: Option<u64>,
@@ -59,12 +69,26 @@ impl QemuMonitor {
         Ok(monitor)
     }
 
+    pub(super) fn wrapped(mut self) -> Self {
+        (self.wrapped, self.balloon_path) = (true, None);
+        self
+    }
+
+    /// Its RAM is mapped, although it cannot answer yet.
+    pub(super) fn mapped(mut self) -> Self {
+        self.seen.ready = true;
+        self
+    }
+
     fn on(qmp: Qmp<Request>, memory_bytes: u64) -> Self {
         Self {
             qmp,
             memory_bytes,
+            wrapped: false,
+            balloon_path: Some(format!("{}/balloon", DEVICE_FOLDERS[0])),
             seen: Observation::default(),
             requested: Wanted::default(),
+            arriving: false,
             rebooted_at: None,
             balloon_before_reboot: None,
             statistics_stamp: 0,
@@ -88,6 +112,7 @@ impl QemuMonitor {
                 self.balloon_before_reboot.get_or_insert(balloon);
                 self.available = None;
             }
+            _ if self.wrapped => {}
             "GUEST_PANICKED" => self.seen.end = Some(GuestEnd::Panicked),
             "SHUTDOWN" if self.seen.end.is_none() => match data["reason"].as_str() {
                 Some("guest-shutdown") => self.seen.end = Some(GuestEnd::PoweredOff),
@@ -105,7 +130,7 @@ impl QemuMonitor {
             Request::Rejoin => {
                 (self.seen.ready, self.seen.running) = (true, value["running"] == true);
                 self.requested.running = self.seen.running;
-                self.seen.end = match value["status"].as_str() {
+                self.seen.end = match value["status"].as_str().filter(|_| !self.wrapped) {
                     Some("shutdown") => Some(GuestEnd::PoweredOff),
                     Some("guest-panicked") => Some(GuestEnd::Panicked),
                     _ => None,
@@ -128,6 +153,24 @@ impl QemuMonitor {
                         .map(|bytes| (bytes, Instant::now()));
                 }
             }
+            Request::FindBalloon(folder) => {
+                let is_balloon = |device: &&Value| {
+                    let kind = device["type"].as_str().unwrap_or_default();
+                    kind.starts_with("child<virtio-balloon")
+                };
+                if let Some(device) = value.as_array().into_iter().flatten().find(is_balloon) {
+                    let path = format!("{folder}/{}", device["name"].as_str().unwrap_or_default());
+                    let each_second = json!({
+                        "path": path, "property": "guest-stats-polling-interval", "value": 1
+                    });
+                    (self.qmp).request(Request::StartStatistics, "qom-set", each_second);
+                    self.balloon_path = Some(path);
+                }
+            }
+            Request::QueryRunState if self.wrapped => {
+                self.seen.running = value["running"] == true;
+                self.arriving |= value["status"] == "inmigrate";
+            }
             // QEMU stops the vCPUs by itself when KVM fails, and says why only here.
             Request::QueryRunState => {
                 ensure!(
@@ -135,7 +178,7 @@ impl QemuMonitor {
                     "QEMU stopped on a KVM error"
                 );
             }
-            Request::RunState | Request::SetBalloon | Request::Quit => {}
+            Request::RunState | Request::StartStatistics | Request::SetBalloon | Request::Quit => {}
         }
         Ok(())
     }
@@ -143,6 +186,7 @@ impl QemuMonitor {
     fn ask_for(&mut self, wanted: Wanted) {
         let command = if wanted.running { "cont" } else { "stop" };
         if wanted.running != self.requested.running
+            && !self.wrapped
             && self.qmp.request(Request::RunState, command, json!({}))
         {
             self.requested.running = wanted.running;
@@ -150,6 +194,10 @@ impl QemuMonitor {
         if wanted.running && !self.seen.running {
             self.qmp
                 .request(Request::QueryRunState, "query-status", json!({}));
+        }
+        // It has brought the balloon that it had elsewhere.
+        if self.seen.running && std::mem::take(&mut self.arriving) {
+            self.requested.balloon_bytes = u64::MAX;
         }
         // QEMU takes the size to leave the guest, and refuses zero.
         let left = self
@@ -165,22 +213,41 @@ impl QemuMonitor {
         }
         self.qmp
             .request(Request::QueryBalloon, "query-balloon", json!({}));
-        let property = json!({"path": "/machine/peripheral/balloon", "property": "guest-stats"});
-        self.qmp
-            .request(Request::QueryStatistics, "qom-get", property);
+        if let Some(path) = &self.balloon_path {
+            let property = json!({"path": path, "property": "guest-stats"});
+            (self.qmp).request(Request::QueryStatistics, "qom-get", property);
+        } else {
+            for path in DEVICE_FOLDERS {
+                (self.qmp).request(
+                    Request::FindBalloon(path),
+                    "qom-list",
+                    json!({"path": path}),
+                );
+            }
+        }
     }
-}
 
-impl Monitor for QemuMonitor {
-    fn poll(&mut self, wanted: Wanted) -> Result<Observation> {
+    fn listen(&mut self) -> Result<()> {
         while self.seen.end.is_none()
             && let Some(message) = self.qmp.receive()?
         {
             match message {
                 Message::Event { name, data } => self.on_event(&name, &data)?,
                 Message::Reply(request, Ok(value)) => self.on_reply(&request, &value)?,
+                Message::Reply(_, Err(_)) if self.wrapped => {}
                 Message::Reply(request, Err(why)) => bail!("QEMU refused {request:?}: {why}"),
             }
+        }
+        Ok(())
+    }
+}
+
+impl Monitor for QemuMonitor {
+    fn poll(&mut self, wanted: Wanted) -> Result<Observation> {
+        match self.listen() {
+            // It closes its monitors on the way to an exit that must be its own.
+            Err(_) if self.wrapped => {}
+            heard => heard?,
         }
         if self.seen.ready && self.seen.end.is_none() {
             self.ask_for(wanted);
@@ -311,6 +378,21 @@ mod tests {
         let (_, seen) = fixture.exchange();
         assert_eq!((seen.ready, seen.reboots), (true, 3));
         assert_eq!(seen.balloon.size_bytes, 9 * MIB);
+    }
+
+    #[test]
+    fn a_wrapped_qemu_is_neither_started_nor_ended() {
+        let mut fixture = Fixture::new();
+        fixture.monitor = fixture.monitor.wrapped();
+        fixture.wanted.running = true;
+        fixture.exchange();
+        fixture.event("SHUTDOWN", "host-signal");
+        let (requests, seen) = fixture.exchange();
+        assert!(requests.iter().any(|sent| sent["execute"] == "qom-list"));
+        assert!(requests.iter().all(|sent| sent["execute"] != "cont"));
+        assert_eq!((seen.running, seen.end), (false, None));
+        drop(fixture.qemu);
+        assert!(fixture.monitor.poll(fixture.wanted).is_ok());
     }
 
     #[test]

@@ -4,14 +4,16 @@ use std::io::{self, Read, Write};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use bellows_process::rights;
 use nix::sys::socket::MsgFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::rights;
+
 const MAX_MESSAGE_BYTES: usize = 16 << 20;
 
-pub(crate) fn send(
+/// Sends one message.
+pub fn send(
     mut socket: &UnixStream,
     message: &impl Serialize,
     fds: &[BorrowedFd<'_>],
@@ -25,9 +27,7 @@ pub(crate) fn send(
 }
 
 /// A closed socket is `UnexpectedEof`.
-pub(crate) fn receive<T: DeserializeOwned>(
-    mut socket: &UnixStream,
-) -> io::Result<(T, Vec<OwnedFd>)> {
+pub fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<(T, Vec<OwnedFd>)> {
     let mut header = [0; 4];
     let (read, fds) = rights::receive(socket, &mut header, MsgFlags::empty())?;
     socket.read_exact(&mut header[read..])?;

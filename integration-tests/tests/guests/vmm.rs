@@ -1,0 +1,121 @@
+//! A stock VMM as someone would start it who knows nothing of Bellows, and its own monitor.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::{Child, Command};
+
+use anyhow::{Context, Result, bail, ensure};
+use bellows_integration_tests::{Host, Vmm, output, raw_terminal, scratch, spawn_tied};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+/// The bare guest in 256 MiB with no balloon, and its console on standard input and output.
+pub struct Stock<'a> {
+    host: &'a Host,
+    dir: TempDir,
+    pub words: Vec<String>,
+}
+
+impl<'a> Stock<'a> {
+    pub fn new(host: &'a Host, steps: &str) -> Result<Self> {
+        let dir = scratch()?;
+        fs::copy(bellows_images::bare_image()?, dir.path().join("kernel"))?;
+        let options = match host.vmm() {
+            Vmm::Qemu => {
+                "-M q35 -cpu max -m 256 -nodefaults -display none -serial /dev/fd/0 \
+                 -qmp unix:monitor,server=on,wait=off -kernel kernel -append"
+            }
+            _ => {
+                "--memory size=256M --console off --serial tty --api-socket monitor \
+                 --kernel kernel --cmdline"
+            }
+        };
+        let program = host.stock_program()?;
+        let words = [program.to_str().context("the VMM's path is not UTF-8")?];
+        let words = words.into_iter().chain(options.split(' ')).chain([steps]);
+        Ok(Self {
+            host,
+            words: words.map(str::to_owned).collect(),
+            dir,
+        })
+    }
+
+    /// Adds options, which have no spaces of their own.
+    pub fn with(mut self, options: &str) -> Self {
+        (self.words).extend(options.split_whitespace().map(str::to_owned));
+        self
+    }
+
+    /// A file in the VMM's working folder.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    /// Appends the command line to `start`, runs that, and returns the guest's terminal.
+    pub fn spawn(&self, mut start: Command) -> Result<(Child, File)> {
+        let (ours, theirs) = raw_terminal()?;
+        start.args(&self.words).current_dir(self.dir.path());
+        start.stdin(theirs.try_clone()?).stdout(theirs);
+        start.stderr(File::create(self.path("errors"))?);
+        Ok((spawn_tied(&mut start)?, ours))
+    }
+
+    /// What it has written to standard error.
+    pub fn errors(&self) -> String {
+        fs::read_to_string(self.path("errors")).unwrap_or_default()
+    }
+
+    /// One command of QMP.
+    pub fn qmp(&self, command: &str, arguments: Value) -> Result<Value> {
+        let mut monitor = UnixStream::connect(self.path("monitor"))?;
+        monitor.set_read_timeout(Some(self.host.timeout()))?;
+        let request = json!({"execute": command, "arguments": arguments, "id": 1});
+        writeln!(
+            monitor,
+            "{}{request}",
+            json!({"execute": "qmp_capabilities"})
+        )?;
+        for line in BufReader::new(monitor).lines() {
+            let mut reply: Value = line?.parse()?;
+            if reply["id"] == 1 {
+                ensure!(reply["error"].is_null(), "{}", reply["error"]["desc"]);
+                return Ok(reply["return"].take());
+            }
+        }
+        bail!("QEMU closed its monitor")
+    }
+
+    /// One call of Cloud Hypervisor's API.
+    pub fn call(&self, method: &str, endpoint: &str, body: Value) -> Result<Value> {
+        let mut curl = Command::new("curl");
+        curl.args(["-sS", "--fail-with-body", "--max-time", "300", "-X", method]);
+        if !body.is_null() {
+            curl.arg("--json").arg(body.to_string());
+        }
+        curl.arg("--unix-socket").arg(self.path("monitor"));
+        let text = output(curl.arg(format!("http://localhost/api/v1/{endpoint}")))?;
+        Ok(text.parse().unwrap_or_default())
+    }
+
+    /// The memory that the balloon has left the guest, by the VMM's own word.
+    pub fn guest_bytes(&self) -> Result<u64> {
+        let size = match self.host.vmm() {
+            Vmm::Qemu => self.qmp("query-balloon", json!({}))?["actual"].take(),
+            _ => self.call("GET", "vm.info", Value::Null)?["memory_actual_size"].take(),
+        };
+        size.as_u64().context("the monitor gave no size")
+    }
+
+    /// Stops or restarts the vCPUs.
+    pub fn set_running(&self, running: bool) -> Result<()> {
+        match (self.host.vmm(), running) {
+            (Vmm::Qemu, true) => self.qmp("cont", json!({})),
+            (Vmm::Qemu, false) => self.qmp("stop", json!({})),
+            (_, true) => self.call("PUT", "vm.resume", Value::Null),
+            (_, false) => self.call("PUT", "vm.pause", Value::Null),
+        }
+        .map(drop)
+    }
+}

@@ -1,0 +1,250 @@
+//! `bellows wrap`.
+
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, ExitStatus};
+
+use anyhow::{Context, Result, ensure};
+use bellows_integration_tests::{
+    Daemon, GRACE, Guest, Host, MIB, RESERVED_PER_VM, Reading, Tenant, Terminal, Vm, Vmm, children,
+    mib, note, pager_of, status_field,
+};
+use bellows_workload::Event;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::{Value, json};
+
+use crate::selling::books;
+use crate::vmm::Stock;
+
+const DRAM: u64 = 64 * MIB;
+
+/// `bellows wrap`, up to the VMM's command line.
+fn wrap(mut command: Command, name: &str) -> Command {
+    command.args(["--dram", "64M", "--name", name, "--spill-dir", ".", "--"]);
+    command
+}
+
+fn alone(host: &Host, name: &str) -> Command {
+    let mut command = Command::new(host.binary());
+    command.args(["wrap", "--socket", "absent"]);
+    wrap(command, name)
+}
+
+fn join<'a>(daemon: &'a Daemon, stock: &Stock, name: &str) -> Result<(Child, Vm<Tenant<'a>>)> {
+    let (child, terminal) = stock.spawn(wrap(daemon.command("wrap"), name))?;
+    let vm = daemon.follow(name, terminal, Guest::Bare);
+    let mut vm = vm.with_context(|| stock.errors())?;
+    vm.await_event(Event::Waiting)?;
+    Ok((child, vm))
+}
+
+fn await_exit(host: &Host, child: &mut Child) -> Result<ExitStatus> {
+    host.wait_for("the VMM to exit", || Ok(child.try_wait()?.is_some()))?;
+    Ok(child.wait()?)
+}
+
+pub fn the_process_is_the_vmm_and_keeps_to_its_dram(host: &Host) -> Result<()> {
+    let steps = "wait fill:size=64M fill:size=64M,data=random wait verify wait";
+    let stock = Stock::new(host, steps)?;
+    let name = format!("alone-{}-{}", host.vmm().name(), std::process::id());
+    // The shell gives it a descriptor of which Bellows knows nothing.
+    let mut shell = Command::new("sh");
+    let command = alone(host, &name);
+    shell.args(["-c", r#"exec "$@" 7>extra"#, "sh"]);
+    shell.arg(command.get_program()).args(command.get_args());
+    let (mut child, terminal) = stock.spawn(shell)?;
+    let mut vm = Terminal::await_bare(host, terminal).with_context(|| stock.errors())?;
+    vm.await_event(Event::Waiting)?;
+    let pid = child.id();
+    let link = |entry: &str| fs::read_link(format!("/proc/{pid}/{entry}"));
+    ensure!(link("exe")? == host.stock_program()?.canonicalize()?);
+    ensure!(link("fd/7")? == stock.path("extra").canonicalize()?);
+    ensure!(children(pid).count() == 0 && status_field(pid, "TracerPid:") == Some(0));
+
+    let pager = pager_of(&name).context("there is no pager")?;
+    let escort = status_field(pager, "PPid:").context("the pager has gone")? as u32;
+    let mut peak = 0;
+    vm.send("")?;
+    host.wait_for("the balloon that was added", || {
+        peak = peak.max(Reading::of_pager(pager)?.total());
+        Ok(stock.guest_bytes()? <= 224 * MIB)
+    })?;
+    vm.await_event(Event::Waiting)?;
+    vm.advance()?;
+    peak = peak.max(Reading::of_pager(pager)?.total());
+    note!("peak {} of {}", mib(peak), mib(DRAM));
+    ensure!((DRAM / 2..=DRAM + GRACE).contains(&peak));
+
+    // Both VMMs take this signal for a request to shut down.
+    kill(Pid::from_raw(pid.cast_signed()), Signal::SIGTERM)?;
+    ensure!(
+        await_exit(host, &mut child)?.success(),
+        "{}",
+        stock.errors()
+    );
+    let has_gone = |pid| status_field(pid, "RssAnon:").is_none();
+    host.wait_for(
+        "the pager to go",
+        || Ok(has_gone(pager) && has_gone(escort)),
+    )?;
+    ensure!(!stock.errors().contains("error"), "{}", stock.errors());
+    Ok(())
+}
+
+pub fn a_vmm_that_fails_does_so_in_its_own_words(host: &Host) -> Result<()> {
+    let stock = Stock::new(host, "wait")?.with("--no-such-option");
+    let (mut bare, _terminal) = stock.spawn(Command::new("env"))?;
+    let (status, words) = (await_exit(host, &mut bare)?, stock.errors());
+    ensure!(!status.success() && words.contains("no-such-option"));
+    let (mut wrapped, _terminal) = stock.spawn(alone(host, "vm"))?;
+    ensure!(await_exit(host, &mut wrapped)? == status);
+    let errors = stock.errors();
+    ensure!(
+        errors.contains("no-such-option") && !errors.contains("bellows: error"),
+        "{errors}"
+    );
+    Ok(())
+}
+
+pub fn it_joins_a_daemon_and_leaves_when_it_ends(host: &Host) -> Result<()> {
+    let daemon = Daemon::start_durable(host, 96 * MIB + RESERVED_PER_VM, "")?;
+    let (api, is_qemu) = (daemon.api(), host.vmm() == Vmm::Qemu);
+    let empty = books(api)?;
+    let steps = "fill:size=128M wait fill:size=64M,data=random wait verify wait";
+    let stock = Stock::new(host, steps)?.with(match is_qemu {
+        true => "-daemonize -pidfile pid -device virtio-balloon",
+        false => "--balloon size=0",
+    });
+    let (mut child, mut vm) = join(&daemon, &stock, "vm")?;
+    let first = vm.settle()?;
+    ensure!(first.state == "running" && first.compressed_original_bytes > 64 * MIB);
+    if is_qemu {
+        ensure!(await_exit(host, &mut child)?.success());
+        let pid = fs::read_to_string(stock.path("pid"))?.trim().parse()?;
+        ensure!(first.vmm_pid == Some(pid) && pid != child.id());
+    }
+
+    // A second one is refused before its VMM starts.
+    let other = Stock::new(host, "wait")?;
+    let (mut refused, _terminal) = other.spawn(wrap(daemon.command("wrap"), "other"))?;
+    ensure!(await_exit(host, &mut refused)?.code() == Some(1));
+    ensure!(other.errors().contains("for sale") && !other.path("monitor").exists());
+
+    // Its run state is its own monitor's, also for the next daemon.
+    ensure!(
+        api.request("POST", "/v1/vms/vm/pause", &Value::Null)?
+            .status
+            == 409
+    );
+    stock.set_running(false)?;
+    daemon.end(Signal::SIGKILL)?;
+    daemon.restart()?;
+    vm.await_status("its pause", |status| status.state == "paused")?;
+    ensure!(vm.settle()?.state == "paused");
+    stock.set_running(true)?;
+    vm.advance()?;
+    vm.await_status("its own balloon", |status| status.peak_balloon_bytes > 0)?;
+    vm.expect_peak_within(DRAM)?;
+    api.patch("/v1/blocks/vm", &json!({"dram": "96M"}))?;
+    vm.advance()?;
+    vm.await_status("the new DRAM", |status| status.used_bytes > DRAM + GRACE)?;
+
+    vm.send("")?;
+    daemon.wait_for("its DRAM to be free", || Ok(books(api)? == empty))?;
+    ensure!(
+        await_exit(host, &mut child)?.success(),
+        "{}",
+        stock.errors()
+    );
+    drop(vm);
+    daemon.finish()
+}
+
+pub fn a_copy_of_a_compressed_vm_is_whole(host: &Host) -> Result<()> {
+    let daemon = Daemon::start(host, 2 * (DRAM + RESERVED_PER_VM), "")?;
+    let steps = "fill:size=96M fill:size=64M,data=random wait verify wait";
+    let source = Stock::new(host, steps)?;
+    let (mut child, mut vm) = join(&daemon, &source, "source")?;
+    let status = vm.settle()?;
+    ensure!(status.compressed_original_bytes > DRAM && status.spilled_bytes > 0);
+    match host.vmm() {
+        Vmm::Qemu => migrate(host, &daemon, &source, steps)?,
+        _ => snapshot(host, &source)?,
+    }
+    vm.expect_peak_within(DRAM)?;
+    child.kill()?;
+    ensure!(child.wait()?.signal() == Some(Signal::SIGKILL as i32));
+    daemon.wait_for("both to leave", || {
+        Ok(daemon.api().get("/v1/vms")? == json!([]))
+    })?;
+    drop(vm);
+    daemon.finish()
+}
+
+/// Moves the guest to another wrapped QEMU, where it checks its data.
+fn migrate(host: &Host, daemon: &Daemon, source: &Stock, steps: &str) -> Result<()> {
+    let target = Stock::new(host, steps)?.with("-incoming unix:incoming");
+    let (mut child, terminal) = target.spawn(wrap(daemon.command("wrap"), "target"))?;
+    let mut vm = daemon.follow("target", terminal, Guest::Bare)?;
+    let socket = target.path("incoming");
+    daemon.wait_for("the target to listen", || Ok(socket.exists()))?;
+    source.qmp(
+        "migrate",
+        json!({"uri": format!("unix:{}", socket.display())}),
+    )?;
+    vm.await_status("the guest", |status| status.state == "running")?;
+    vm.advance()?;
+    vm.expect_peak_within(DRAM)?;
+    target.qmp("quit", json!({})).ok();
+    ensure!(await_exit(host, &mut child)?.success());
+    Ok(())
+}
+
+/// Restores the guest under a plain Cloud Hypervisor, where it checks its data.
+fn snapshot(host: &Host, source: &Stock) -> Result<()> {
+    let mut copy = Stock::new(host, "")?;
+    let (url, config) = (
+        format!("file://{}", copy.path("").display()),
+        copy.path("config.json"),
+    );
+    source.set_running(false)?;
+    source.call("PUT", "vm.snapshot", json!({"destination_url": url}))?;
+    let mut settings: Value = fs::read_to_string(&config)?.parse()?;
+    settings["memory"]["zones"][0]["file"].take();
+    fs::write(config, settings.to_string())?;
+    copy.words.truncate(1);
+    let copy = copy.with(&format!("--restore source_url={url},resume=true"));
+    let (mut child, terminal) = copy.spawn(Command::new("env"))?;
+    let advanced = Terminal::resume_bare(host, terminal)?.advance();
+    child.kill()?;
+    child.wait()?;
+    advanced.with_context(|| copy.errors())
+}
+
+pub fn a_disk_with_o_direct_cannot_be_added_later(host: &Host) -> Result<()> {
+    let stock = Stock::new(host, "wait")?;
+    let (mut child, terminal) = stock.spawn(alone(host, "vm"))?;
+    let mut vm = Terminal::await_bare(host, terminal).with_context(|| stock.errors())?;
+    vm.await_event(Event::Waiting)?;
+    let disk = stock.path("disk");
+    fs::File::create(&disk)?.set_len(MIB)?;
+    let add = |direct: bool| {
+        match host.vmm() {
+        Vmm::Qemu => stock.qmp(
+            "blockdev-add",
+            json!({"driver": "file", "node-name": "disk", "filename": disk, "cache": {"direct": direct}}),
+        ),
+        _ => stock.call(
+            "PUT",
+            "vm.add-disk",
+            json!({"path": disk, "direct": direct, "image_type": "Raw"}),
+        ),
+    }
+    };
+    note!("{}", add(true).err().context("the disk was added")?);
+    add(false)?;
+    vm.finish_workload()?;
+    ensure!(await_exit(host, &mut child)?.success());
+    Ok(())
+}

@@ -1,0 +1,44 @@
+#!/bin/sh
+# Puts the program $2 in $1/bin, unless it is there. Each is one that only tests need.
+set -eu
+tools=$1 program=$2
+[ ! -x "$tools/bin/$program" ] || exit 0
+mkdir -p "$tools/bin"
+
+# Installing Debian's package would start a Prometheus server, so it is only unpacked.
+unpack() {
+    package=$program
+    apt-cache show "$package" 2>/dev/null | grep -q '^Package:' || package=prometheus
+    (cd "$download" && apt-get -q download "$package") || return 1
+    dpkg-deb --extract "$download"/*.deb "$download/files"
+    mv "$download/files/usr/bin/$program" "$tools/bin"
+}
+
+case $program in
+prometheus | promtool)
+    download=$(mktemp -d "$tools/download-XXXXXX")
+    trap 'rm -rf "$download"' EXIT
+    if ! unpack; then
+        "$(dirname "$0")/as-root.sh" apt-get -q update
+        unpack
+    fi
+    ;;
+schemathesis)
+    python3 -m venv --clear "$tools/venv"
+    "$tools/venv/bin/pip" install --quiet --disable-pip-version-check schemathesis==4.1.4
+    ln -sf ../venv/bin/schemathesis "$tools/bin"
+    ;;
+nomad)
+    command -v nomad >/dev/null && exit 0
+    if ! command -v micromamba >/dev/null; then
+        echo "error: Debian has no Nomad; put nomad on PATH, or micromamba to fetch it" >&2
+        exit 1
+    fi
+    micromamba create --quiet --yes --prefix "$tools/nomad" --channel conda-forge nomad
+    ln -sf ../nomad/bin/nomad "$tools/bin"
+    ;;
+*)
+    echo "error: $program is not a tool that the tests use" >&2
+    exit 1
+    ;;
+esac

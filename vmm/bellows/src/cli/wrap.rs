@@ -1,0 +1,206 @@
+//! `bellows wrap`, and the same as libvirt's emulator.
+
+use std::convert::Infallible;
+use std::ffi::OsString;
+use std::io::{self, ErrorKind};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use clap::Parser;
+
+use super::foreground::Purchase;
+use super::machine::FormatChoice;
+use super::{DEFAULT_SOCKET, DEFAULT_SPILL_DIR, say};
+use crate::block::{Afterlife, Block, Nursery};
+use crate::driver::Wrapped;
+use crate::host;
+use crate::model::NewVm;
+use crate::size::Size;
+use crate::spec::{Name, VmSpec};
+use crate::status::State;
+use crate::vm::{Backing, Vm};
+use crate::wrap::line::{Kind, Line};
+use crate::wrap::protocol::{self, Request};
+use crate::wrap::{self, Host};
+
+/// Under this name the program is an emulator for libvirt.
+pub(super) const EMULATOR_NAME: &str = "bellows-qemu";
+const WATCH_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    settings: Settings,
+    /// Which VMM the program is [default: what its name says]
+    #[arg(long, value_enum)]
+    vmm: Option<Kind>,
+    /// The VMM and its own arguments
+    #[arg(last = true, required = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+/// Each is also a variable, since those are all that libvirt can pass to an emulator.
+#[derive(Parser)]
+struct Settings {
+    /// DRAM that the VM may take on the host, such as 1G
+    #[arg(
+        long,
+        value_name = "SIZE",
+        env = "BELLOWS_DRAM",
+        allow_hyphen_values = true
+    )]
+    dram: Option<Size>,
+    /// The VM's name in its status [default: QEMU's -name, else vm-PID]
+    #[arg(long, env = "BELLOWS_NAME")]
+    name: Option<Name>,
+    /// DRAM to keep for uncompressed pages, by ballooning if need be
+    #[arg(
+        long,
+        value_name = "SIZE",
+        env = "BELLOWS_MIN_UNCOMPRESSED",
+        allow_hyphen_values = true
+    )]
+    min_uncompressed: Option<Size>,
+    /// How pages are compressed
+    #[arg(long, value_enum, env = "BELLOWS_FORMAT", default_value_t = FormatChoice::Auto)]
+    format: FormatChoice,
+    /// The most that the spill file may hold, beyond which the guest waits [default: its memory]
+    #[arg(
+        long,
+        value_name = "SIZE",
+        env = "BELLOWS_SPILL_QUOTA",
+        allow_hyphen_values = true
+    )]
+    spill_quota: Option<Size>,
+    /// Where the spill file goes if there is no daemon; it must be on a disk
+    #[arg(long, value_name = "DIR", env = "BELLOWS_SPILL_DIR", default_value = DEFAULT_SPILL_DIR)]
+    spill_dir: PathBuf,
+    /// The socket of the daemon to join, if one is running
+    #[arg(long, value_name = "PATH", env = "BELLOWS_SOCKET", default_value = DEFAULT_SOCKET)]
+    socket: PathBuf,
+    /// Fail if no daemon is running, instead of going on without one
+    #[arg(long, env = "BELLOWS_REQUIRE_DAEMON", value_parser = clap::builder::BoolishValueParser::new())]
+    require_daemon: bool,
+}
+
+pub(super) fn run(args: Args) -> Result<()> {
+    let line = Line::new(&args.command[0], &args.command[1..], args.vmm)?;
+    match become_vmm(&line, || Ok(args.settings))? {}
+}
+
+/// Stands in for QEMU, whose arguments these are.
+pub(super) fn emulate(arguments: &[OsString]) -> Result<()> {
+    let qemu = host::find_program("qemu-system-x86_64", "BELLOWS_QEMU")?;
+    let line = Line::new(qemu.as_os_str(), arguments, Some(Kind::Qemu))?;
+    match become_vmm(&line, || Ok(Settings::try_parse_from([EMULATOR_NAME])?))? {}
+}
+
+fn become_vmm(line: &Line, settings: impl FnOnce() -> Result<Settings>) -> Result<Infallible> {
+    if line.is_probe() {
+        let mut command = Command::new(&line.program);
+        let error = command.arg0(&line.name).args(&line.arguments).exec();
+        return Err(error).with_context(|| format!("cannot start {:?}", line.program));
+    }
+    let settings = settings()?;
+    let dram = settings.dram.context(
+        "say how much DRAM the VM has bought, with --dram or BELLOWS_DRAM; in a libvirt domain, \
+         that is <qemu:env name='BELLOWS_DRAM' value='1G'/>",
+    )?;
+    let plan = line.plan().context("cannot wrap this VM")?;
+    let memory = Size(plan.memory_bytes);
+    let purchase = Purchase::new(memory, dram, settings.min_uncompressed)?;
+    let name = (settings.name.clone()).unwrap_or_else(|| fit_name(plan.name.as_deref()));
+    let vm = NewVm {
+        dram: Some(dram),
+        min_uncompressed: settings.min_uncompressed,
+        vmm: Some(line.kind.into()),
+        format: Some(settings.format.into()),
+        spill_quota: settings.spill_quota,
+        ..NewVm::new(&name, memory)
+    };
+    let host = match find_daemon(&settings)? {
+        Some(link) => Host::Daemon(link),
+        None => Host::Escort(move |link| host_alone(link, &purchase, &settings.spill_dir)),
+    };
+    wrap::exec(line, &plan, vm, host)
+}
+
+/// A guest's own name if that will do, and else one that no other VM has.
+fn fit_name(guest: Option<&str>) -> Name {
+    let guest = guest.unwrap_or_default();
+    guest.parse().unwrap_or_else(|_| {
+        let kept = guest.chars().filter(char::is_ascii_alphanumeric).take(48);
+        let stem = Some(kept.collect::<String>()).filter(|stem| !stem.is_empty());
+        let name = format!("{}-{}", stem.as_deref().unwrap_or("vm"), std::process::id());
+        name.parse()
+            .expect("it has only letters, digits and a dash")
+    })
+}
+
+fn find_daemon(settings: &Settings) -> Result<Option<UnixStream>> {
+    let (socket, path) = (&settings.socket, protocol::socket_beside(&settings.socket));
+    match UnixStream::connect(&path).map_err(|error| (error.kind(), error)) {
+        Ok(link) => Ok(Some(link)),
+        Err((ErrorKind::NotFound | ErrorKind::ConnectionRefused, _)) => {
+            if settings.require_daemon {
+                bail!("no daemon is listening on {socket:?}; start `bellows serve`");
+            } else if socket != Path::new(DEFAULT_SOCKET) {
+                say(format_args!(
+                    "no daemon is listening on {socket:?}, so the VM runs by itself"
+                ));
+            }
+            Ok(None)
+        }
+        Err((ErrorKind::PermissionDenied, _)) => {
+            bail!("permission denied on {path:?}; set the daemon's wrap_group to this user's group")
+        }
+        Err((_, error)) => Err(error).with_context(|| format!("cannot connect to {path:?}")),
+    }
+}
+
+/// Does a daemon's part for one VM, until it ends.
+fn host_alone(link: UnixStream, purchase: &Purchase, spill_dir: &Path) {
+    let started = start_alone(&link, purchase, spill_dir);
+    protocol::conclude(&link, &started);
+    let Ok(vm) = started else { return };
+    let status = vm.status_reader();
+    while !status.state().has_ended() {
+        thread::sleep(WATCH_INTERVAL);
+    }
+    if status.state() == State::Failed {
+        say(format_args!(
+            "error: {}",
+            status.read().reason.unwrap_or_default()
+        ));
+    }
+}
+
+fn start_alone(link: &UnixStream, purchase: &Purchase, spill_dir: &Path) -> Result<Vm> {
+    let request = &Request::receive(link)?;
+    let spec = VmSpec::new(request.vm.name.parse()?, purchase.memory_bytes);
+    let backing = Backing::create(&spec, spill_dir, request.vm.options())?;
+    let nursery = Nursery::new(Afterlife::Alone, None)?;
+    let block = Arc::new(Block::start_in_place(nursery, purchase.objectives)?);
+    let driver = Wrapped { link, request };
+    let vm = Vm::start(&driver, &spec, backing, block, Box::new(io::sink()), None)?;
+    vm.wait_until_started().map(|()| vm)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_guest_gets_a_name() {
+        let own = |stem| format!("{stem}-{}", std::process::id());
+        assert_eq!(fit_name(Some("web-1.eu")).as_str(), "web-1.eu");
+        assert_eq!(fit_name(Some("Büro \"7\"")).as_str(), own("Bro7"));
+        assert_eq!(fit_name(None).as_str(), own("vm"));
+    }
+}

@@ -1,0 +1,115 @@
+//! What a wrapper and its host say to each other.
+//!
+//! 1. The wrapper sends a [`Request`], and gets a [`Grant`] or a refusal.
+//! 2. When the VMM has mapped the RAM, and is held there, its escort sends the userfaultfd and the
+//!    monitor's handles. It hears that the pager is ready, or a refusal.
+//!
+//! Every message after the first is a [`Verdict`] with descriptors. No process id is ever sent: the
+//! host learns it from the lock that the VMM takes on its lease.
+
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bellows_process::channel;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::model::NewVm;
+
+const VERSION: u64 = 1;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+
+type Verdict = Result<(), String>;
+
+/// Where the daemon whose API is at `socket` takes wrapped VMs.
+pub fn socket_beside(socket: &Path) -> PathBuf {
+    let mut path = socket.as_os_str().to_owned();
+    path.push(".wrap");
+    path.into()
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Request {
+    version: u64,
+    pub vm: NewVm,
+    /// The number that the vault will have in the VMM.
+    pub vault_fd: RawFd,
+}
+
+impl Request {
+    pub(super) fn new(vm: NewVm, vault_fd: RawFd) -> Self {
+        Self {
+            version: VERSION,
+            vm,
+            vault_fd,
+        }
+    }
+
+    pub(super) fn send(&self, link: &UnixStream) -> Result<Grant> {
+        channel::send(link, self, &[]).context("cannot reach the host")?;
+        let mut fds = hear(link, "the host")?.into_iter();
+        let mut next = || fds.next().context("the host sent too few files");
+        Ok(Grant {
+            ram: next()?,
+            lease: next()?,
+            vault: hear(link, "the host")?.pop(),
+            device: hear(link, "the host")?.pop(),
+        })
+    }
+
+    pub fn receive(link: &UnixStream) -> Result<Self> {
+        link.set_read_timeout(Some(REQUEST_TIMEOUT))?;
+        let (request, _) = channel::receive::<Value>(link)?;
+        // A VMM may wait for its own clients before it maps its RAM.
+        link.set_read_timeout(None)?;
+        let version = &request["version"];
+        ensure!(
+            *version == VERSION,
+            "the wrapper speaks protocol {version}, and the daemon {VERSION}; restart the daemon"
+        );
+        Ok(serde_json::from_value(request)?)
+    }
+}
+
+/// What the VMM is to start with.
+pub struct Grant<T = OwnedFd> {
+    pub ram: T,
+    /// For the VMM to lock.
+    pub lease: T,
+    /// Only if the VM can be adopted by a later daemon.
+    pub vault: Option<T>,
+    /// `/dev/userfaultfd`, if the host can open it.
+    pub device: Option<T>,
+}
+
+impl Grant<BorrowedFd<'_>> {
+    pub fn send(&self, link: &UnixStream) -> Result<()> {
+        agree(link, &[self.ram, self.lease])?;
+        agree(link, self.vault.as_slice())?;
+        agree(link, self.device.as_slice())
+    }
+}
+
+pub fn agree(link: &UnixStream, fds: &[impl AsFd]) -> Result<()> {
+    let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
+    channel::send(link, &Verdict::Ok(()), &fds).context("the other side has gone")
+}
+
+/// Says how things went. If nobody is left to hear it, the VMM has ended too.
+pub fn conclude<T>(link: &UnixStream, outcome: &Result<T>) {
+    let verdict: Verdict = outcome.as_ref().map(drop).map_err(|e| format!("{e:#}"));
+    let _ = channel::send(link, &verdict, &[]);
+}
+
+/// The descriptors of the next verdict, or its refusal.
+pub fn hear(link: &UnixStream, from: &str) -> Result<Vec<OwnedFd>> {
+    match channel::receive::<Verdict>(link) {
+        Ok((verdict, fds)) => verdict.map(|()| fds).map_err(|why| anyhow!(why)),
+        Err(error) if error.kind() == ErrorKind::UnexpectedEof => bail!("{from} has gone"),
+        Err(error) => Err(error).with_context(|| format!("cannot hear {from}")),
+    }
+}
