@@ -34,7 +34,9 @@ pub fn isolate(empty: &[&str]) -> Result<()> {
         .rev()
         .map(|line| line.split(' ').collect::<Vec<_>>())
     {
-        if let [_, path, "cgroup" | "cgroup2", ..] = fields[..] {
+        if let [_, path, kind, ..] = fields[..]
+            && (kind.starts_with("cgroup") || path == "/sys/fs/cgroup")
+        {
             output(Command::new("umount").args(["--no-mtab", "--lazy", path]))?;
         }
     }

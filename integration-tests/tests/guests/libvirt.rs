@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{chown, symlink};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::process::Command;
@@ -35,19 +35,42 @@ fn start_libvirtd(host: &Host, dir: &Path) -> Result<Server> {
     let program = installed("libvirtd")?;
     isolate(&["/run", "/var/lib", "/var/log", "/var/cache", "/etc/libvirt"])?;
     fs::write("/etc/libvirt/qemu.conf", SETTINGS)?;
+    let bind = |ours: &Path, real: &str| {
+        output(
+            Command::new("mount")
+                .args(["--no-mtab", "--bind"])
+                .arg(ours)
+                .arg(real),
+        )
+    };
     for (file, rest) in [
         ("passwd", ":64055::/nonexistent:/bin/false"),
         ("group", ":"),
     ] {
-        let (real, copy) = (Path::new("/etc").join(file), dir.join(file));
+        let (real, copy) = (format!("/etc/{file}"), dir.join(file));
         let known = fs::read_to_string(&real)?;
         fs::write(&copy, format!("libvirt-qemu:x:{QEMU_ID}{rest}\n{known}"))?;
-        output(
-            Command::new("mount")
-                .args(["--no-mtab", "--bind"])
-                .args([copy, real]),
-        )?;
+        bind(&copy, &real)?;
     }
+    // With a KVM that only root may open, libvirt would probe QEMU again at every step.
+    fs::create_dir("/run/dev")?;
+    let devices = ["null", "zero", "full", "random", "urandom"];
+    output(
+        Command::new("cp")
+            .arg("-a")
+            .args(devices)
+            .arg("/run/dev")
+            .current_dir("/dev"),
+    )?;
+    let mounts = fs::read_to_string("/proc/thread-self/mounts")?;
+    let paths = mounts
+        .lines()
+        .rev()
+        .filter_map(|line| line.split(' ').nth(1));
+    for path in paths.filter(|path| path.starts_with("/dev/")) {
+        output(Command::new("umount").args(["--no-mtab", "--lazy", path]))?;
+    }
+    bind("/run/dev".as_ref(), "/dev")?;
     let server = Server::start(&mut Command::new(program), &dir.join("libvirtd.log"))?;
     host.wait_for("libvirtd", || {
         Ok(Path::new("/run/libvirt/libvirt-sock").exists())
@@ -95,13 +118,16 @@ pub fn a_domain_lives_its_whole_life_within_its_dram(host: &Host) -> Result<()> 
     let xml = domain(host, &daemon, dir.path())?;
     let libvirtd = start_libvirtd(host, dir.path())?;
     let serial = UnixListener::bind(file("serial"))?;
-    std::os::unix::fs::chown(file("serial"), Some(QEMU_ID), None)?;
+    chown(file("serial"), Some(QEMU_ID), None)?;
+    serial.set_nonblocking(true)?;
     let follow = || -> Result<Vm<Tenant>> {
-        daemon.follow(
-            "web",
-            File::from(OwnedFd::from(serial.accept()?.0)),
-            Guest::Linux,
-        )
+        let mut console = None;
+        host.wait_for("QEMU to open its serial port", || {
+            console = serial.accept().ok();
+            Ok(console.is_some())
+        })?;
+        let (console, _) = console.expect("it was awaited");
+        daemon.follow("web", File::from(OwnedFd::from(console)), Guest::Linux)
     };
     let define = |xml: &str| {
         fs::write(file("domain.xml"), xml)?;

@@ -102,8 +102,9 @@ const MANAGED: &[Test] = tests![
     nomad::vms_are_placed_by_the_dram_that_they_buy,
 ];
 
+const COPIED: &[Test] = tests![wrapping::a_copy_of_a_compressed_vm_is_whole,];
+
 const WRAPPED: &[Test] = tests![
-    wrapping::a_copy_of_a_compressed_vm_is_whole,
     wrapping::it_joins_a_daemon_and_leaves_when_it_ends,
     wrapping::the_process_is_the_vmm_and_keeps_to_its_dram,
     wrapping::a_vmm_that_fails_does_so_in_its_own_words,
@@ -127,7 +128,7 @@ fn is_repeat(name: &str) -> bool {
     // Only Debian 12 has both kernels. There the settings run on 6.1, and Linux on 6.12.
     let has_both = fs::read_to_string("/etc/debian_version").is_ok_and(|v| v.starts_with("12."));
     match place {
-        "lab-6.1" => has_both && test.contains("::kvm::"),
+        "lab-6.1" => has_both && !test.contains("::settings::"),
         "lab-6.12" => has_both && test.contains("::settings::"),
         "qemu" => Vmm::for_bare() != Qemu && SLOW_UNDER_QEMU.contains(&test),
         _ => false,
@@ -143,6 +144,8 @@ fn main() -> ExitCode {
         .in_lab(&[Builtin], SETTINGS)
         .direct(&[Vmm::for_linux()], DAEMON_LINUX)
         .direct(&[Qemu], MANAGED)
+        .in_lab(&[CloudHypervisor], COPIED)
+        .direct(&[Qemu, CloudHypervisor], COPIED)
         .direct(&[Qemu, CloudHypervisor], WRAPPED)
         .direct(&[Vmm::for_bare()], DAEMON_BARE)
         .direct(&[Qemu, Builtin, CloudHypervisor], BARE)

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command};
 
 use anyhow::{Context, Result, bail, ensure};
-use bellows_integration_tests::{Host, Vmm, output, raw_terminal, scratch, spawn_tied};
+use bellows_integration_tests::{Host, Vmm, raw_terminal, scratch, spawn_tied};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -89,14 +89,32 @@ impl<'a> Stock<'a> {
 
     /// One call of Cloud Hypervisor's API.
     pub fn call(&self, method: &str, endpoint: &str, body: Value) -> Result<Value> {
-        let mut curl = Command::new("curl");
-        curl.args(["-sS", "--fail-with-body", "--max-time", "300", "-X", method]);
-        if !body.is_null() {
-            curl.arg("--json").arg(body.to_string());
+        let mut api = UnixStream::connect(self.path("monitor"))?;
+        api.set_read_timeout(Some(self.host.timeout()))?;
+        let body = if body.is_null() {
+            String::new()
+        } else {
+            body.to_string()
+        };
+        let head = format!(
+            "{method} /api/v1/{endpoint} HTTP/1.1\r\nContent-Length: {}",
+            body.len()
+        );
+        api.write_all(format!("{head}\r\n\r\n{body}").as_bytes())?;
+        // It keeps the connection open. An answer with a body has JSON there.
+        let (mut answer, mut head) = (BufReader::new(api), String::new());
+        while !head.ends_with("\r\n\r\n") {
+            ensure!(answer.read_line(&mut head)? > 0, "the API hung up");
         }
-        curl.arg("--unix-socket").arg(self.path("monitor"));
-        let text = output(curl.arg(format!("http://localhost/api/v1/{endpoint}")))?;
-        Ok(text.parse().unwrap_or_default())
+        if head.starts_with("HTTP/1.1 204") {
+            return Ok(Value::Null);
+        }
+        let body = serde_json::Deserializer::from_reader(answer)
+            .into_iter()
+            .next();
+        let body: Value = body.context("the API hung up")??;
+        ensure!(head.starts_with("HTTP/1.1 200"), "{body}");
+        Ok(body)
     }
 
     /// The memory that the balloon has left the guest, by the VMM's own word.

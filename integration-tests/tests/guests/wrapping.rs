@@ -4,10 +4,10 @@ use std::fs;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bellows_integration_tests::{
-    Daemon, GRACE, Guest, Host, MIB, RESERVED_PER_VM, Reading, Tenant, Terminal, Vm, Vmm, children,
-    mib, note, pager_of, status_field,
+    Daemon, GRACE, Guest, Host, MIB, RESERVED_PER_VM, Reading, Skip, Tenant, Terminal, Vm, Vmm,
+    children, mib, note, pager_of, status_field,
 };
 use bellows_workload::Event;
 use nix::sys::signal::{Signal, kill};
@@ -209,7 +209,12 @@ fn snapshot(host: &Host, source: &Stock) -> Result<()> {
         copy.path("config.json"),
     );
     source.set_running(false)?;
-    source.call("PUT", "vm.snapshot", json!({"destination_url": url}))?;
+    match source.call("PUT", "vm.snapshot", json!({"destination_url": url})) {
+        Err(error) if error.to_string().contains("GetNestedState") => {
+            bail!(Skip("this KVM cannot save a vCPU's nested state".into()))
+        }
+        taken => taken?,
+    };
     let mut settings: Value = fs::read_to_string(&config)?.parse()?;
     settings["memory"]["zones"][0]["file"].take();
     fs::write(config, settings.to_string())?;
