@@ -274,7 +274,10 @@ impl<'a> Daemon<'a> {
     /// nothing is left.
     pub fn finish(self) -> Result<()> {
         let peak = self.meter.peaks().host;
-        note!("host: peak {} of {}", mib(peak), mib(self.dram));
+        // A caller that boots no VM through this has to check their limits itself.
+        if peak > 0 {
+            note!("host: peak {} of {}", mib(peak), mib(self.dram));
+        }
         ensure!(peak <= self.dram, "the blocks took more than the host has");
         let exit = self.stop()?;
         ensure!(exit.success(), "the daemon ended with {exit}");

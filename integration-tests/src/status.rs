@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 /// The fields of the status that tests use.
 #[derive(Clone, Debug, Deserialize)]
-#[expect(missing_docs, reason = "docs/running.md explains each field")]
+#[expect(missing_docs, reason = "docs/api.md explains each field")]
 pub struct Status {
     pub state: String,
     pub reason: Option<String>,

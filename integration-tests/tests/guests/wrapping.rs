@@ -189,6 +189,9 @@ fn migrate(host: &Host, daemon: &Daemon, source: &Stock, steps: &str) -> Result<
     let mut vm = daemon.follow("target", terminal, Guest::Bare)?;
     let socket = target.path("incoming");
     daemon.wait_for("the target to listen", || Ok(socket.exists()))?;
+    let postcopy = json!({"capabilities": [{"capability": "postcopy-ram", "state": true}]});
+    let refusal = target.qmp("migrate-set-capabilities", postcopy).err();
+    ensure!(refusal.is_some_and(|error| error.to_string().contains("Postcopy")));
     source.qmp(
         "migrate",
         json!({"uri": format!("unix:{}", socket.display())}),

@@ -1,4 +1,4 @@
-//! A VM's status, the same in a report and in the API. `docs/running.md` explains each field.
+//! A VM's status, the same in a report and in the API. `docs/api.md` explains each field.
 
 use bellows_pager::{FaultLatency, Tracking, VmOptions, VmUsage};
 use bellows_policy::Rung;

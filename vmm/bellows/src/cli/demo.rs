@@ -129,14 +129,8 @@ fn demonstrate(
     let workload = workload_bytes(purchase.memory_bytes, dram.0);
     verdict.workload_bytes = workload;
     let mut spec = VmSpec {
-        name,
-        memory_bytes: purchase.memory_bytes,
-        cpus: 1,
-        kernel: None,
-        initrd: None,
         cmdline: cmdline(workload),
-        disks: Vec::new(),
-        tap: None,
+        ..VmSpec::new(name, purchase.memory_bytes)
     };
     let backing = Backing::create(&spec, &args.spill_dir, VmOptions::default())?;
     let files = backing.memory();

@@ -8,8 +8,9 @@ use bellows_pager::VmOptions;
 use bellows_policy::Claim;
 use bellows_process::lock;
 
+use super::request::Source;
 use super::terms::Terms;
-use super::vms::{Handle, Source, VmEntry};
+use super::vms::{Handle, VmEntry};
 use super::{Books, Daemon, Serial};
 use crate::block::Block;
 use crate::driver;

@@ -7,10 +7,12 @@
 //! A change holds the state directory's lock from before it touches the books until its record is
 //! in force, so the records never hold more than the books could grant.
 
+mod admission;
 mod adoption;
 mod advice;
 mod blocks;
 mod reclaiming;
+mod request;
 mod serial;
 mod terms;
 mod upgrade;

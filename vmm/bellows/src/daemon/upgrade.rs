@@ -16,7 +16,7 @@ impl Daemon {
         let path = request
             .pager
             .unwrap_or_else(|| self.settings.program.clone());
-        super::vms::absolute("pager", &path)?;
+        super::request::absolute("pager", &path)?;
         let unfit = |why: anyhow::Error| invalid("pager", format!("cannot use {path:?}: {why:#}"));
         let program = Program::open(&path).map_err(|error| unfit(error.into()))?;
         program.spawn(Objectives::new(0), None).map_err(unfit)?;

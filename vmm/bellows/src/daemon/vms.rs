@@ -1,19 +1,14 @@
-//! VMs: admitting, starting, pausing and deleting them.
+//! VMs: starting, pausing and deleting them.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bellows_pager::minimum_dram;
-use bellows_policy::Claim;
-
-use super::blocks::{BlockEntry, short_of};
-use super::terms::Terms;
-use super::{Books, Daemon, Serial, conflict, failed, invalid};
+use super::admission::Joining;
+use super::request::{Source, check};
+use super::{Daemon, Serial, conflict, failed, invalid};
 use crate::block::Block;
 use crate::driver::{self, Driver, Needs, VmmChoice};
-use crate::model::{BlockPatch, Event, IMPLICIT_BLOCK, NewVm, Refusal};
-use crate::size::{MIB, Size};
-use crate::spec::{self, DEFAULT_CMDLINE, Disk, VmSpec};
+use crate::model::{Event, NewVm, Refusal};
+use crate::spec::VmSpec;
 use crate::state::{Ending, VmRecord};
 use crate::status::{State, VmStatus};
 use crate::vm::{Backing, StatusReader, Vault, Vm};
@@ -59,47 +54,6 @@ impl VmEntry {
     }
 }
 
-/// Where a new VM's DRAM comes from.
-pub(super) enum Source {
-    Purchase(Terms),
-    Block(String),
-}
-
-/// Keeps room for a VM's metadata free in a running block, until dropped.
-struct Joining<'a> {
-    daemon: &'a Daemon,
-    block: &'a str,
-    bytes: u64,
-}
-
-impl<'a> Joining<'a> {
-    fn new(daemon: &'a Daemon, block: &'a str, spec: &VmSpec) -> Self {
-        let metadata = minimum_dram(spec.memory_bytes) - minimum_dram(0);
-        let running = daemon.books.lock().active.contains_key(block);
-        let joining = Self {
-            daemon,
-            block,
-            bytes: if running { metadata + MIB } else { 0 },
-        };
-        joining.book(u64::saturating_add);
-        joining
-    }
-
-    fn book(&self, change: fn(u64, u64) -> u64) {
-        let mut books = self.daemon.books.lock();
-        if let Some(entry) = books.blocks.get_mut(self.block) {
-            entry.joining = change(entry.joining, self.bytes);
-        }
-        books.push_objectives(self.block);
-    }
-}
-
-impl Drop for Joining<'_> {
-    fn drop(&mut self) {
-        self.book(u64::saturating_sub);
-    }
-}
-
 fn not_found(name: &str) -> Refusal {
     Refusal::NotFound(format!("there is no VM named {name:?}"))
 }
@@ -113,155 +67,6 @@ fn busy(name: &str) -> Refusal {
 
 fn not_ours(name: &str, advice: &str) -> Refusal {
     conflict(None, format!("VM {name:?} is wrapped; {advice}"))
-}
-
-/// The daemon's working directory means nothing to its clients.
-pub(super) fn absolute(field: &'static str, path: &Path) -> Result<PathBuf, Refusal> {
-    if path.is_absolute() {
-        Ok(path.to_owned())
-    } else {
-        Err(invalid(field, format!("{path:?} is not an absolute path")))
-    }
-}
-
-pub(super) fn check(request: &NewVm) -> Result<(VmSpec, Source), Refusal> {
-    let name = request
-        .name
-        .parse()
-        .map_err(|error| invalid("name", error))?;
-    spec::check_memory_range(request.memory.0).map_err(|error| invalid("memory", error))?;
-    let disk = |text: &String| {
-        let disk = Disk::parse(text.as_ref()).map_err(|error| invalid("disks", error))?;
-        absolute("disks", &disk.path).map(|_| disk)
-    };
-    let spec = VmSpec {
-        name,
-        memory_bytes: request.memory.0 / MIB * MIB,
-        cpus: request.cpus.unwrap_or(1),
-        kernel: request
-            .kernel
-            .as_deref()
-            .map(|path| absolute("kernel", path))
-            .transpose()?,
-        initrd: request
-            .initrd
-            .as_deref()
-            .map(|path| absolute("initrd", path))
-            .transpose()?,
-        cmdline: request
-            .cmdline
-            .clone()
-            .unwrap_or_else(|| DEFAULT_CMDLINE.to_owned()),
-        disks: request.disks.iter().map(disk).collect::<Result<_, _>>()?,
-        tap: request
-            .net
-            .as_deref()
-            .map(str::parse)
-            .transpose()
-            .map_err(|error| invalid("net", error))?,
-    };
-    spec.check()
-        .map_err(|error| invalid(error.field, error.cause))?;
-    let source = match (request.dram, &request.block) {
-        (Some(_), Some(_)) => return Err(invalid("block", "give dram or block, not both")),
-        (Some(dram), None) => {
-            let minimum = Size(minimum_dram(spec.memory_bytes));
-            if dram.0 < minimum.0 {
-                return Err(invalid(
-                    "dram",
-                    format!(
-                        "dram of {dram} is below the minimum of {minimum} for {} of memory",
-                        request.memory
-                    ),
-                ));
-            }
-            let patch = BlockPatch {
-                dram: Some(dram),
-                min_uncompressed: request.min_uncompressed,
-                ..BlockPatch::default()
-            };
-            Source::Purchase(Terms::default().with(&patch)?)
-        }
-        (None, _) if request.min_uncompressed.is_some() => {
-            return Err(invalid(
-                "min_uncompressed",
-                "min_uncompressed goes with dram; otherwise set it on the block",
-            ));
-        }
-        (None, block) => Source::Block(block.clone().unwrap_or_else(|| IMPLICIT_BLOCK.to_owned())),
-    };
-    Ok((spec, source))
-}
-
-impl Books {
-    /// Books a VM into its block, and returns the block's name.
-    pub fn admit(
-        &mut self,
-        name: &str,
-        memory_bytes: u64,
-        source: &Source,
-        reserve: u64,
-    ) -> Result<String, Refusal> {
-        if self.closing {
-            return Err(conflict(None, "the daemon is shutting down"));
-        }
-        if self.vms.contains_key(name) {
-            return Err(conflict(
-                "name",
-                format!("there is a VM named {name:?} already"),
-            ));
-        }
-        let mut new = BlockEntry::default();
-        let (block, field, entry) = match source {
-            Source::Purchase(_) if self.blocks.contains_key(name) => {
-                return Err(conflict(
-                    "name",
-                    format!(
-                        "there is a block named {name:?} already; join it with block, or choose another name"
-                    ),
-                ));
-            }
-            Source::Purchase(terms) => {
-                (new.terms, new.ephemeral) = (*terms, true);
-                (name, "dram", &mut new)
-            }
-            Source::Block(block) => {
-                let entry = self.blocks.get_mut(block).ok_or_else(|| {
-                    invalid("block", format!("there is no block named {block:?}"))
-                })?;
-                (block.as_str(), "block", entry)
-            }
-        };
-        let (sold, own_minimum) = (
-            entry.terms.objectives.dram_bytes,
-            minimum_dram(memory_bytes),
-        );
-        let minimum = entry.minimum_dram + own_minimum;
-        if block != IMPLICIT_BLOCK && sold < minimum {
-            let (dram, minimum) = (Size(sold), Size(minimum));
-            return Err(conflict(
-                "block",
-                format!("block {block:?} has {dram}, and with this VM would need {minimum}"),
-            ));
-        }
-        let unsellable = if block == IMPLICIT_BLOCK { minimum } else { 0 };
-        let wanted = Claim {
-            sold,
-            reserved: entry.claim.reserved + reserve,
-            unsellable,
-            ..entry.claim
-        };
-        self.ledger
-            .amend(&mut entry.claim, wanted)
-            .map_err(|shortage| short_of(field, shortage))?;
-        entry.vms.insert(name.to_owned(), own_minimum);
-        entry.minimum_dram = minimum;
-        if new.ephemeral {
-            self.blocks.insert(name.to_owned(), new);
-        }
-        self.push_objectives(block);
-        Ok(block.to_owned())
-    }
 }
 
 impl Daemon {
@@ -471,50 +276,6 @@ impl Daemon {
             self.announce(Event::BlockDeleted { block });
         }
         Ok(())
-    }
-
-    /// Takes a VM that has no process off the books. Returns its block if that went with it.
-    fn release(&self, name: &str) -> Option<String> {
-        let (block, pager) = {
-            let books = self.books.lock();
-            let block = books.vms.get(name)?.block.clone();
-            let pager = books.active.get(&block).cloned();
-            (block, pager)
-        };
-        // The pager has let go of the VM's files by the time that it answers.
-        pager.iter().for_each(|pager| pager.refresh());
-        let mut state = self.state.lock();
-        // The next daemon clears away whatever cannot be removed now.
-        let _ = state.remove_lease(name);
-        let mut guard = self.books.lock();
-        let books = &mut *guard;
-        books.vms.remove(name);
-        let entry = books.blocks.get_mut(&block)?;
-        let minimum = entry.vms.remove(name)?;
-        entry.minimum_dram -= minimum;
-        let claim = entry.claim;
-        let wanted = Claim {
-            reserved: claim.reserved - self.reserved_per_vm(),
-            unsellable: claim.unsellable.saturating_sub(minimum),
-            ..claim
-        };
-        books
-            .ledger
-            .amend(&mut entry.claim, wanted)
-            .expect("a smaller claim is always granted");
-        let closing = entry.ephemeral && entry.vms.is_empty();
-        let _last = if closing {
-            books.close_block(&block)
-        } else {
-            None
-        };
-        books.push_objectives(&block);
-        drop(guard);
-        if closing {
-            let _ = state.remove_block(&block);
-        }
-        drop(state);
-        closing.then_some(block)
     }
 
     /// Stops or restarts a VM's vCPUs. Asking for the state that it has is no error.

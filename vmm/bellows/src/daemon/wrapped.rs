@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::{Daemon, vms};
+use super::Daemon;
+use super::request::check;
 use crate::driver::Wrapped;
 use crate::model::{NewVm, Refusal};
 use crate::wrap::protocol::{self, Request};
@@ -59,7 +60,7 @@ impl Daemon {
         );
         let deadline = Instant::now() + SUCCESSION;
         loop {
-            let (spec, source) = vms::check(vm)?;
+            let (spec, source) = check(vm)?;
             match self.start_vm(vm, spec, &source, &Wrapped { link, request }) {
                 // Only admission refuses so, which is before the wrapper has been sent anything.
                 Err(Refusal::Conflict { .. }) if Instant::now() < deadline => thread::sleep(RETRY),

@@ -1,4 +1,4 @@
-//! What is stored of a block and of a VM. `docs/restarts.md` describes the format.
+//! What is stored of a block and of a VM. `docs/operating.md` describes the format.
 
 use std::path::PathBuf;
 

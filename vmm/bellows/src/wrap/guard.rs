@@ -17,6 +17,8 @@ const DMA_IOCTLS: [u32; 5] = [
     0xaf70, // VHOST_VDPA_GET_DEVICE_ID
 ];
 
+const UFFDIO_API: u32 = 0xaa3f;
+
 fn denial(call: c_long, argument: u8, mask: u32, value: u32) -> Denial {
     Denial {
         call,
@@ -33,6 +35,8 @@ pub(super) fn install(kind: Kind) -> io::Result<()> {
         denial(libc::SYS_open, 1, direct, direct),
         denial(libc::SYS_openat, 2, direct, direct),
     ];
+    // Postcopy would otherwise find guest RAM taken only once the source has given the guest up.
+    denials.push(denial(libc::SYS_ioctl, 1, 0xffff, UFFDIO_API));
     denials.extend(DMA_IOCTLS.map(|request| denial(libc::SYS_ioctl, 1, 0xffff, request)));
     if kind == Kind::CloudHypervisor {
         // It would leave the RAM file's holes, which are compressed pages, out of a snapshot or a

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bellows_compressor::PageIndex;
-use bellows_policy::{BATCH_PAGES, PAGE_BYTES, PageId, Place, Supply};
+use bellows_policy::{BATCH_PAGES, PAGE_BYTES, Place, Supply};
 use fail::fail_point;
 
 use super::aging::Seeking;
 use super::worker::{Batch, Purpose, Source};
-use super::{Engine, Progress, Runs};
+use super::{Engine, Progress, Runs, owner};
 use crate::error::During;
 use crate::{Format, Result, Tracking};
 
@@ -79,10 +79,7 @@ impl Engine {
     fn choose_cold(&mut self, pages: usize) -> usize {
         self.choose(Seeking::Cold, pages);
         let found = self.picks.chosen.len();
-        let format = |id: PageId| {
-            let index = self.guests.partition_point(|guest| guest.base <= id.0) - 1;
-            self.guests[index].options.format
-        };
+        let format = |id| self.guests[owner(&self.guests, id)].options.format;
         self.picks.chosen.retain(|&id| {
             let tried = self.predictor.should_try(id) || format(id) != Format::Auto;
             if !tried {

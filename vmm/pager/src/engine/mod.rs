@@ -398,10 +398,15 @@ struct Run {
     at: usize,
 }
 
+/// Which of the guests has a page.
+fn owner(guests: &[Guest], id: PageId) -> usize {
+    guests.partition_point(|guest| guest.base <= id.0) - 1
+}
+
 /// The run that starts at `ids[at]`, in a sorted list.
 fn run_at(guests: &[Guest], ids: &[PageId], at: usize) -> Option<Run> {
     let first = ids.get(at)?.0;
-    let guest = guests.partition_point(|guest| guest.base <= first) - 1;
+    let guest = owner(guests, PageId(first));
     let start = first - guests[guest].base;
     let room = (guests[guest].region(start).pages.end - start) as usize;
     let len = ids[at..]

@@ -4,11 +4,11 @@
 //! copy is used only if its page has not been evicted again since.
 
 use bellows_compressor::{Page, PageIndex};
-use bellows_policy::{BATCH_PAGES, PAGE_BYTES, PageId, Window};
+use bellows_policy::{PageId, Window};
 
 use super::faults::Wanted;
 use super::worker::{Batch, Purpose};
-use super::{Engine, Guest};
+use super::{Engine, owner};
 
 impl Batch {
     /// The contents of an away page whose latest eviction is `eviction`, if they are here.
@@ -54,13 +54,9 @@ impl Engine {
 
     /// Installs a window that has come back, if it is still a good time for guesses.
     pub(super) fn install_decoded(&mut self, batch: Batch, window: &Window) {
-        let after = |guest: &Guest| guest.base <= batch.ids[0].0;
-        let index = self.guests.partition_point(after) - 1;
+        let index = owner(&self.guests, batch.ids[0]);
         self.decoded = Some(batch);
-        let guest = &mut self.guests[index];
-        let welcome = guest.is_live()
-            && !guest.is_discarding()
-            && self.block.room() >= 2 * BATCH_PAGES as u64 * PAGE_BYTES;
+        let welcome = self.guests[index].takes_guesses() && self.has_room_to_guess();
         if !welcome || (self.install_guess(index, window, Wanted::All, None)).is_err() {
             self.guests[index].read_ahead.stop_leading();
         }

@@ -6,7 +6,7 @@ use bellows_policy::{BATCH_PAGES, Guess, PAGE_BYTES, Place, Window};
 
 use super::aging::can_unmap;
 use super::faults::Wanted;
-use super::{Engine, Progress};
+use super::{Engine, Guest, Progress};
 
 /// How long the guest has to touch a probe. Also the least time between probes.
 const PROBE_TIME: Duration = Duration::from_millis(25);
@@ -20,22 +20,32 @@ pub(super) struct Probe {
     due: Instant,
 }
 
+impl Guest {
+    /// Whether pages may be installed ahead of its faults now.
+    pub(super) fn takes_guesses(&mut self) -> bool {
+        self.is_live() && !self.is_discarding()
+    }
+}
+
 impl Engine {
+    /// Guesses leave room for a fault.
+    pub(super) fn has_room_to_guess(&self) -> bool {
+        self.block.room() >= 2 * BATCH_PAGES as u64 * PAGE_BYTES
+    }
+
     /// Installs one more window of a long run, while its guest works through the last.
     pub(super) fn lead(&mut self) -> Progress {
         let mut progress = Progress::Idle;
         for index in 0..self.guests.len() {
-            let guest = &mut self.guests[index];
-            // Guesses leave room for a fault.
-            if self.block.room() < 2 * BATCH_PAGES as u64 * PAGE_BYTES {
+            if !self.has_room_to_guess() {
                 break;
             }
+            let guest = &mut self.guests[index];
             let Some(window) = guest.read_ahead.next_ahead() else {
                 continue;
             };
             progress = Progress::Made;
-            let inside =
-                guest.is_live() && !guest.is_discarding() && window.span.start < guest.pages();
+            let inside = guest.takes_guesses() && window.span.start < guest.pages();
             let window = inside.then(|| {
                 window
                     .clone()
