@@ -35,20 +35,12 @@ pub struct Terminal {
 impl Terminal {
     /// Waits for the bare guest at the other end to boot.
     pub fn await_bare(host: &Host, ours: File) -> Result<Vm<Self>> {
-        Vm::booted(Self::new(host, ours)?, Guest::Bare)
-    }
-
-    /// Follows a bare guest that booted elsewhere.
-    pub fn resume_bare(host: &Host, ours: File) -> Result<Vm<Self>> {
-        Ok(Vm::running(Self::new(host, ours)?, Guest::Bare))
-    }
-
-    fn new(host: &Host, ours: File) -> Result<Self> {
-        Ok(Self {
+        let terminal = Self {
             screen: Lines::follow(ours.try_clone()?),
             keyboard: ours,
             deadline: Instant::now() + host.timeout(),
-        })
+        };
+        Vm::booted(terminal, Guest::Bare)
     }
 }
 

@@ -15,7 +15,7 @@ use tempfile::TempDir;
 pub struct Stock<'a> {
     host: &'a Host,
     dir: TempDir,
-    pub words: Vec<String>,
+    words: Vec<String>,
 }
 
 impl<'a> Stock<'a> {

@@ -1,15 +1,16 @@
 //! `bellows wrap`.
 
+use std::collections::HashSet;
 use std::fs;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus};
 
 use anyhow::{Context, Result, bail, ensure};
 use bellows_integration_tests::{
-    Daemon, GRACE, Guest, Host, MIB, RESERVED_PER_VM, Reading, Skip, Tenant, Terminal, Vm, Vmm,
-    children, mib, note, pager_of, status_field,
+    Daemon, GRACE, Guest, Host, MIB, PAGE, RESERVED_PER_VM, Reading, Skip, Tenant, Terminal, Vm,
+    Vmm, children, for_each_page, mib, note, pager_of, scratch, status_field,
 };
-use bellows_workload::Event;
+use bellows_workload::{Event, Header, PAGE_BYTES};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
@@ -170,7 +171,7 @@ pub fn a_copy_of_a_compressed_vm_is_whole(host: &Host) -> Result<()> {
     ensure!(status.compressed_original_bytes > DRAM && status.spilled_bytes > 0);
     match host.vmm() {
         Vmm::Qemu => migrate(host, &daemon, &source, steps)?,
-        _ => snapshot(host, &source)?,
+        _ => snapshot(&source, 160 * MIB / PAGE)?,
     }
     vm.expect_peak_within(DRAM)?;
     child.kill()?;
@@ -204,13 +205,10 @@ fn migrate(host: &Host, daemon: &Daemon, source: &Stock, steps: &str) -> Result<
     Ok(())
 }
 
-/// Restores the guest under a plain Cloud Hypervisor, where it checks its data.
-fn snapshot(host: &Host, source: &Stock) -> Result<()> {
-    let mut copy = Stock::new(host, "")?;
-    let (url, config) = (
-        format!("file://{}", copy.path("").display()),
-        copy.path("config.json"),
-    );
+/// Checks every byte of the workload's `pages` pages in a snapshot.
+fn snapshot(source: &Stock, pages: u64) -> Result<()> {
+    let copy = scratch()?;
+    let url = format!("file://{}", copy.path().display());
     source.set_running(false)?;
     match source.call("PUT", "vm.snapshot", json!({"destination_url": url})) {
         Err(error) if error.to_string().contains("GetNestedState") => {
@@ -218,16 +216,20 @@ fn snapshot(host: &Host, source: &Stock) -> Result<()> {
         }
         taken => taken?,
     };
-    let mut settings: Value = fs::read_to_string(&config)?.parse()?;
-    settings["memory"]["zones"][0]["file"].take();
-    fs::write(config, settings.to_string())?;
-    copy.words.truncate(1);
-    let copy = copy.with(&format!("--restore source_url={url},resume=true"));
-    let (mut child, terminal) = copy.spawn(Command::new("env"))?;
-    let advanced = Terminal::resume_bare(host, terminal)?.advance();
-    child.kill()?;
-    child.wait()?;
-    advanced.with_context(|| copy.errors())
+    let mut whole = HashSet::new();
+    let memory = fs::File::open(copy.path().join("memory-ranges"))?;
+    for_each_page(&memory, |_, bytes: &mut [u8; PAGE_BYTES]| {
+        let page = std::array::from_fn(|word| u64::from_le_bytes(bytes.as_chunks().0[word]));
+        let header = Header::parse(bytes).filter(|header| header.check(&page).is_ok());
+        whole.extend(header.map(|header| header.page));
+        Ok(())
+    })?;
+    ensure!(
+        whole.len() as u64 == pages,
+        "{} pages are whole",
+        whole.len()
+    );
+    Ok(())
 }
 
 pub fn a_disk_with_o_direct_cannot_be_added_later(host: &Host) -> Result<()> {
