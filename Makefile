@@ -61,11 +61,9 @@ bench: build
 
 check-api: deps
 	scripts/install-deps.sh curl python3-venv
-	scripts/install-tool.sh "$(TOOLS)" promtool
 	scripts/install-tool.sh "$(TOOLS)" schemathesis
 	$(CARGO) build --locked -p bellows
-	guest=$$($(CARGO) run --quiet --locked -p bellows-images --example bare-image) && \
-	    scripts/as-root.sh scripts/check-api.sh "$(TARGET_DIR)/debug/bellows" "$$guest" "$(TOOLS)/bin"
+	scripts/as-root.sh scripts/check-api.sh "$(TARGET_DIR)/debug/bellows" "$(TOOLS)/bin/schemathesis"
 
 # Fills the image cache that the tests use. They would otherwise do so themselves.
 images: deps

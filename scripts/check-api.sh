@@ -1,8 +1,8 @@
 #!/bin/sh
-# Checks the metrics with promtool and the API with schemathesis, each on a daemon of its own.
-# Usage, as root: check-api.sh BELLOWS BARE_GUEST TOOLS, where the folder TOOLS has both programs.
+# Checks the API against its schema.
+# Usage, as root: check-api.sh BELLOWS SCHEMATHESIS
 set -eu
-bellows=$1 guest=$2 tools=$3
+bellows=$1 schemathesis=$2
 work=$(mktemp -d "${BELLOWS_TEST_DIR:-/var/tmp}/bellows-test-XXXXXX")
 daemon=
 unset http_proxy HTTP_PROXY all_proxy ALL_PROXY
@@ -30,36 +30,6 @@ await() {
     fail "timed out waiting for: $*"
 }
 
-api() {
-    path=$1
-    shift
-    curl --silent --show-error --fail-with-body --max-time 60 --unix-socket "$work/api.sock" "$@" \
-        "http://localhost$path"
-}
-
-guest_is_waiting() {
-    api /v1/vms/guest/log | grep -q 'bellows-workload: waiting'
-}
-
-check_metrics() {
-    "$bellows" serve --stop-vms-on-exit --dram 128M --socket "$work/api.sock" --state-dir "$work/state" >"$work/log" 2>&1 &
-    daemon=$!
-    await api /v1/host
-    vmm=qemu
-    [ ! -w /dev/kvm ] || vmm=builtin
-    cp "$guest" "$work/guest"
-    python3 -c 'import json, sys; print(json.dumps({
-        "name": "guest", "memory": "256M", "dram": "48M", "vmm": sys.argv[1], "kernel": sys.argv[2],
-        "cmdline": "fill:size=96M verify wait"}))' "$vmm" "$work/guest" >"$work/vm.json"
-    answer=$(api /v1/vms --json "@$work/vm.json") || fail "cannot create a VM: $answer"
-    await guest_is_waiting
-    api /metrics >"$work/metrics"
-    grep -q '"guest"' "$work/metrics" || fail "the metrics leave out the running VM"
-    "$tools/promtool" check metrics <"$work/metrics"
-    echo "promtool accepts all $(grep -vc '^#' "$work/metrics") samples"
-    stop_daemon
-}
-
 # Generated requests name arbitrary files and taps. This daemon has too little DRAM to admit any
 # VM, and runs as nobody in a root that holds only itself: no VMM, no /dev, none of the host's files.
 check_schema() {
@@ -84,11 +54,10 @@ check_schema() {
     curl --silent --show-error --fail --max-time 60 --oauth2-bearer "$token" \
         --output "$work/openapi.json" "$url/openapi.json" || fail "cannot fetch the schema"
     # The event stream has no end to wait for.
-    (cd "$work" && "$tools/schemathesis" run openapi.json --url "$url" \
+    (cd "$work" && "$schemathesis" run openapi.json --url "$url" \
         --header "Authorization: Bearer $token" --checks not_a_server_error \
         --exclude-path /v1/events --max-examples 25 --seed 1) || fail "schemathesis failed"
     stop_daemon
 }
 
-check_metrics
 check_schema

@@ -58,7 +58,7 @@ impl Driver for Wrapped<'_> {
         let mut handles = protocol::hear(self.link, "the VMM")?;
         let userfaultfd = handles.pop().context("the VMM has no userfaultfd")?;
         let holder = lock::holder(lease).context("cannot see the VMM from this namespace")?;
-        let (pid, pidfd) = holder.context("the VMM has exited")?;
+        let (pid, pidfd) = holder.context(protocol::VMM_EXITED)?;
         let copies = handles.iter().map(OwnedFd::try_clone);
         let copies = copies.collect::<io::Result<_>>()?;
         let monitor = match self.name() {

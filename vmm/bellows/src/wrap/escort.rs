@@ -1,6 +1,7 @@
 //! The process that sees a wrapped VMM safely to its pager, and is its host if there is no daemon.
 
 use std::fs::{self, File};
+use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
@@ -94,7 +95,7 @@ fn stand_apart(kept: &[RawFd]) -> Result<()> {
     Ok(unistd::dup2_stdin(&null).and_then(|()| unistd::dup2_stdout(&null))?)
 }
 
-fn null() -> std::io::Result<File> {
+fn null() -> io::Result<File> {
     File::options().read(true).write(true).open("/dev/null")
 }
 
@@ -109,9 +110,7 @@ fn accompany(wrapper: &UnixStream, link: &UnixStream) {
     // So has a VMM that ends by itself.
     let mut vmm = None;
     if let Err(error) = hand_over(&mut tracee, &briefing, handles, link, &mut vmm)
-        && !vmm
-            .as_ref()
-            .is_some_and(|vmm| vmm.has_exited(Duration::ZERO))
+        && error.to_string() != protocol::VMM_EXITED
         && error.root_cause().downcast_ref() != Some(&Errno::ESRCH)
     {
         say(format_args!("error: {error:#}"));
@@ -134,11 +133,11 @@ fn hand_over(
     free: &mut Option<PidFd>,
 ) -> Result<()> {
     tracee.await_exec()?;
-    let ram = identity(tracee.pid(), briefing.ram).ok_or(Errno::ESRCH)?;
+    let ram = identity(tracee.pid(), briefing.ram).context("cannot see the VMM's descriptors")?;
     let maps_ram = |pid, call: &Call| {
         call.number == libc::SYS_mmap
             && call.arguments[3] & libc::MAP_ANONYMOUS.cast_unsigned() as u64 == 0
-            && identity(pid, call.arguments[4] as RawFd) == Some(ram)
+            && identity(pid, call.arguments[4] as RawFd).is_ok_and(|file| file == ram)
     };
     tracee.run_past(|pid, call| briefing.gate.is_some() || maps_ram(pid, call))?;
     let userfaultfd = tracee.userfaultfd(briefing.device)?;
@@ -162,9 +161,9 @@ fn hand_over(
 }
 
 /// The device and inode of a process's descriptor.
-fn identity(pid: u32, fd: RawFd) -> Option<(u64, u64)> {
-    let file = fs::metadata(format!("/proc/{pid}/fd/{fd}")).ok()?;
-    Some((file.dev(), file.ino()))
+fn identity(pid: u32, fd: RawFd) -> io::Result<(u64, u64)> {
+    let file = fs::metadata(format!("/proc/{pid}/fd/{fd}"))?;
+    Ok((file.dev(), file.ino()))
 }
 
 fn await_api(path: &Path, vmm: &PidFd) -> Result<OwnedFd> {
@@ -174,6 +173,6 @@ fn await_api(path: &Path, vmm: &PidFd) -> Result<OwnedFd> {
         if opened.is_ok() || Instant::now() > deadline {
             return opened.with_context(|| format!("cannot reach the VMM's API at {path:?}"));
         }
-        ensure!(!vmm.has_exited(API_POLL), "the VMM has exited");
+        ensure!(!vmm.has_exited(API_POLL), protocol::VMM_EXITED);
     }
 }

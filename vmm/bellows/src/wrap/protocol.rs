@@ -23,6 +23,9 @@ use crate::model::NewVm;
 const VERSION: u64 = 1;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The one refusal that is no news to whoever started the VMM.
+pub const VMM_EXITED: &str = "the VMM has exited";
+
 type Verdict = Result<(), String>;
 
 /// Where the daemon whose API is at `socket` takes wrapped VMs.

@@ -7,6 +7,7 @@ mod network;
 mod requests;
 mod startup;
 mod state;
+mod wrap;
 
 use std::process::Command;
 
@@ -57,6 +58,8 @@ fn main() -> std::process::ExitCode {
         requests::concurrent_admission_is_exact,
         requests::bodies_and_heads_are_bounded,
         requests::the_schema_is_whole,
+        wrap::its_socket_only_sells_dram,
+        wrap::refusals_are_one_line_and_questions_pass,
         network::every_route_needs_the_token,
         network::tls_carries_the_api,
     ]);

@@ -1,0 +1,85 @@
+//! `bellows wrap` and its socket, up to where a VMM would start.
+
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+
+use bellows_process::channel;
+use serde_json::{Value, json};
+
+use crate::host::{BELLOWS, Host, wait_for};
+
+pub fn its_socket_only_sells_dram() {
+    let host = Host::selling("1G");
+    assert_eq!(
+        host.path("api.wrap").metadata().unwrap().mode() & 0o777,
+        0o660
+    );
+    let ask = |version: u64, key: &str, value: Value| {
+        let link = UnixStream::connect(host.path("api.wrap")).unwrap();
+        let mut vm = json!({"name": "vm", "memory": "1G", "dram": "256M"});
+        vm[key] = value;
+        let request = json!({"version": version, "vm": vm, "vault_fd": 9});
+        channel::send(&link, &request, &[]).unwrap();
+        let (verdict, files) = channel::receive::<Result<(), String>>(&link).unwrap();
+        verdict.map(|()| files.len())
+    };
+    for (version, key, value, reason) in [
+        (2, "name", json!("vm"), "protocol 2"),
+        (1, "dram", Value::Null, "DRAM of its own"),
+        (1, "block", json!("implicit"), "no block or file"),
+        (1, "kernel", json!("/etc/passwd"), "no block or file"),
+        (1, "disks", json!(["/etc/passwd"]), "no block or file"),
+        (1, "name", json!("../vm"), "a name has"),
+        (1, "dram", json!("2G"), "for sale"),
+    ] {
+        let refusal = ask(version, key, value).unwrap_err();
+        assert!(refusal.contains(reason), "{key}: {refusal}");
+    }
+    // One that is admitted and then hangs up gives its DRAM back.
+    assert_eq!(ask(1, "name", json!("vm")), Ok(2));
+    wait_for("the DRAM", || {
+        (host.get("/v1/host")["sold_bytes"] == 0).then_some(())
+    });
+}
+
+pub fn refusals_are_one_line_and_questions_pass() {
+    let host = Host::new();
+    symlink(BELLOWS, host.path("bellows-qemu")).unwrap();
+    symlink("/bin/echo", host.path("qemu")).unwrap();
+    let run = |program: &str, arguments: &str| {
+        let mut command = Command::new(host.path("").join(program));
+        command
+            .args(arguments.split(' '))
+            .current_dir(host.path(""));
+        let settings = [("BELLOWS_QEMU", "qemu"), ("BELLOWS_SOCKET", "api")];
+        let output = command.envs(settings).output().unwrap();
+        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert_eq!(text.lines().count(), 1, "{text}");
+        (output.status.code(), text)
+    };
+    let probe = "-S -machine none,accel=kvm:tcg -daemonize";
+    assert_eq!(run("bellows-qemu", probe), (Some(0), format!("{probe}\n")));
+    for (program, arguments, reason) in [
+        ("bellows-qemu", "-m 1G", "BELLOWS_DRAM"),
+        (BELLOWS, "wrap --dram 64M -- ./absent", "not an executable"),
+        (BELLOWS, "wrap --dram 64M -- echo", "--vmm"),
+        (BELLOWS, "wrap --dram 1M -- ./qemu", "below the minimum"),
+        (
+            BELLOWS,
+            "wrap --dram 64M -- ./qemu -drive cache=none",
+            "O_DIRECT",
+        ),
+        (
+            BELLOWS,
+            "wrap --dram 64M --require-daemon -- ./qemu",
+            "no daemon",
+        ),
+    ] {
+        let (code, text) = run(program, arguments);
+        assert!(
+            code == Some(1) && text.contains(reason),
+            "{arguments}: {text}"
+        );
+    }
+}
