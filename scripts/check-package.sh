@@ -28,5 +28,5 @@ for shared in bin registry config config.toml; do
 done
 CARGO_HOME=$work/home "$scripts/cargo.sh" install --locked --root "$work/git" \
     --git "file://${scripts%/*}" bellows
-rm -r "$work/home"
+rm -r "${work:?}/home"
 demo "$work/git"
