@@ -50,13 +50,14 @@ impl Engine {
         pages
     }
 
-    /// Takes back a batch of the pages that scans have left behind.
+    /// Takes back all the pages that scans have left behind. One pass can lend several windows, and
+    /// loans that piled up would push other pages out.
     pub(super) fn follow_scans(&mut self) -> Result<Progress> {
-        if self.recency.has_loans_due() {
-            self.recall_loans()
-        } else {
-            Ok(Progress::Idle)
+        let mut progress = Progress::Idle;
+        while progress != Progress::Busy && self.recency.has_loans_due() {
+            progress = self.recall_loans()?;
         }
+        Ok(progress)
     }
 
     /// Takes back the oldest batch of lent pages.

@@ -274,6 +274,10 @@ pub fn a_scan_that_only_reads_leaves_the_store_as_it_is() {
     vm.verify(0..150 * M, Data::Text(1));
     let usage = settle(&mut pager).vms.remove(0);
     assert!(resident > 2000 && vm.resident(160 * M..170 * M) >= resident * 9 / 10);
+    assert!(
+        usage.used_bytes >= 64 * MIB * 9 / 10,
+        "loans pushed pages out: {usage:#?}"
+    );
     let twice = usage.resident_bytes + usage.compressed_original_bytes - 170 * MIB;
     assert!((MIB..4 * MIB).contains(&twice), "{usage:#?}");
 }
