@@ -330,8 +330,8 @@ pub fn a_damaged_page_is_never_installed() {
             .unwrap();
         offset = data + 4096;
     }
-    let vm: &Vm = Box::leak(Box::new(vm));
-    let reader = thread::spawn(|| vm.words(5)[0].load(Relaxed));
+    let (page, vm): (_, &Vm) = (vm.first_away(), Box::leak(Box::new(vm)));
+    let reader = thread::spawn(move || vm.words(page)[0].load(Relaxed));
     let status = wait_for(&mut pager, "it fails", |status| {
         status.vms[0].failure.is_some()
     });
@@ -344,5 +344,5 @@ pub fn a_damaged_page_is_never_installed() {
             .contains("is damaged"),
         "{status:#?}"
     );
-    assert!(vm.resident(5..6) == 0 && !reader.is_finished());
+    assert!(vm.resident(page..page + 1) == 0 && !reader.is_finished());
 }

@@ -159,6 +159,13 @@ impl Vm {
         };
         pages.filter(present).count()
     }
+
+    /// The lowest page that is not in the RAM file. Which pages leave depends on timing.
+    pub fn first_away(&self) -> u32 {
+        (0..)
+            .find(|&page| self.resident(page..page + 1) == 0)
+            .unwrap()
+    }
 }
 
 pub fn spawn_pager(dram_mib: u64) -> Pager {

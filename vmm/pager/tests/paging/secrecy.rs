@@ -75,26 +75,27 @@ pub fn a_forged_spilled_page_is_never_installed() {
     drop(pager);
     let [_, table, arena, ..] = descriptors(&vm).map(File::from);
     let mut store = Store::open(StoreFiles { table, arena }).unwrap();
-    let Location::Spilled(slot) = store.location(PageIndex(5)) else {
-        panic!("page 5 is not spilled");
+    let page = vm.first_away();
+    let Location::Spilled(slot) = store.location(PageIndex(page)) else {
+        panic!("page {page} is not spilled");
     };
     let (mut forged, offset): (Page, _) = ([0; 4096], u64::from(slot.0) * 4096);
     file.read_exact_at(&mut forged, offset).unwrap();
     forged[100] ^= 1;
     file.write_all_at(&forged, offset).unwrap();
-    store.put_spilled(PageIndex(5), slot, &forged);
+    store.put_spilled(PageIndex(page), slot, &forged);
     drop(store);
 
     let (vm, mut pager): (&Vm, _) = (Box::leak(Box::new(vm)), spawn_pager(40));
     vm.attach(&mut pager);
-    let reader = thread::spawn(|| vm.words(5)[0].load(Relaxed));
+    let reader = thread::spawn(move || vm.words(page)[0].load(Relaxed));
     let status = wait_for(&mut pager, "it fails", |s| s.vms[0].failure.is_some());
     let failure = status.vms[0].failure.as_ref().unwrap();
     assert!(
         failure.contains("not the one that was written"),
         "{failure}"
     );
-    assert!(vm.resident(5..6) == 0 && !reader.is_finished());
+    assert!(vm.resident(page..page + 1) == 0 && !reader.is_finished());
 }
 
 pub fn the_spill_file_keeps_to_its_quota_and_reuses_its_space() {
