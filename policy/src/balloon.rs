@@ -18,6 +18,8 @@ const STALE: Duration = Duration::from_secs(5);
 const STALL: Duration = Duration::from_secs(3);
 /// A guest that is stalled on memory for this share of its time has nothing to spare.
 const THRASHING_PERCENT: u8 = 25;
+/// For this many ticks the guest may still be acting on a target that has been replaced.
+const LAG_TICKS: usize = 8;
 const DEFLATE_EVERY: Duration = Duration::from_millis(500);
 /// The quiet time before a change of direction. It doubles whenever one proves premature.
 const MIN_HOLD: Duration = Duration::from_secs(3);
@@ -112,6 +114,8 @@ pub struct BalloonDecision {
 pub struct BalloonController {
     memory: u64,
     target: u64,
+    /// For each of the latest ticks, the target if that tick lowered it.
+    lowered: [Option<u64>; LAG_TICKS],
     size: u64,
     /// No report has come since it was resumed.
     unheard: bool,
@@ -133,6 +137,7 @@ impl BalloonController {
         Self {
             memory: memory_bytes,
             target: 0,
+            lowered: [None; LAG_TICKS],
             size: 0,
             unheard: false,
             ever_moved: false,
@@ -168,8 +173,10 @@ impl BalloonController {
         if std::mem::take(&mut self.unheard) {
             self.size = size;
         }
-        // A balloon that shrinks below its target was raided by the guest's OOM handler.
-        let raided = size < self.size.min(self.target);
+        // A balloon that shrinks further than it was told to was raided by the guest's OOM handler.
+        let previous = self.target;
+        let told = self.lowered.into_iter().flatten().fold(previous, u64::min);
+        let raided = size < self.size.min(told);
         if size > self.size || size >= self.target {
             self.progressed_at = now;
         }
@@ -200,6 +207,8 @@ impl BalloonController {
             None
         };
         self.target = self.target.min(limit) / PAGE_BYTES * PAGE_BYTES;
+        self.lowered.rotate_right(1);
+        self.lowered[0] = (self.target < previous).then_some(self.target);
         BalloonDecision {
             target_bytes: self.target,
             hindrance,

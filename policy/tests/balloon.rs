@@ -116,6 +116,32 @@ fn it_follows_a_guest_that_takes_pages_back_without_statistics() {
 }
 
 #[test]
+fn a_guest_that_obeys_late_has_taken_nothing_back() {
+    for lag in 2..=6 {
+        let mut controller = BalloonController::new(MEMORY);
+        let mut targets = vec![0; lag];
+        for tick in 0..400 {
+            let pressure = Pressure {
+                shortfall_bytes: 20 * MIB - tick as u64 * 4096,
+                surplus_bytes: 0,
+                guaranteed_bytes: DRAM,
+            };
+            let size_bytes = targets[tick];
+            let report = BalloonReport {
+                size_bytes,
+                available_bytes: Some(MEMORY - size_bytes),
+                ..BalloonReport::default()
+            };
+            let now = Duration::from_millis(tick as u64 * 100);
+            let target = controller.step(now, pressure, report).target_bytes;
+            assert!(target + MIB > size_bytes, "it let go at tick {tick}");
+            targets.push(target);
+        }
+        assert_eq!(targets.pop(), Some(MEMORY - DRAM));
+    }
+}
+
+#[test]
 fn it_takes_nothing_from_a_guest_that_is_thrashing() {
     let mut guest = Guest {
         stall_percent: Some(60),
