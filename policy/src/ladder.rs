@@ -170,8 +170,14 @@ impl ControlBlock {
         wanted.min(objectives.dram_bytes.saturating_sub(working_room))
     }
 
+    /// The part of the floor that was asked for. Loans do not count towards it, as they soon end.
+    fn promised(&self, supply: &Supply) -> u64 {
+        self.floor(supply)
+            .min(self.objectives().min_uncompressed_bytes)
+    }
+
     fn can_compress(&self, supply: &Supply) -> bool {
-        supply.listed >= BATCH_BYTES
+        supply.listed >= self.promised(supply) + BATCH_BYTES
             && supply.listed + supply.lent >= self.floor(supply) + BATCH_BYTES
     }
 
@@ -179,6 +185,7 @@ impl ControlBlock {
     /// be a small part of what is uncompressed.
     pub fn can_lend(&self, supply: &Supply) -> bool {
         self.rung != Rung::Spilling
+            && supply.listed >= self.promised(supply)
             && self.balance() < (self.goal(supply) + self.reserve()).cast_signed()
             && supply.listed + supply.lent >= 3 * u64::from(LENT_PAGES.start) * PAGE_BYTES
     }

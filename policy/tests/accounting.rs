@@ -206,6 +206,21 @@ fn min_uncompressed_raises_a_fault_sooner_than_be_broken() {
 }
 
 #[test]
+fn loans_do_not_count_towards_min_uncompressed() {
+    let mut model = Model::new(Objectives {
+        min_uncompressed_bytes: 200 * MIB,
+        ..Objectives::new(256 * MIB)
+    });
+    model.touch(300 * MIB);
+    model.block.charge(2 * BATCH);
+    (model.supply.listed, model.supply.lent) = (200 * MIB, 8 * MIB);
+    assert_eq!(model.block.next_step(&model.supply), Step::Rest);
+    assert!(model.block.can_lend(&model.supply));
+    model.supply.listed -= PAGE_BYTES;
+    assert!(!model.block.can_lend(&model.supply));
+}
+
+#[test]
 fn a_block_that_the_balloon_cannot_help_does_not_keep_living_on_its_grace() {
     let mut model = Model::new(Objectives::new(256 * MIB));
     model.percent = 100;
