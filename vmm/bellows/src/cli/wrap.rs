@@ -31,6 +31,8 @@ use crate::wrap::{self, Host};
 
 /// Under this name the program is an emulator for libvirt.
 pub(super) const EMULATOR_NAME: &str = "bellows-qemu";
+const LIBVIRT_MONITOR: &str = "socket,id=charmonitor,fd=";
+const LIBVIRT_PATIENCE_MS: i32 = 10_000;
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
@@ -96,9 +98,29 @@ pub(super) fn run(args: Args) -> Result<()> {
 
 /// Stands in for QEMU, whose arguments these are.
 pub(super) fn emulate(arguments: &[OsString]) -> Result<()> {
-    let qemu = host::find_program("qemu-system-x86_64", "BELLOWS_QEMU")?;
-    let line = Line::new(qemu.as_os_str(), arguments, Some(Kind::Qemu))?;
-    match become_vmm(&line, || Ok(Settings::try_parse_from([EMULATOR_NAME])?))? {}
+    let Err(refusal) = host::find_program("qemu-system-x86_64", "BELLOWS_QEMU")
+        .and_then(|qemu| Line::new(qemu.as_os_str(), arguments, Some(Kind::Qemu)))
+        .and_then(|line| become_vmm(&line, || Ok(Settings::try_parse_from([EMULATOR_NAME])?)));
+    await_libvirt(arguments);
+    Err(refusal)
+}
+
+/// Waits until libvirt has called on the monitor socket that it passed. If its emulator has ended
+/// before that, libvirt reports a refused connection and not what the emulator said.
+fn await_libvirt(arguments: &[OsString]) {
+    let monitor = arguments.iter().find_map(|argument| {
+        let rest = argument.to_str()?.strip_prefix(LIBVIRT_MONITOR)?;
+        rest.split(',').next()?.parse().ok()
+    });
+    if let Some(fd) = monitor {
+        let mut monitor = libc::pollfd {
+            fd,
+            events: libc::POLLIN,
+            revents: 0,
+        };
+        // SAFETY: the kernel is given one `pollfd`, and returns at once if that is not open.
+        unsafe { libc::poll(&mut monitor, 1, LIBVIRT_PATIENCE_MS) };
+    }
 }
 
 fn become_vmm(line: &Line, settings: impl FnOnce() -> Result<Settings>) -> Result<Infallible> {

@@ -60,6 +60,7 @@ fn main() -> std::process::ExitCode {
         requests::the_schema_is_whole,
         wrap::its_socket_only_sells_dram,
         wrap::refusals_are_one_line_and_questions_pass,
+        wrap::a_refusal_waits_for_libvirt_to_connect,
         network::every_route_needs_the_token,
         network::tls_carries_the_api,
     ]);

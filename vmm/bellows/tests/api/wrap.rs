@@ -1,8 +1,10 @@
 //! `bellows wrap` and its socket, up to where a VMM would start.
 
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, symlink};
-use std::os::unix::net::UnixStream;
-use std::process::Command;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use bellows_process::channel;
 use serde_json::{Value, json};
@@ -82,4 +84,22 @@ pub fn refusals_are_one_line_and_questions_pass() {
             "{arguments}: {text}"
         );
     }
+}
+
+pub fn a_refusal_waits_for_libvirt_to_connect() {
+    let host = Host::new();
+    symlink(BELLOWS, host.path("bellows-qemu")).unwrap();
+    let monitor = UnixListener::bind(host.path("monitor")).unwrap();
+    let emulator = Command::new(host.path("bellows-qemu"))
+        .args(["-chardev", "socket,id=charmonitor,fd=0,server=on,wait=off"])
+        .env("BELLOWS_QEMU", "/bin/echo")
+        .stdin(OwnedFd::from(monitor))
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    std::thread::sleep(Duration::from_millis(200));
+    let connected = UnixStream::connect(host.path("monitor"));
+    let output = emulator.wait_with_output().unwrap();
+    connected.unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("BELLOWS_DRAM"));
 }
