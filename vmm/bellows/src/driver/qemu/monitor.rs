@@ -137,7 +137,9 @@ impl QemuMonitor {
                 };
             }
             Request::QueryBalloon => {
-                let left = value["actual"].as_u64().unwrap_or(self.memory_bytes);
+                // A guest that claims a balloon larger than its RAM is left a negative size.
+                let left = value["actual"].as_i64();
+                let left = left.map_or(self.memory_bytes, |left| left.try_into().unwrap_or(0));
                 let balloon = self.memory_bytes.saturating_sub(left);
                 if self.balloon_before_reboot != Some(balloon) {
                     self.balloon_before_reboot = None;
@@ -307,7 +309,9 @@ mod tests {
             let requests: Vec<Value> = lines.map(|line| line.parse().unwrap()).collect();
             for request in &requests {
                 let result = match request["execute"].as_str().unwrap() {
-                    "query-balloon" => json!({"actual": MEMORY - self.balloon_bytes}),
+                    "query-balloon" => {
+                        json!({"actual": MEMORY.wrapping_sub(self.balloon_bytes).cast_signed()})
+                    }
                     "qom-get" => self.statistics.clone(),
                     _ => json!({}),
                 };
@@ -339,6 +343,13 @@ mod tests {
         let (requests, _) = fixture.exchange();
         assert_eq!(requests[0]["execute"], "balloon");
         assert_eq!(requests[0]["arguments"]["value"], 1000 * MIB);
+    }
+
+    #[test]
+    fn a_balloon_that_is_said_to_exceed_ram_is_all_of_it() {
+        let mut fixture = Fixture::new();
+        fixture.balloon_bytes = 16 * MEMORY;
+        assert_eq!(fixture.exchange().1.balloon.size_bytes, MEMORY);
     }
 
     #[test]
