@@ -70,8 +70,11 @@ pub fn a_spill_disk_that_fails_pauses_only_the_vm_that_needs_it(host: &Host) -> 
     let steps = "bellows.balloon=off wait fill:size=96M,data=random wait verify wait verify";
     let mut vm = daemon.boot_bare(request("vm"), steps)?;
     let file = daemon.spill_file(vm.status()?.pager_pid.context("there is no pager")?)?;
-    let expect_pause = |vm: &mut Vm<Tenant>, cause: &str| -> Result<()> {
+    let expect_pause = |vm: &mut Vm<Tenant>, damage: &dyn Fn() -> Result<()>, cause: &str| {
+        // After the damage, a write in the background can pause the guest before it is set to work.
         vm.await_status("the guest to run", |status| status.state == "running")?;
+        vm.settle()?;
+        damage()?;
         vm.send("")?;
         let status = vm.await_status("a pause", |status| status.state == "paused")?;
         let reason = status.reason.unwrap_or_default();
@@ -80,22 +83,19 @@ pub fn a_spill_disk_that_fails_pauses_only_the_vm_that_needs_it(host: &Host) -> 
         vm.expect_peak_within(DRAM)
     };
 
-    disk.fill()?;
-    expect_pause(&mut vm, "No space left")?;
+    expect_pause(&mut vm, &|| disk.fill(), "No space left")?;
     neighbour.advance()?;
     disk.empty()?;
     vm.await_event(Event::Waiting)?;
 
     // A file system cannot be made read-only under an open file, but the file can.
     let file = File::open(file)?;
-    set_immutable(&file, true)?;
-    expect_pause(&mut vm, "not permitted")?;
+    expect_pause(&mut vm, &|| set_immutable(&file, true), "not permitted")?;
     neighbour.advance()?;
     set_immutable(&file, false)?;
     vm.await_event(Event::Waiting)?;
 
-    shut_down(&file)?;
-    expect_pause(&mut vm, "Input/output error")?;
+    expect_pause(&mut vm, &|| shut_down(&file), "Input/output error")?;
     neighbour.finish_workload()?;
     ensure!(vm.status()?.state == "paused");
     drop((vm, neighbour, file));
