@@ -99,6 +99,7 @@ impl Monitor for Control {
                 stall_percent: None,
             },
             unanswered_for: self.unanswered_for(),
+            is_stuck_exiting: false,
         })
     }
 

@@ -202,6 +202,8 @@ pub struct Observation {
     pub balloon: BalloonReport,
     /// How long the oldest unanswered request has waited.
     pub unanswered_for: Duration,
+    /// It has begun to exit, and needs a SIGTERM to go on.
+    pub is_stuck_exiting: bool,
 }
 
 /// A way in which a guest stops for good.

@@ -172,6 +172,11 @@ impl Process {
         self.pidfd.has_exited(timeout)
     }
 
+    /// Sends SIGTERM, and does not wait.
+    pub(crate) fn terminate(&self) {
+        self.pidfd.signal(Signal::SIGTERM);
+    }
+
     /// Says how a process that has exited ended, with the last lines of its standard error.
     pub(crate) fn obituary(&mut self) -> String {
         let status = self.child.as_mut().and_then(|child| child.wait().ok());

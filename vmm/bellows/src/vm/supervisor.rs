@@ -170,6 +170,9 @@ impl Supervisor {
             !self.process.has_exited(Duration::ZERO),
             "the VMM has exited"
         );
+        if seen.is_stuck_exiting {
+            self.process.terminate();
+        }
         if seen.ready
             && let Some(member) = self.member.take()
         {

@@ -11,6 +11,8 @@ use crate::driver::{GuestEnd, Monitor, Observation, Wanted};
 
 /// SeaBIOS answers a reset with a second one. Resets this close together are one reboot.
 const SAME_REBOOT: Duration = Duration::from_secs(1);
+/// A QEMU that is on its way out, and has left a request unanswered this long, is stuck.
+const SLOW_EXIT: Duration = Duration::from_secs(2);
 /// Where QEMU keeps the devices that have an id, and the others.
 const DEVICE_FOLDERS: [&str; 2] = ["/machine/peripheral", "/machine/peripheral-anon"];
 
@@ -41,6 +43,8 @@ pub(super) struct QemuMonitor {
     requested: Wanted,
     /// A guest is being migrated in or restored, and has not run here yet.
     arriving: bool,
+    /// When QEMU announced a shutdown after which it exits.
+    leaving_since: Option<Instant>,
     rebooted_at: Option<Instant>,
     /// QEMU goes on reporting the balloon from before a reboot until the new driver moves it.
     balloon_before_reboot: Option<u64>,
@@ -89,6 +93,7 @@ impl QemuMonitor {
             seen: Observation::default(),
             requested: Wanted::default(),
             arriving: false,
+            leaving_since: None,
             rebooted_at: None,
             balloon_before_reboot: None,
             statistics_stamp: 0,
@@ -99,7 +104,8 @@ impl QemuMonitor {
     fn on_event(&mut self, name: &str, data: &Value) -> Result<()> {
         match name {
             "RESUME" => self.seen.running = true,
-            "STOP" => self.seen.running = false,
+            // This follows a shutdown only under `-no-shutdown`.
+            "STOP" => (self.seen.running, self.leaving_since) = (false, None),
             "RESET" => {
                 if self
                     .rebooted_at
@@ -111,6 +117,13 @@ impl QemuMonitor {
                 let balloon = std::mem::take(&mut self.seen.balloon.size_bytes);
                 self.balloon_before_reboot.get_or_insert(balloon);
                 self.available = None;
+            }
+            "SHUTDOWN" if self.wrapped => {
+                // A guest that is stopped already gets no STOP, so only the reason tells.
+                let reason = data["reason"].as_str();
+                if self.seen.running || matches!(reason, Some("host-signal" | "host-qmp-quit")) {
+                    self.leaving_since.get_or_insert_with(Instant::now);
+                }
             }
             _ if self.wrapped => {}
             "GUEST_PANICKED" => self.seen.end = Some(GuestEnd::Panicked),
@@ -255,6 +268,9 @@ impl Monitor for QemuMonitor {
             self.ask_for(wanted);
         }
         self.seen.unanswered_for = self.qmp.longest_wait();
+        // A request that arrives as QEMU closes its monitors can deadlock it until the next signal.
+        self.seen.is_stuck_exiting = (self.leaving_since)
+            .is_some_and(|since| since.elapsed().min(self.seen.unanswered_for) >= SLOW_EXIT);
         self.seen.balloon.available_bytes = self.available.map(|(bytes, _)| bytes);
         self.seen.balloon.available_age = self
             .available
@@ -389,6 +405,34 @@ mod tests {
         let (_, seen) = fixture.exchange();
         assert_eq!((seen.ready, seen.reboots), (true, 3));
         assert_eq!(seen.balloon.size_bytes, 9 * MIB);
+    }
+
+    #[test]
+    fn a_silent_qemu_is_stuck_only_if_it_was_to_exit() {
+        let cases: [(&[(&str, &str)], bool); 5] = [
+            (&[("SHUTDOWN", "host-signal")], true),
+            (&[("RESUME", ""), ("SHUTDOWN", "guest-shutdown")], true),
+            (
+                &[("RESUME", ""), ("SHUTDOWN", "guest-shutdown"), ("STOP", "")],
+                false,
+            ),
+            (&[("SHUTDOWN", "guest-panic")], false),
+            (&[], false),
+        ];
+        let is_stuck = |it: &mut Fixture| it.monitor.poll(it.wanted).unwrap().is_stuck_exiting;
+        let fixtures = cases.map(|(events, stuck)| {
+            let mut fixture = Fixture::new();
+            fixture.monitor = fixture.monitor.wrapped();
+            for (name, reason) in events {
+                fixture.event(name, reason);
+            }
+            assert!(!is_stuck(&mut fixture));
+            (fixture, stuck)
+        });
+        std::thread::sleep(SLOW_EXIT);
+        for (mut fixture, stuck) in fixtures {
+            assert_eq!(is_stuck(&mut fixture), stuck);
+        }
     }
 
     #[test]
