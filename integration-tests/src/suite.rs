@@ -131,9 +131,15 @@ fn run_in_lab(host: &Host, series: &str, name: &str) -> Result<()> {
         3 * host.timeout().as_secs()
     );
     let mut passed = false;
+    let mut failure: Option<String> = None;
     let mut attempt = || {
         lab.run(&command, 4 * host.timeout(), |line| {
             passed |= line.starts_with("test result: ok. 1 passed;");
+            if let Some(failure) = &mut failure {
+                *failure += &format!("\n{line}");
+            } else if line == "failures:" {
+                failure = Some(String::new());
+            }
             if !line.is_empty() {
                 note!("| {line}");
             }
@@ -148,6 +154,10 @@ fn run_in_lab(host: &Host, series: &str, name: &str) -> Result<()> {
         outcome => outcome?,
     };
     // The lab has all that its tests need, so a skip there is a failure too.
-    ensure!(status == 0 && passed, "the test did not pass in the lab");
+    ensure!(
+        status == 0 && passed,
+        "the test did not pass in the lab{}",
+        failure.unwrap_or_default()
+    );
     Ok(())
 }

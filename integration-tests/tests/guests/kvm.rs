@@ -55,6 +55,8 @@ pub fn linux_lives_within_its_cgroup(host: &Host) -> Result<()> {
     vm.start_workload(&format!(
         "--seed 7 fill:size={size}M wait write-file:{file} wait verify {NO_PROGRESS}"
     ))?;
+    // A pager that shares one CPU with the guest can look still before it has caught up.
+    vm.await_status("the DRAM", |status| status.used_bytes <= DRAM)?;
     let status = vm.settle()?;
     ensure!(status.compressed_original_bytes > DRAM);
     ensure!(status.used_bytes <= DRAM && status.spilled_bytes == 0);
@@ -106,7 +108,9 @@ fn confirm_limit(vm: &mut Vm, cgroup: &Cgroup) -> Result<()> {
         );
     }
     ensure!(cgroup.read("memory.swap.max")? == "0");
-    let charge = cgroup.charge()?;
+    // The balloon may move again at any time, so the files are read on both sides of the charge.
+    let files = vm.files()?;
+    let (before, charge, after) = (files.read()?, cgroup.charge()?, files.read()?);
     let held = charge.current.saturating_sub(charge.page_cache);
     note!(
         "memory.current {}: shmem {}, page cache {}, processes {}",
@@ -115,10 +119,10 @@ fn confirm_limit(vm: &mut Vm, cgroup: &Cgroup) -> Result<()> {
         mib(charge.page_cache),
         mib(held.saturating_sub(charge.shmem))
     );
-    let files = vm.files()?.read()?.total();
+    let (before, after) = (before.total(), after.total());
     ensure!(
-        charge.shmem.abs_diff(files) <= BATCHING,
-        "the VM's files hold {files} bytes, but its cgroup has {charge:?}"
+        (before.min(after) - BATCHING..=before.max(after) + BATCHING).contains(&charge.shmem),
+        "the VM's files held {before} bytes, then {after}, but its cgroup has {charge:?}"
     );
     ensure!(charge.shmem <= DRAM + GRACE, "{charge:?}");
     ensure!(held <= charge.shmem + PROCESSES, "{charge:?}");

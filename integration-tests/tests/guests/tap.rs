@@ -13,19 +13,23 @@ pub fn create() -> Result<()> {
     private_network()?;
     File::open("/dev/net/tun")
         .map_err(|error| Skip(format!("cannot open /dev/net/tun: {error}")))?;
-    for arguments in [
-        "tuntap add dev tap0 mode tap",
-        "address add 192.0.2.1/24 dev tap0",
-        "link set tap0 up",
-    ] {
-        output(Command::new("ip").args(arguments.split(' ')))?;
-    }
-    Ok(())
+    ip("tuntap add dev tap0 mode tap")?;
+    ip("address add 192.0.2.1/24 dev tap0")?;
+    ip("link set tap0 up")
+}
+
+fn ip(arguments: &str) -> Result<()> {
+    output(Command::new("ip").args(arguments.split(' '))).map(drop)
 }
 
 /// Gives the guest its address, and has it reach the host.
 pub fn connect(vm: &mut Vm) -> Result<()> {
     vm.shell("ip address add 192.0.2.2/24 dev eth0 && ip link set eth0 up")?;
+    // ARP gives up after three seconds and drops what it had queued. A paged guest can take longer.
+    let mac = vm.shell("cat /sys/class/net/eth0/address")?;
+    ip(&format!(
+        "neighbour replace 192.0.2.2 lladdr {mac} dev tap0 nud permanent"
+    ))?;
     vm.shell("ping -c 1 -W 30 192.0.2.1").map(drop)
 }
 
