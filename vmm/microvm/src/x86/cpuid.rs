@@ -1,10 +1,16 @@
 //! What CPUID tells a guest: all that KVM supports, kvmclock included, but no nested
-//! virtualisation, on one socket with one thread a core.
+//! virtualisation and no AMX, on one socket with one thread a core.
+//!
+//! A guest may use AMX only if its VMM has asked the kernel for the tiles' state. Linux 6.1 lists the
+//! instructions as supported either way, and a guest that believes it crashes.
 
 use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2 as Leaf};
 
 const FEATURES: u32 = 1;
 const INTEL_CACHES: u32 = 4;
+const MORE_FEATURES: u32 = 7;
+const SAVED_STATE: u32 = 0xd;
+const TILES: [u32; 2] = [0x1d, 0x1e];
 const TOPOLOGY: [u32; 2] = [0xb, 0x1f];
 const EXTENDED_FEATURES: u32 = 0x8000_0001;
 const SIZES: u32 = 0x8000_0008;
@@ -57,6 +63,14 @@ pub(super) fn for_vcpu(supported: &[Leaf], id: u8, count: u8, deadline_timer: bo
                 }
                 continue;
             }
+            MORE_FEATURES if leaf.index == 0 => leaf.edx &= !(1 << 22 | 1 << 24 | 1 << 25),
+            MORE_FEATURES if leaf.index == 1 => {
+                set(&mut leaf.eax, 21, 1, 0); // AMX-FP16
+                set(&mut leaf.edx, 8, 1, 0); // AMX-COMPLEX
+            }
+            SAVED_STATE if leaf.index == 0 => set(&mut leaf.eax, 17, 2, 0),
+            SAVED_STATE if (17..=18).contains(&leaf.index) => continue,
+            function if TILES.contains(&function) => continue,
             EXTENDED_FEATURES => set(&mut leaf.ecx, 2, 1, 0), // SVM
             SIZES if is_amd => {
                 set(&mut leaf.ecx, 0, 8, count - 1);
@@ -79,6 +93,32 @@ fn set(register: &mut u32, shift: u32, width: u32, value: u32) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn amx_is_not_offered() {
+        let leaf = |(function, index)| Leaf {
+            function,
+            index,
+            eax: u32::MAX,
+            edx: u32::MAX,
+            ..Default::default()
+        };
+        let host = [
+            (7, 0),
+            (7, 1),
+            (0xd, 0),
+            (0xd, 17),
+            (0xd, 18),
+            (0x1d, 0),
+            (0x1e, 0),
+        ];
+        let leaves = for_vcpu(&host.map(leaf), 0, 1, true);
+        let cleared: Vec<_> = leaves.iter().map(|l| [!l.eax, !l.edx]).collect();
+        assert_eq!(
+            cleared,
+            [[0, 0x0340_0000], [1 << 21, 1 << 8], [0x6_0000, 0]]
+        );
+    }
 
     #[test]
     fn the_hosts_topology_gives_way_to_the_guests() {
