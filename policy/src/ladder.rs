@@ -12,7 +12,7 @@ const GRACE_PERIOD: Duration = Duration::from_secs(20);
 /// Where a block's memory is, as far as the ladder cares. All sizes are bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Supply {
-    /// Metadata and staging buffers, which nothing can shrink.
+    /// Metadata, staging buffers and pinned pages, which nothing can shrink.
     pub fixed: u64,
     /// Uncompressed pages on the recency list.
     pub listed: u64,

@@ -36,13 +36,14 @@ pub enum Place {
     Hot,
     /// Failed the 1.15x rule. Off the recency list proper, and first in line for the spill file.
     Incompressible,
-    /// Chosen for eviction.
+    /// Chosen for eviction. A page that is [pinned](Recency::pin) waits here.
     Leaving,
     /// Installed for a scan, read-only and with its stored copy kept. Off the recency list proper.
     Lent,
 }
 
-const PLACES: [Place; 7] = [
+/// The place of the pages in each queue.
+const PLACES: [Place; 8] = [
     Place::Away,
     Place::Fresh,
     Place::Watched,
@@ -50,7 +51,9 @@ const PLACES: [Place; 7] = [
     Place::Incompressible,
     Place::Leaving,
     Place::Lent,
+    Place::Leaving,
 ];
+const PINNED: usize = 7;
 
 /// One page's recency node. All zeros is a page that has never been resident.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -236,6 +239,30 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
         std::mem::take(&mut self.nodes[page.0 as usize].heat) > 0
     }
 
+    /// Notes that a device holds a resident page. It counts as pinned until it is put elsewhere.
+    pub fn pin(&mut self, page: PageId) {
+        self.enqueue(page, PINNED);
+    }
+
+    /// Whether `page` counts as pinned.
+    pub fn is_pinned(&self, page: PageId) -> bool {
+        usize::from(self.nodes[page.0 as usize].place) == PINNED
+    }
+
+    /// How many pages do.
+    pub fn pinned_count(&self) -> u32 {
+        self.queues[PINNED].len
+    }
+
+    /// Those pages, oldest first.
+    pub fn pinned(&self) -> impl Iterator<Item = PageId> {
+        let Queue { oldest, len, .. } = self.queues[PINNED];
+        (0..len).scan(oldest, |next, _| {
+            let newer = self.nodes[*next as usize].newer;
+            Some(PageId(std::mem::replace(next, newer)))
+        })
+    }
+
     /// Notes that a page left RAM for the store or the spill file. `now` counts from any fixed
     /// instant.
     pub fn evicted(&mut self, page: PageId, now: Duration) {
@@ -270,8 +297,12 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
     /// Makes a page the newest of `place`, which is not `Away`.
     pub fn put(&mut self, page: PageId, place: Place) {
         debug_assert_ne!(place, Place::Away);
+        self.enqueue(page, place as usize);
+    }
+
+    fn enqueue(&mut self, page: PageId, index: usize) {
         self.unlink(page);
-        let queue = &mut self.queues[place as usize];
+        let queue = &mut self.queues[index];
         if queue.len == 0 {
             queue.oldest = page.0;
         } else {
@@ -279,7 +310,7 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
         }
         let node = &mut self.nodes[page.0 as usize];
         node.older = queue.newest;
-        node.place = place as u8;
+        node.place = index as u8;
         queue.newest = page.0;
         queue.len += 1;
     }

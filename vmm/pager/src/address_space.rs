@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
 use bellows_policy::PAGE_BYTES;
 use bellows_process::PidFd;
@@ -11,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::During;
 use crate::sys::uffd::{HostRange, Uffd};
-use crate::{Error, Result};
+use crate::{Error, GuestMemory, Result};
 
 /// What a pager needs to reach into one VMM process.
 #[derive(Debug)]
@@ -57,21 +58,67 @@ impl AddressSpace {
 
     /// Where the process maps `ram`, in page order. Each page must be mapped exactly once.
     pub(crate) fn regions(&self, ram: &File) -> Result<Vec<Region>> {
-        let meta = ram.metadata().during("identify guest RAM")?;
-        let device = format!(
-            "{:02x}:{:02x}",
-            libc::major(meta.dev()),
-            libc::minor(meta.dev())
-        );
-        let maps =
-            fs::read(format!("/proc/{}/maps", self.pid)).during("read the VMM's mappings")?;
-        parse_regions(
-            &String::from_utf8_lossy(&maps),
-            &device,
-            meta.ino(),
-            (meta.len() / PAGE_BYTES) as u32,
-        )
+        find_regions(self.pid, &ram.metadata().during("identify guest RAM")?)
     }
+
+    /// Whether the VMM is without `memory`, as it is when it has ended or is between two boots.
+    pub fn has_let_go_of(&self, memory: &GuestMemory) -> bool {
+        matches!(self.regions(memory.ram()), Err(Error::Mapping(_)))
+            || self.pidfd.has_exited(Duration::ZERO)
+    }
+}
+
+/// Where a VMM had guest RAM, for ending one whose faults nobody answers.
+#[derive(Debug)]
+pub struct RamMapping {
+    uffd: Uffd,
+    regions: Vec<Region>,
+}
+
+impl RamMapping {
+    /// Finds the userfaultfd and the RAM of a process, unless it has none or has begun to exit.
+    pub fn of(pid: u32, process: &PidFd) -> Option<Self> {
+        let open = |wanted: &str| {
+            let mut entries = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
+            entries.find(|entry| {
+                let target = fs::read_link(entry.path()).unwrap_or_default();
+                target.to_string_lossy().starts_with(wanted)
+            })
+        };
+        let number = open("anon_inode:[userfaultfd]")?.file_name();
+        let uffd = process.copy_descriptor(number.to_str()?.parse().ok()?);
+        let ram = fs::metadata(open("/memfd:bellows-ram:")?.path()).ok()?;
+        Some(Self {
+            uffd: uffd.ok()?.into(),
+            regions: find_regions(pid, &ram).ok()?,
+        })
+    }
+
+    /// Ends every fault that waits. Evicted pages read as zeros from here on, so the VMM must have
+    /// been killed.
+    pub fn abandon(self) {
+        for region in &self.regions {
+            // This fails only when the address space has gone, and its faults with it.
+            let _ = self
+                .uffd
+                .unregister(region.host_range(region.pages.clone()));
+        }
+    }
+}
+
+fn find_regions(pid: u32, ram: &fs::Metadata) -> Result<Vec<Region>> {
+    let device = format!(
+        "{:02x}:{:02x}",
+        libc::major(ram.dev()),
+        libc::minor(ram.dev())
+    );
+    let maps = fs::read(format!("/proc/{pid}/maps")).during("read the VMM's mappings")?;
+    parse_regions(
+        &String::from_utf8_lossy(&maps),
+        &device,
+        ram.ino(),
+        (ram.len() / PAGE_BYTES) as u32,
+    )
 }
 
 fn parse_regions(maps: &str, device: &str, inode: u64, pages: u32) -> Result<Vec<Region>> {

@@ -33,6 +33,7 @@ pub struct Pager {
     /// Absent if an earlier supervisor started it.
     child: Option<Child>,
     socket: UnixStream,
+    pin_test: Option<std::result::Result<(), String>>,
 }
 
 impl Pager {
@@ -42,6 +43,9 @@ impl Pager {
     /// been told to [`linger`](Self::linger).
     pub fn spawn(mut command: Command, objectives: Objectives) -> Result<Self> {
         let (socket, theirs) = UnixStream::pair().during("create the pager's socket")?;
+        if fail::has_failpoints() {
+            command.envs(std::env::vars_os().filter(|(name, _)| name == "FAILPOINTS"));
+        }
         command
             .arg0(PROCESS_NAME)
             .stdin(OwnedFd::from(theirs))
@@ -57,6 +61,7 @@ impl Pager {
             pid: child.id(),
             process,
             child: Some(child),
+            pin_test: None,
             socket,
         };
         pager.greet()?;
@@ -71,6 +76,7 @@ impl Pager {
             pid,
             process,
             child: None,
+            pin_test: None,
             socket,
         };
         pager.greet()?;
@@ -82,12 +88,21 @@ impl Pager {
             (socket.set_read_timeout(Some(timeout))).during("configure the pager's socket")
         };
         wait(&self.socket, GREETING_TIMEOUT)?;
-        match self.status()?.protocol {
+        let status = self.status()?;
+        self.pin_test = status.pin_test;
+        match status.protocol {
             VERSION => wait(&self.socket, REPLY_TIMEOUT),
             other => Err(Error::Refused(format!(
                 "the pager speaks protocol {other}, and this build speaks {VERSION}"
             ))),
         }
+    }
+
+    /// Succeeds if the pager leaves pinned pages in RAM, and else says why it cannot tell them.
+    pub fn pin_test(&self) -> Result<()> {
+        let too_old = || Err("the pager is older than the test; run `bellows upgrade`".to_owned());
+        let outcome = self.pin_test.clone().unwrap_or_else(too_old);
+        outcome.map_err(Error::NoPinTest)
     }
 
     /// The process id.
@@ -125,6 +140,9 @@ impl Pager {
         space: &AddressSpace,
         options: VmOptions,
     ) -> Result<()> {
+        if options.direct_io {
+            self.pin_test()?;
+        }
         let request = Request::Attach {
             name: name.to_owned(),
             regions: space.regions(memory.ram())?,
@@ -211,6 +229,10 @@ impl Pager {
             (ErrorKind::WouldBlock, ..) => (Death::Crashed, "did not answer".to_owned()),
             (ErrorKind::InvalidData, ..) => (Death::Crashed, format!("made no sense ({cause})")),
             (_, Some(code), _) => (Death::Crashed, format!("exited with status {code}")),
+            _ if self.child.is_none() => (
+                Death::Killed,
+                "ended, and only the daemon that started it could know why".to_owned(),
+            ),
             (_, _, None | Some(Signal::SIGKILL)) => (Death::Killed, "was killed".to_owned()),
             (_, _, Some(signal)) => (Death::Crashed, format!("died of {signal}")),
         };

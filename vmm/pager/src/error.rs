@@ -39,6 +39,9 @@ pub enum Error {
     /// The pager turned a request down.
     #[error("{0}")]
     Refused(String),
+    /// The pager cannot tell which pages a device holds, for this reason.
+    #[error("pinned pages cannot be found: {0}")]
+    NoPinTest(String),
     /// The pager found the VM's store damaged.
     #[error("{0}")]
     Damaged(String),

@@ -5,7 +5,8 @@
 //! so when a pager dies its guests only wait until another is attached to them.
 //!
 //! Assumptions:
-//! - Every write to guest RAM goes through the VMM's page tables: no DMA, no second process.
+//! - Guest RAM is reached only through the VMM's page tables, and no second process maps it. A device
+//!   may pin pages through them, if [`Pager::pin_test`] succeeds.
 //! - The VMM keeps its own copy of the userfaultfd open, and has transparent huge pages disabled.
 //! - The VMM discards guest memory with a hole punch and `madvise`, which raises a remove event.
 //!   If it then punches again, the pages are certain to read as zeros.
@@ -19,7 +20,7 @@ mod protocol;
 mod server;
 mod sys;
 
-pub use address_space::AddressSpace;
+pub use address_space::{AddressSpace, RamMapping};
 pub use client::Pager;
 pub use error::Error;
 pub use guest_memory::{GuestMemory, metadata_bytes, minimum_dram};

@@ -68,6 +68,10 @@ pub struct VmOptions {
     pub swap_shielded: bool,
     /// The most that its spill file may hold. With none, that is all of its memory.
     pub spill_quota_bytes: Option<u64>,
+    /// Its VMM may use direct I/O, so a pager that cannot make the pin test must not take it.
+    pub direct_io: bool,
+    /// During a take-over, the DRAM of the block's VMs that the pager still lacks after this one.
+    pub unattached_bytes: u64,
 }
 
 /// A histogram of the time from reading a fault to answering it.
@@ -102,6 +106,8 @@ pub struct VmUsage {
     pub peak_used_bytes: u64,
     /// Uncompressed guest pages.
     pub resident_bytes: u64,
+    /// The part of those that stays because a device held it when it was last tested.
+    pub pinned_bytes: u64,
     /// DRAM that the arena takes, fragmentation included.
     pub compressed_bytes: u64,
     /// The uncompressed size of the pages in the store.
@@ -130,7 +136,7 @@ pub struct VmUsage {
     pub pressure: Pressure,
     /// Why its faults are held with no end in sight. Pause it until this clears.
     pub blocked: Option<String>,
-    /// Why it can never run again: a page was damaged. Stop it.
+    /// Why it can never run again: a page was damaged or lost. Stop it.
     pub failure: Option<String>,
 }
 
@@ -171,6 +177,8 @@ impl std::ops::Add for Work {
 #[non_exhaustive]
 pub struct BlockStatus {
     pub(crate) protocol: u32,
+    /// Whether the pager makes the pin test, or why not. One that predates it says nothing.
+    pub(crate) pin_test: Option<Result<(), String>>,
     /// DRAM that its VMs use together.
     pub used_bytes: u64,
     /// The most that `used_bytes` has been at any instant.

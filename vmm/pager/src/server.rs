@@ -17,6 +17,7 @@ use nix::sys::time::TimeSpec;
 use crate::engine::{Engine, Guest};
 use crate::error::During;
 use crate::protocol::{Refusal, Reply, Request};
+use crate::sys::pins::PinTest;
 use crate::sys::sandbox;
 use crate::{BlockStatus, Error, PROCESS_NAME, Result};
 
@@ -79,8 +80,11 @@ impl Server {
                 .try_clone_to_owned()
                 .during("take the control socket")?,
         );
+        // Making a huge page of the pin test's mapping would fill guest RAM's holes.
+        nix::sys::prctl::set_thp_disable(true).during("turn off huge pages")?;
+        let pin_test = PinTest::open();
         sandbox::drop_privileges().during("drop the pager's privileges")?;
-        let engine = Engine::new(Objectives::new(0))?;
+        let engine = Engine::new(Objectives::new(0), pin_test)?;
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).during("create an epoll set")?;
         epoll
             .add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, CONTROL))
@@ -155,6 +159,7 @@ impl Server {
 
     fn hang_up(&mut self) -> Result<()> {
         self.outcome = None;
+        self.engine.end_take_over();
         let socket = self.socket.take();
         socket
             .map_or(Ok(()), |socket| self.epoll.delete(socket))

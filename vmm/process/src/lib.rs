@@ -12,7 +12,7 @@ use std::io;
 use nix::sys::resource::{Resource, setrlimit};
 
 pub use pidfd::PidFd;
-pub use seccomp::{Allowlist, Denial, deny};
+pub use seccomp::{Allowlist, Denial, deny, deny_groups};
 
 /// Keeps this process's memory out of core dumps, also after an `exec`. Safe between fork and exec.
 pub fn forbid_core_dumps() -> io::Result<()> {

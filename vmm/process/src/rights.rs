@@ -41,7 +41,8 @@ pub fn receive(
             message => message?,
         };
         let mut fds = Vec::new();
-        for control in message.cmsgs()? {
+        // There is room for the most that are sent, so some are cut off only if they cannot be opened.
+        for control in message.cmsgs().map_err(|_| Errno::EMFILE)? {
             if let ControlMessageOwned::ScmRights(received) = control {
                 // SAFETY: the kernel has just installed these descriptors, and nothing else has them.
                 let own = |fd| unsafe { OwnedFd::from_raw_fd(fd) };

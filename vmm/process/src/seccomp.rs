@@ -72,7 +72,7 @@ impl Allowlist {
         comparison: &SeccompCmpOp,
         values: impl IntoIterator<Item = u32>,
     ) -> Self {
-        let rule = |value| rule(argument, comparison.clone(), value);
+        let rule = |value| rule([(argument, comparison.clone(), value)]);
         self.0.insert(call, values.into_iter().map(rule).collect());
         self
     }
@@ -119,10 +119,15 @@ pub struct Denial {
 
 /// Makes these calls fail with `EINVAL`, in this thread and in all that it starts or becomes.
 pub fn deny(denials: &[Denial]) -> io::Result<()> {
+    deny_groups(denials.chunks(1))
+}
+
+/// Like [`deny`], for the calls that meet all denials of a group. Each group is of one call.
+pub fn deny_groups<'a>(groups: impl IntoIterator<Item = &'a [Denial]>) -> io::Result<()> {
     let mut rules: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for denial in denials {
-        let rule = rule(denial.argument, MaskedEq(denial.mask.into()), denial.value);
-        rules.entry(denial.call).or_default().push(rule);
+    for group in groups {
+        let tests = (group.iter()).map(|it| (it.argument, MaskedEq(it.mask.into()), it.value));
+        rules.entry(group[0].call).or_default().push(rule(tests));
     }
     let install = || {
         let refuse = SeccompAction::Errno(libc::EINVAL.cast_unsigned());
@@ -133,9 +138,12 @@ pub fn deny(denials: &[Denial]) -> io::Result<()> {
     install().map_err(explain)
 }
 
-fn rule(argument: u8, comparison: SeccompCmpOp, value: u32) -> SeccompRule {
-    SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value.into())
-        .and_then(|condition| SeccompRule::new(vec![condition]))
+fn rule(tests: impl IntoIterator<Item = (u8, SeccompCmpOp, u32)>) -> SeccompRule {
+    let conditions = tests.into_iter().map(|(argument, comparison, value)| {
+        SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value.into())
+    });
+    (conditions.collect::<Result<_, _>>())
+        .and_then(SeccompRule::new)
         .expect("a system call has six arguments")
 }
 

@@ -26,6 +26,25 @@ impl Guest {
         self.discarded_at.take_if(|at| at.elapsed() > STREAM_GAP);
         self.discarded_at.is_some()
     }
+
+    /// For a guest that is being attached: a page that the last pager left in both places is
+    /// current in RAM.
+    pub(super) fn left_in_ram(&mut self, page: u32) {
+        if self.location(page) != Location::Absent {
+            self.drop_stored(page);
+        }
+    }
+
+    /// Takes note of a page that is in RAM although we never put it there. If we have a copy, that
+    /// is the only good one, and the guest may have read the other already.
+    pub(super) fn found_in_ram(&mut self, page: u32) {
+        if self.location(page) != Location::Absent {
+            self.fail(format_args!(
+                "something other than its VMM has reached into its RAM, and put a new page in the \
+                 place of evicted page {page}"
+            ));
+        }
+    }
 }
 
 impl Engine {
@@ -113,15 +132,21 @@ impl Engine {
             (guest.notes.shrink_to(guest.spill.end())).during("free the spill file's seals")?;
             let held = guest.ram.resident_pages().during("measure guest RAM")?;
             if held > guest.resident || held + TOLERATED_SHORTFALL < guest.resident {
-                self.resync(index, Place::Fresh)?;
+                self.resync(index, Place::Fresh, Guest::found_in_ram)?;
             }
             self.settle(index);
         }
         Ok(())
     }
 
-    /// Makes a guest's recency nodes match its RAM file, page for page. Those found go to `place`.
-    pub(super) fn resync(&mut self, index: usize, place: Place) -> Result<()> {
+    /// Makes a guest's recency nodes match its RAM file, page for page. A page that is new to them
+    /// is shown to `found`, and goes to `place`.
+    pub(super) fn resync(
+        &mut self,
+        index: usize,
+        place: Place,
+        found: fn(&mut Guest, u32),
+    ) -> Result<()> {
         let end = self.guests[index].pages();
         let mut next = 0;
         while next < end {
@@ -139,9 +164,7 @@ impl Engine {
             let guest = &mut self.guests[index];
             for page in run {
                 if self.recency.place(guest.id(page)) == Place::Away {
-                    if guest.location(page) != Location::Absent {
-                        guest.drop_stored(page);
-                    }
+                    found(guest, page);
                     self.recency.forget(guest.id(page));
                     self.recency.put(guest.id(page), place);
                     guest.resident += 1;

@@ -1,4 +1,4 @@
-//! The way out: protect, encode, store, punch.
+//! The way out: protect, test for pins, encode, store, punch.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -22,6 +22,16 @@ const RECHECK_EVERY: Duration = Duration::from_millis(50);
 enum Encode {
     OnWorker,
     Here,
+}
+
+/// What becomes of a page of a batch that is done.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    Stored,
+    Incompressible,
+    Pinned,
+    /// It has changed or gone, and has been dealt with.
+    Cancelled,
 }
 
 impl Engine {
@@ -182,13 +192,16 @@ impl Engine {
             self.install_decoded(batch, &window);
             return Ok(());
         }
-        batch.take_outcome().during("read guest RAM")?;
+        batch.take_outcome().during("test and read guest RAM")?;
         fail_point!("evict.encoded");
         let used = self.block.used();
         let mut runs = Runs::default();
         while let Some(run) = runs.next(&self.guests, &batch.ids) {
-            let fate = |slot: usize| {
-                (cancelled >> slot & 1 == 0).then(|| !batch.encoded[slot].is_incompressible())
+            let fate = |slot: usize| match () {
+                () if cancelled >> slot & 1 == 1 => Fate::Cancelled,
+                () if batch.pinned >> slot & 1 == 1 => Fate::Pinned,
+                () if batch.encoded[slot].is_incompressible() => Fate::Incompressible,
+                () => Fate::Stored,
             };
             let mut slot = run.at;
             while slot < run.slots().end {
@@ -198,7 +211,7 @@ impl Engine {
                 let first = run.pages.start + (slot - run.at) as u32;
                 let pages = first..first + len as u32;
                 match fate(slot) {
-                    Some(true) => {
+                    Fate::Stored => {
                         let guest = &mut self.guests[run.guest];
                         let mut encoded = pages.clone().zip(&batch.encoded[slot..]);
                         match encoded.try_for_each(|(page, encoded)| {
@@ -208,8 +221,11 @@ impl Engine {
                             Err(error) => guest.fail(error),
                         }
                     }
-                    Some(false) => self.reject(run.guest, pages),
-                    None => {}
+                    Fate::Incompressible => self.reject(run.guest, pages),
+                    Fate::Pinned => {
+                        (batch.ids[slot..][..len].iter()).for_each(|&id| self.recency.pin(id))
+                    }
+                    Fate::Cancelled => {}
                 }
                 slot += len;
             }

@@ -311,8 +311,11 @@ impl Engine {
         let guest = &mut self.guests[index];
         let count = match installed {
             Ok(count) => count,
-            // What is in RAM is current, however it came there.
             Err(Refusal::Present) => {
+                guest.found_in_ram(run.start);
+                if !guest.is_live() {
+                    return Err(Held(Progress::Idle));
+                }
                 access = Access::ReadWrite;
                 let woken = guest.uffd.wake(range);
                 woken

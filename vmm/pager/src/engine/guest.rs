@@ -69,7 +69,7 @@ pub(crate) struct Guest {
     pub(super) fault_latency: FaultLatency,
     /// Where the search of the table for pages to spill or bring back goes on.
     pub(super) cursor: u32,
-    /// The latest spill error, until the file works again.
+    /// The latest spill error, until the file works again or nothing waits for it.
     pub(super) spill_trouble: Option<SpillTrouble>,
     /// The VMM has exited or dropped its mapping.
     gone: bool,

@@ -1,8 +1,8 @@
 //! One block's pages and what happens to them.
 //!
 //! A page comes in through `faults`: fault, look up, decode, install. It goes out through `aging`
-//! and `eviction`: age, protect, encode, punch. One thread owns all of this state; the worker only
-//! reads and encodes.
+//! and `eviction`: age, protect, test for pins, encode, punch. One thread owns all of this state;
+//! the worker only tests, reads and encodes.
 //!
 //! Two rules make a kill at any instruction harmless:
 //! - A page enters the store before it leaves RAM, and leaves the store after it enters RAM.
@@ -16,6 +16,7 @@ mod eviction;
 mod faults;
 mod guest;
 mod offload;
+mod pins;
 mod prefetch;
 mod scans;
 mod spilling;
@@ -44,6 +45,7 @@ use self::worker::{Batch, Pipeline};
 use crate::error::During;
 use crate::sys::buffer::PageBuffer;
 use crate::sys::nodes::{self, Nodes};
+use crate::sys::pins::PinTest;
 use crate::{Error, Result, Work};
 
 pub(crate) const STAGING_BYTES: u64 =
@@ -75,6 +77,9 @@ pub(crate) struct Engine {
     /// In order of their page ids.
     guests: Vec<Guest>,
     pipeline: Pipeline,
+    /// The means to tell pinned pages, or why the host has none.
+    pin_test: std::result::Result<Arc<PinTest>, String>,
+    pins_reviewed_at: Instant,
     /// The worker has cores of its own.
     offloading: bool,
     /// A window that the worker has decoded, while it is being installed.
@@ -100,6 +105,8 @@ pub(crate) struct Engine {
     grace_clock: GraceClock,
     /// A block is being taken over, and not all of its VMs are on the books yet.
     holding: bool,
+    /// The DRAM that those others have.
+    unattached_bytes: u64,
     visit: Visit,
     /// Until then, an overdraft is left to the ring.
     paced_until: Instant,
@@ -108,10 +115,11 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub fn new(objectives: Objectives) -> Result<Self> {
+    pub fn new(objectives: Objectives, pin_test: Result<PinTest>) -> Result<Self> {
         let mut block = ControlBlock::new(objectives);
         block.charge(STAGING_BYTES);
-        let pipeline = Pipeline::start()?;
+        let pin_test = pin_test.map(Arc::new).map_err(|why| why.to_string());
+        let pipeline = Pipeline::start(pin_test.clone().ok())?;
         Ok(Self {
             block,
             peak_used: 0,
@@ -119,6 +127,8 @@ impl Engine {
             guests: Vec::new(),
             cooler: Cooler::start(Arc::clone(pipeline.event()))?,
             pipeline,
+            pin_test,
+            pins_reviewed_at: Instant::now(),
             offloading: false,
             decoded: None,
             predictor: Predictor::default(),
@@ -135,6 +145,7 @@ impl Engine {
             worked_at: Instant::now(),
             grace_clock: GraceClock::default(),
             holding: false,
+            unattached_bytes: 0,
             visit: Visit::default(),
             paced_until: Instant::now(),
             recheck_at: Instant::now(),
@@ -161,7 +172,17 @@ impl Engine {
     }
 
     pub fn resume(&mut self) {
-        self.holding = false;
+        (self.holding, self.unattached_bytes) = (false, 0);
+    }
+
+    /// Resumes without a supervisor, and leaves the VMs that it never attached their DRAM.
+    pub fn end_take_over(&mut self) {
+        if self.holding {
+            let mut objectives = self.block.objectives();
+            objectives.dram_bytes = objectives.dram_bytes.saturating_sub(self.unattached_bytes);
+            self.block.set_objectives(objectives);
+            self.resume();
+        }
     }
 
     /// The name of a guest whose VMM has exited.
@@ -188,6 +209,9 @@ impl Engine {
             .storage()
             .allocate(guest.ids())
             .during("allocate recency nodes")?;
+        if self.holding {
+            self.unattached_bytes = guest.options.unattached_bytes;
+        }
         self.guests.insert(index, guest);
         self.finish_discards(index);
         let guest = &mut self.guests[index];
@@ -203,6 +227,7 @@ impl Engine {
             } else {
                 Place::Fresh
             },
+            Guest::left_in_ram,
         )?;
         // A pager before this one may have read faults that it never answered.
         self.guests[index].wake_all();
@@ -270,7 +295,8 @@ impl Engine {
         let served = self
             .serve_faults()
             .max(self.lead())
-            .max(self.follow_scans()?);
+            .max(self.follow_scans()?)
+            .max(self.review_pins()?);
         let supply = self.supply();
         let progress = served
             .max(self.climb(&supply)?)
@@ -282,6 +308,7 @@ impl Engine {
         let cold_pages = self.guests.iter().map(|g| g.store.usage().cold_pages).sum();
         self.grace_clock
             .observe(self.clock(), &self.block, cold_pages);
+        self.forget_spill_troubles();
         self.audit()?;
         if progress == Progress::Busy {
             let longer = (self.busy_wait * 2).min(BUSY_WAITS.end);
@@ -291,7 +318,7 @@ impl Engine {
         Ok(if progress == Progress::Made {
             Duration::ZERO
         } else {
-            TICK
+            TICK.min(self.until_pin_review())
         })
     }
 
@@ -326,7 +353,7 @@ impl Engine {
 
     fn supply(&self) -> Supply {
         let mut supply = Supply {
-            fixed: STAGING_BYTES,
+            fixed: STAGING_BYTES + u64::from(self.recency.pinned_count()) * PAGE_BYTES,
             listed: u64::from(self.recency.listed()) * PAGE_BYTES,
             lent: u64::from(self.recency.count(Place::Lent)) * PAGE_BYTES,
             in_flight: self.pipeline.pages_in_flight() * PAGE_BYTES,

@@ -68,6 +68,7 @@ impl Engine {
         self.picks.chosen.sort_unstable();
         // They are protected already. This shows that the mapping is the same and no discard is pending.
         let progress = self.protect_chosen(Place::Lent);
+        self.set_pinned_aside()?;
         let mut runs = Runs::default();
         while let Some(run) = runs.next(&self.guests, &self.picks.chosen) {
             self.punch(run.guest, run.pages)?;

@@ -51,6 +51,7 @@ impl Engine {
         {
             return Ok(Progress::Busy);
         }
+        self.set_pinned_aside()?;
         let mut runs = Runs::default();
         while let Some(run) = runs.next(&self.guests, &self.picks.chosen) {
             self.guests[run.guest]
@@ -119,6 +120,15 @@ impl Engine {
             Progress::Idle
         } else {
             Progress::Made
+        }
+    }
+
+    /// Forgets the errors that hold nothing up. One that still matters comes again.
+    pub(super) fn forget_spill_troubles(&mut self) {
+        let (now, has_room) = (self.worked_at, !self.is_short_of_room());
+        for guest in &mut self.guests {
+            let is_idle = has_room && guest.faults.is_empty();
+            (guest.spill_trouble).take_if(|trouble| is_idle && now >= trouble.retry_at);
         }
     }
 

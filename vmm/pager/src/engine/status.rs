@@ -19,6 +19,7 @@ impl Engine {
         let shares = pressure.split(&footprints);
         BlockStatus {
             protocol: VERSION,
+            pin_test: Some(self.pin_test.clone().map(drop)),
             used_bytes: self.block.used(),
             peak_used_bytes: self.peak_used,
             wants_visit: self.block.wants_visit(&supply) || self.wants_allowance(&supply),
@@ -50,6 +51,7 @@ impl Engine {
             used_bytes: guest.charged + staging_bytes,
             peak_used_bytes: guest.peak_used + staging_bytes,
             resident_bytes: u64::from(guest.resident) * PAGE_BYTES,
+            pinned_bytes: self.pinned_pages(guest) * PAGE_BYTES,
             compressed_bytes: store.arena_bytes,
             compressed_original_bytes: (store.compressed_pages + store.filled_pages) * PAGE_BYTES,
             cold_original_bytes: store.cold_pages * PAGE_BYTES,
@@ -69,6 +71,14 @@ impl Engine {
         }
     }
 
+    fn pinned_pages(&self, guest: &Guest) -> u64 {
+        if self.guests.len() == 1 {
+            return self.recency.pinned_count().into();
+        }
+        let pinned = self.recency.pinned();
+        pinned.filter(|id| guest.ids().contains(&id.0)).count() as u64
+    }
+
     fn blocked(&self, guest: &Guest) -> Option<String> {
         // A paused guest may withdraw its faults, and must stay paused while the next would be held.
         let starved = self.is_short_of_room() && guest.spill_trouble.is_some();
@@ -77,9 +87,13 @@ impl Engine {
         }
         match &guest.spill_trouble {
             Some(trouble) => Some(trouble.reason.clone()),
-            None => self
-                .cornered
-                .then(|| "its block has no DRAM left, and nothing that can be spilled".to_owned()),
+            None => self.cornered.then(|| match self.recency.pinned_count() {
+                0 => "its block has no DRAM left, and nothing that can be spilled".to_owned(),
+                pages => format!(
+                    "its block has no DRAM left, because devices have pinned {} MiB of it",
+                    (u64::from(pages) * PAGE_BYTES).div_ceil(1 << 20)
+                ),
+            }),
         }
     }
 }

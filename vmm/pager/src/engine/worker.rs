@@ -14,6 +14,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use crate::Result;
 use crate::error::During;
 use crate::sys::buffer::PageBuffer;
+use crate::sys::pins::PinTest;
 use crate::sys::ram::Ram;
 use crate::sys::thread_cpu_time;
 
@@ -69,6 +70,8 @@ pub(super) struct Batch {
     pub ids: Vec<PageId>,
     pub sources: Vec<Source>,
     pub encoded: Vec<Encoded>,
+    /// One bit for each page that a device holds, and whose copy is therefore void.
+    pub pinned: u64,
     /// For each page to decode, the eviction that its copy is from. None if that is damaged.
     pub evictions: [Option<u32>; BATCH_PAGES],
     /// What a visit's batch took on the worker.
@@ -83,6 +86,7 @@ impl Batch {
             ids: Vec::with_capacity(BATCH_PAGES),
             sources: Vec::with_capacity(BATCH_PAGES),
             encoded: vec![Encoded::default(); BATCH_PAGES],
+            pinned: 0,
             evictions: [None; BATCH_PAGES],
             cpu: Duration::ZERO,
             outcome: Ok(()),
@@ -96,9 +100,30 @@ impl Batch {
         }
     }
 
-    fn encode(&mut self, encoder: &mut Encoder, buffer: &mut PageBuffer) {
+    /// The test comes first, since a device could write and let go between the two.
+    fn encode(&mut self, test: Option<&PinTest>, encoder: &mut Encoder, buffer: &mut PageBuffer) {
+        self.outcome = (test.map_or(Ok(()), |test| self.find_pinned(test)))
+            .and_then(|()| self.read_and_encode(encoder, buffer));
+        self.sources.clear();
+    }
+
+    fn find_pinned(&mut self, test: &PinTest) -> io::Result<()> {
+        let mut slot = 0;
+        for sources in self.sources.chunk_by(|a, b| Arc::ptr_eq(&a.ram, &b.ram)) {
+            let runs = sources.iter().map(|source| source.pages.clone());
+            self.pinned |= test.pinned(&sources[0].ram, runs.clone())? << slot;
+            slot += runs.map(|run| run.len()).sum::<usize>();
+        }
+        Ok(())
+    }
+
+    fn read_and_encode(
+        &mut self,
+        encoder: &mut Encoder,
+        buffer: &mut PageBuffer,
+    ) -> io::Result<()> {
         let mut encoded = self.encoded.iter_mut();
-        self.outcome = self.sources.drain(..).try_for_each(|source| {
+        self.sources.iter().try_for_each(|source| {
             let pages = &mut buffer[..source.pages.len()];
             source.ram.read(source.pages.start, pages)?;
             pages
@@ -106,7 +131,7 @@ impl Batch {
                 .zip(&mut encoded)
                 .for_each(|(page, out)| encoder.encode_with_first(source.codecs, page, out));
             Ok(())
-        });
+        })
     }
 
     /// Whether `encoded` is complete.
@@ -132,6 +157,7 @@ pub(super) struct Pipeline {
     spare: Vec<Batch>,
     /// For batches that the engine encodes itself.
     encoder: Encoder,
+    pin_test: Option<Arc<PinTest>>,
 }
 
 impl Pipeline {
@@ -140,17 +166,18 @@ impl Pipeline {
         .next_multiple_of(4096)
         + PageBuffer::BYTES;
 
-    pub fn start() -> Result<Self> {
+    pub fn start(pin_test: Option<Arc<PinTest>>) -> Result<Self> {
         let event =
             Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC).during("create an eventfd")?);
         let (mut encoder, mut decoder) = (Encoder::new()?, Decoder::new()?);
         let mut buffer = PageBuffer::new().during("allocate a staging buffer")?;
+        let test = pin_test.clone();
         let (to_worker, from_worker) =
             spawn("encoder", Arc::clone(&event), move |mut batch: Batch| {
                 let before = (batch.purpose == Purpose::Visit).then(thread_cpu_time);
                 match batch.purpose {
                     Purpose::Prefetch(_) => batch.decode(&mut decoder),
-                    _ => batch.encode(&mut encoder, &mut buffer),
+                    _ => batch.encode(test.as_deref(), &mut encoder, &mut buffer),
                 }
                 batch.cpu = before.map_or(Duration::ZERO, |before| thread_cpu_time() - before);
                 batch
@@ -163,6 +190,7 @@ impl Pipeline {
             tickets: VecDeque::with_capacity(DEPTH),
             spare,
             encoder: Encoder::new()?,
+            pin_test,
         })
     }
 
@@ -186,13 +214,13 @@ impl Pipeline {
 
     pub fn recycle(&mut self, mut batch: Batch) {
         batch.ids.clear();
-        batch.cpu = Duration::ZERO;
+        (batch.cpu, batch.pinned) = (Duration::ZERO, 0);
         self.spare.push(batch);
     }
 
     /// Encodes a batch on the calling thread.
     pub fn encode_here(&mut self, batch: &mut Batch, buffer: &mut PageBuffer) {
-        batch.encode(&mut self.encoder, buffer);
+        batch.encode(self.pin_test.as_deref(), &mut self.encoder, buffer);
     }
 
     /// What a page would take in the store.

@@ -4,6 +4,7 @@ pub(crate) mod buffer;
 pub(crate) mod cipher;
 pub(crate) mod nodes;
 pub(crate) mod notes;
+pub(crate) mod pins;
 pub(crate) mod ram;
 pub(crate) mod sandbox;
 pub(crate) mod spill;

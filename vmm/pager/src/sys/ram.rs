@@ -1,4 +1,4 @@
-//! A guest's RAM file. The pager never maps it: reading a hole through a mapping would allocate
+//! A guest's RAM file. Only the pin test maps it: reading a hole through a mapping would allocate
 //! it, and a page with a second mapping cannot be tracked.
 
 use std::fs::File;

@@ -10,7 +10,8 @@ use nix::sys::resource::{Resource, setrlimit};
 
 use super::uffd;
 
-/// The two that `process_madvise` asks for. The filter leaves no other call that could use them.
+/// The two that `process_madvise` asks for, of which `mbind` needs the first. The filter leaves no
+/// other call that could use them.
 const CAPABILITIES: [Capability; 2] = [Capability::CAP_SYS_NICE, Capability::CAP_SYS_PTRACE];
 /// More stack than the main thread uses between `main` and the cipher.
 const STACK_BYTES: usize = 96 << 10;
@@ -81,6 +82,7 @@ pub(crate) fn confine() -> io::Result<()> {
     Allowlist::new(CALLS.iter().copied())
         .when(libc::SYS_fcntl, 1, commands)
         .when(libc::SYS_ioctl, 1, uffd::PAGER_IOCTLS)
+        .when(libc::SYS_mbind, 2, [libc::MPOL_DEFAULT.cast_unsigned()])
         .when(libc::SYS_process_madvise, 3, [page_out])
         .enforce()
 }

@@ -11,7 +11,7 @@ use nix::errno::Errno;
 
 use super::uffd::HostRange;
 
-const PAGEMAP_PRESENT: u64 = 1 << 63;
+pub(super) const PAGEMAP_PRESENT: u64 = 1 << 63;
 
 pub(crate) struct Tracker {
     pub pidfd: PidFd,
@@ -21,6 +21,11 @@ pub(crate) struct Tracker {
 /// Whether unmapping a page could send it to swap. Swap can be turned on at any time.
 pub(crate) fn host_has_swap() -> bool {
     nix::sys::sysinfo::sysinfo().map_or(true, |info| info.swap_total() > 0)
+}
+
+/// Reads the entries of the pages from `address` on.
+pub(super) fn read_pagemap(pagemap: &File, address: u64, entries: &mut [u64]) -> io::Result<()> {
+    pagemap.read_exact_at(bytemuck::cast_slice_mut(entries), address / PAGE_BYTES * 8)
 }
 
 impl Tracker {
@@ -45,10 +50,7 @@ impl Tracker {
     pub fn mapped(&self, range: HostRange) -> io::Result<u64> {
         let mut entries = [0_u64; 64];
         let entries = &mut entries[..(range.len / PAGE_BYTES) as usize];
-        self.pagemap.read_exact_at(
-            bytemuck::cast_slice_mut(entries),
-            range.start / PAGE_BYTES * 8,
-        )?;
+        read_pagemap(&self.pagemap, range.start, entries)?;
         Ok(entries.iter().rev().fold(0, |bits, entry| {
             bits << 1 | u64::from(entry & PAGEMAP_PRESENT != 0)
         }))

@@ -5,7 +5,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use bellows_compressor::Page;
 use bellows_policy::PAGE_BYTES;
@@ -14,12 +14,15 @@ use fail::fail_point;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
+const USER_MODE_ONLY: i32 = 1;
 const API: u64 = 0xaa;
 const FEATURE_EVENT_REMOVE: u64 = 1 << 3;
 const FEATURE_MISSING_SHMEM: u64 = 1 << 5;
+const FEATURE_MINOR_SHMEM: u64 = 1 << 10;
 const FEATURE_WP_HUGETLBFS_SHMEM: u64 = 1 << 12;
 const REGISTER_MODE_MISSING: u64 = 1;
 const REGISTER_MODE_WP: u64 = 2;
+const REGISTER_MODE_MINOR: u64 = 4;
 const COPY_MODE_WP: u64 = 2;
 const WRITEPROTECT_MODE_WP: u64 = 1;
 const EVENT_PAGEFAULT: u8 = 0x12;
@@ -41,7 +44,7 @@ struct Api {
     ioctls: u64,
 }
 
-/// `uffdio_register` and `uffdio_zeropage`.
+/// `uffdio_register`, `uffdio_zeropage` and `uffdio_continue`.
 #[repr(C)]
 struct RangeWithResult {
     range: HostRange,
@@ -77,18 +80,21 @@ impl<T> Ioctl<T> {
 
 const UFFDIO_API: Ioctl<Api> = Ioctl::new(0xc018_aa3f);
 const UFFDIO_REGISTER: Ioctl<RangeWithResult> = Ioctl::new(0xc020_aa00);
+const UFFDIO_UNREGISTER: Ioctl<HostRange> = Ioctl::new(0x8010_aa01);
 const UFFDIO_WAKE: Ioctl<HostRange> = Ioctl::new(0x8010_aa02);
 const UFFDIO_COPY: Ioctl<Copy> = Ioctl::new(0xc028_aa03);
 const UFFDIO_ZEROPAGE: Ioctl<RangeWithResult> = Ioctl::new(0xc020_aa04);
 const UFFDIO_WRITEPROTECT: Ioctl<WriteProtect> = Ioctl::new(0xc018_aa06);
+const UFFDIO_CONTINUE: Ioctl<RangeWithResult> = Ioctl::new(0xc020_aa07);
 
 /// The ioctls that a pager makes. The handshake is its supervisor's.
-pub(super) const PAGER_IOCTLS: [u32; 5] = [
+pub(super) const PAGER_IOCTLS: [u32; 6] = [
     UFFDIO_REGISTER.0 as u32,
     UFFDIO_WAKE.0 as u32,
     UFFDIO_COPY.0 as u32,
     UFFDIO_ZEROPAGE.0 as u32,
     UFFDIO_WRITEPROTECT.0 as u32,
+    UFFDIO_CONTINUE.0 as u32,
 ];
 
 /// A `uffd_msg`.
@@ -153,7 +159,7 @@ impl From<Errno> for Refusal {
     }
 }
 
-/// A VMM's userfaultfd.
+/// A VMM's userfaultfd, or the pager's own.
 #[derive(Debug)]
 pub(crate) struct Uffd(pub OwnedFd);
 
@@ -173,7 +179,7 @@ impl Uffd {
     fn ioctl<T>(&self, ioctl: Ioctl<T>, argument: &mut T) -> nix::Result<()> {
         fail_point!(
             "uffd.busy",
-            ![UFFDIO_REGISTER.0, UFFDIO_WAKE.0].contains(&ioctl.0),
+            [UFFDIO_COPY.0, UFFDIO_ZEROPAGE.0, UFFDIO_WRITEPROTECT.0].contains(&ioctl.0),
             |_| Err(Errno::EAGAIN)
         );
         // SAFETY: `Ioctl<T>` ties each number to the structure that the kernel reads and writes for
@@ -187,7 +193,20 @@ impl Uffd {
     /// Needed once in a userfaultfd's life, before anything else.
     pub fn handshake(&self) -> nix::Result<()> {
         fcntl(&self.0, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        let features = FEATURE_EVENT_REMOVE | FEATURE_MISSING_SHMEM | FEATURE_WP_HUGETLBFS_SHMEM;
+        self.enable(FEATURE_EVENT_REMOVE)
+    }
+
+    /// One for this process, which raises no events. Any user may create it.
+    pub fn for_own_mappings() -> nix::Result<Self> {
+        // SAFETY: the call takes only flags.
+        let fd = unsafe { libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | USER_MODE_ONLY) };
+        // SAFETY: the call has just made this descriptor.
+        let uffd = Self(unsafe { OwnedFd::from_raw_fd(Errno::result(fd)? as RawFd) });
+        uffd.enable(FEATURE_MINOR_SHMEM).map(|()| uffd)
+    }
+
+    fn enable(&self, more: u64) -> nix::Result<()> {
+        let features = more | FEATURE_MISSING_SHMEM | FEATURE_WP_HUGETLBFS_SHMEM;
         self.ioctl(
             UFFDIO_API,
             &mut Api {
@@ -199,7 +218,21 @@ impl Uffd {
     }
 
     pub fn register(&self, range: HostRange) -> nix::Result<()> {
-        let mode = REGISTER_MODE_MISSING | REGISTER_MODE_WP;
+        self.register_for(range, REGISTER_MODE_MISSING | REGISTER_MODE_WP)
+    }
+
+    /// Prepares a range for [`Self::map_existing`].
+    pub fn register_minor(&self, range: HostRange) -> nix::Result<()> {
+        self.register_for(range, REGISTER_MODE_MINOR)
+    }
+
+    /// Wakes the range's waiters, and leaves its faults to the kernel, which fills holes with zeros.
+    pub fn unregister(&self, mut range: HostRange) -> nix::Result<()> {
+        self.ioctl(UFFDIO_UNREGISTER, &mut range)?;
+        self.ioctl(UFFDIO_WAKE, &mut range)
+    }
+
+    fn register_for(&self, range: HostRange, mode: u64) -> nix::Result<()> {
         self.ioctl(
             UFFDIO_REGISTER,
             &mut RangeWithResult {
@@ -241,13 +274,22 @@ impl Uffd {
 
     /// Like [`Self::copy`], with zeros.
     pub fn zero(&self, range: HostRange) -> Result<u32, Refusal> {
-        let mut zero = RangeWithResult {
+        self.fill(UFFDIO_ZEROPAGE, range)
+    }
+
+    /// Like [`Self::copy`], with the pages that the file has. A hole is `EFAULT`.
+    pub fn map_existing(&self, range: HostRange) -> Result<u32, Refusal> {
+        self.fill(UFFDIO_CONTINUE, range)
+    }
+
+    fn fill(&self, ioctl: Ioctl<RangeWithResult>, range: HostRange) -> Result<u32, Refusal> {
+        let mut request = RangeWithResult {
             range,
             mode: 0,
             result: 0,
         };
-        let outcome = self.ioctl(UFFDIO_ZEROPAGE, &mut zero);
-        pages_done(outcome, zero.result)
+        let outcome = self.ioctl(ioctl, &mut request);
+        pages_done(outcome, request.result)
     }
 
     /// On return no thread can write to the range, whether or not its pages are mapped.

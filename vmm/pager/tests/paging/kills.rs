@@ -1,5 +1,7 @@
 //! Pagers that are killed under write load: at random instants, and at each step of their work.
 
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::thread;
@@ -102,7 +104,8 @@ pub fn a_kill_at_each_step_loses_no_byte() {
             status.vms[0].spilled_bytes > 8 * MIB
         });
         last = None;
-        for step in STEPS.into_iter().flat_map(|step| [step; 2]) {
+        let rounds = 1 + usize::from(std::env::var_os("BELLOWS_TEST_FULL").is_some());
+        for step in STEPS.into_iter().flat_map(|step| vec![step; rounds]) {
             // A block that is not yet spilling tries the cold tier first.
             let rung = match step.starts_with("recompress") {
                 true => Rung::Within,
@@ -152,4 +155,20 @@ pub fn a_store_takes_one_pager_at_a_time() {
     drop(first);
     assert!(vm.memory.pager().unwrap().is_none());
     vm.attach(&mut second);
+}
+
+pub fn a_take_over_that_loses_its_supervisor_ends_within_the_dram_that_is_left() {
+    let (mut vm, mut pager) = (Vm::new("vm", 128), spawn_pager(100));
+    let name = format!("bellows-test-{}", std::process::id());
+    let address = SocketAddr::from_abstract_name(name).unwrap();
+    let listener = UnixListener::bind_addr(&address).unwrap();
+    pager.linger(&listener).unwrap();
+    pager.take_over(Rung::Within).unwrap();
+    vm.options.unattached_bytes = 60 * MIB;
+    vm.attach(&mut pager);
+    // A new connection ends the old one.
+    drop(UnixStream::connect_addr(&address).unwrap());
+    vm.fill(0..80 * PAGES_PER_MIB, Data::Text(1));
+    assert!(vm.memory.kernel_bytes().unwrap() <= 40 * MIB + GRACE_BYTES);
+    vm.verify(0..80 * PAGES_PER_MIB, Data::Text(1));
 }

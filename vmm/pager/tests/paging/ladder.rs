@@ -346,3 +346,26 @@ pub fn a_damaged_page_is_never_installed() {
     );
     assert!(vm.resident(page..page + 1) == 0 && !reader.is_finished());
 }
+
+pub fn a_spill_error_is_forgotten_once_nothing_needs_the_file() {
+    let (vm, mut pager) = (Vm::new("vm", 256), spawn_pager(40));
+    vm.attach(&mut pager);
+    limit_spill(&pager, 0);
+    std::thread::scope(|scope| {
+        scope.spawn(|| vm.fill(0..60 * M, Data::Noise(1)));
+        wait_for(&mut pager, "it is blocked", |it| {
+            it.vms[0].blocked.is_some()
+        });
+        pager.set_objectives(Objectives::new(256 * MIB)).unwrap();
+    });
+    // While an error is remembered, each fault installs one page alone.
+    let mut rest = (60 * M..256 * M).step_by(64);
+    loop {
+        let (page, before) = (rest.next().unwrap(), settle(&mut pager).used_bytes);
+        vm.write(page, Data::Text(1));
+        if settle(&mut pager).used_bytes > before + 4096 {
+            break;
+        }
+    }
+    assert_eq!(pager.status().unwrap().vms[0].spilled_bytes, 0);
+}

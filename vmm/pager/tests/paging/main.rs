@@ -3,6 +3,7 @@
 mod kernel;
 mod kills;
 mod ladder;
+mod pins;
 mod races;
 mod rig;
 mod secrecy;
@@ -45,6 +46,7 @@ fn main() -> ExitCode {
         ladder::a_read_only_hot_set_outlasts_a_scan,
         ladder::a_written_hot_set_outlasts_a_scan_under_write_tracking,
         ladder::a_full_spill_file_blocks_until_there_is_room,
+        ladder::a_spill_error_is_forgotten_once_nothing_needs_the_file,
         ladder::a_lowered_purchase_is_followed,
         ladder::keep_unused_is_met_as_far_as_it_can_be_and_raises_no_fault,
         ladder::what_stays_cold_is_made_denser_until_the_guest_fits,
@@ -62,6 +64,14 @@ fn main() -> ExitCode {
         kills::a_kill_at_each_step_loses_no_byte,
         kills::a_guest_waits_for_the_next_pager_and_never_reads_zeros,
         kills::a_store_takes_one_pager_at_a_time,
+        kills::a_take_over_that_loses_its_supervisor_ends_within_the_dram_that_is_left,
+        pins::a_pinned_page_stays_until_it_is_let_go,
+        pins::nor_is_one_recalled_from_a_scan,
+        pins::pins_that_fill_the_purchase_block_the_guest_and_lose_nothing,
+        pins::direct_reads_are_whole_while_their_pages_are_evicted,
+        pins::the_test_keeps_a_numa_policy,
+        pins::a_pager_without_the_test_takes_no_vm_with_direct_io,
+        pins::a_hole_that_is_filled_from_outside_fails_the_vm,
         kernel::a_long_spell_of_eagain_is_slept_through,
         kernel::copies_that_do_part_or_nothing_are_completed,
         kernel::a_balloon_and_a_storm_of_faults_both_make_progress,
@@ -90,6 +100,11 @@ fn main() -> ExitCode {
                 return Ok(Completion::ignored_with(
                     "read tracking needs a host without swap",
                 ));
+            }
+            if name.starts_with("pins::")
+                && let Err(why) = rig::spawn_pager(0).pin_test()
+            {
+                return Ok(Completion::ignored_with(why));
             }
             test();
             Ok(Completion::Completed)

@@ -1,0 +1,162 @@
+//! The pin test: which pages of a RAM file does the kernel or a device still hold?
+//!
+//! A device writes to a pinned page past write protection, so a page that is evicted meanwhile
+//! loses that write. No call reports pins, but the kernel moves a page to another frame only if
+//! nothing holds it. So the test asks for each page to be moved, and looks at which frames changed.
+//! Whatever else keeps a page in its frame makes it count as pinned, which is the safe mistake.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use bellows_policy::{BATCH_PAGES, PAGE_BYTES};
+use fail::fail_point;
+use memmap2::{Advice, MmapOptions, MmapRaw};
+use nix::errno::Errno;
+
+use super::ram::{Ram, offset, sealed_memfd};
+use super::tracker::{PAGEMAP_PRESENT, read_pagemap};
+use super::uffd::{HostRange, Refusal, Uffd};
+use crate::Error;
+use crate::error::During;
+
+const PAGEMAP_FRAME: u64 = (1 << 55) - 1;
+/// Also pages that other processes map.
+const MPOL_MF_MOVE_ALL: u32 = 1 << 2;
+
+/// The means to make the test. Any number of threads may use them at once.
+pub(crate) struct PinTest {
+    /// Maps pages that are in a file. Unlike a fault, it never fills a hole.
+    uffd: Uffd,
+    pagemap: File,
+}
+
+impl PinTest {
+    /// Tries the test on a page of its own. Call it while the process has `CAP_SYS_ADMIN`: a pagemap
+    /// shows frames only if its opener had.
+    pub fn open() -> Result<Self, Error> {
+        let test = Self {
+            uffd: Uffd::for_own_mappings().during("create a userfaultfd of the pager's own")?,
+            pagemap: File::open("/proc/self/pagemap").during("open the pager's pagemap")?,
+        };
+        let ram = Ram(sealed_memfd("pin-test", PAGE_BYTES).during("create a page to test")?);
+        ram.0.write_all_at(&[1], 0).during("fill a page to test")?;
+        let map = MmapRaw::map_raw(&ram.0).during("map a page to test")?;
+        let page = whole(&map);
+        (map.advise(Advice::PopulateWrite))
+            .and_then(|()| Ok(test.uffd.register(page)?))
+            .and_then(|()| (test.uffd.protect(page)).map_err(|_| Errno::EINVAL.into()))
+            .during("write-protect a page to test")?;
+        let mut frame = [0];
+        test.frames(page.start, &mut frame)
+            .during("read the pager's pagemap")?;
+        let unfit = |why: &str| Err(Error::Refused(why.to_owned()));
+        if frame == [0] {
+            return unfit("the pager lacks CAP_SYS_ADMIN");
+        }
+        // The kernel's own housekeeping may hold a page for a moment.
+        let mut tries = (0..10).map(|_| test.pinned(&ram, std::iter::once(0..1)));
+        match tries.find(|pinned| !matches!(pinned, Ok(1))) {
+            Some(Ok(_)) if map.advise(Advice::PopulateWrite).is_err() => Ok(test),
+            Some(Ok(_)) => unfit("this kernel drops write protection when it moves a page"),
+            Some(Err(cause)) => Err(cause)
+                .during("move a page with mbind, which needs CAP_SYS_NICE and CONFIG_NUMA"),
+            None => unfit("this kernel moves no pages; it needs CONFIG_MIGRATION"),
+        }
+    }
+
+    /// One bit for each page of `runs`, set if it is pinned. They are in order, and one batch at most.
+    ///
+    /// A page that was write-protected before the call, and passes, cannot change until it faults.
+    pub fn pinned(
+        &self,
+        ram: &Ram,
+        runs: impl Iterator<Item = Range<u32>> + Clone,
+    ) -> io::Result<u64> {
+        fail_point!("pins.skip", |_| Ok(0));
+        let Some(span) = runs.clone().reduce(|first, last| first.start..last.end) else {
+            return Ok(0);
+        };
+        // A mapping that lasted would gather page tables, and keep its pages from being tracked.
+        let map = MmapOptions::new()
+            .offset(offset(span.start))
+            .len((offset(span.end) - offset(span.start)) as usize)
+            .map_raw_read_only(&ram.0)?;
+        let view = whole(&map);
+        self.uffd.register_minor(view)?;
+        let places = runs.scan(0, |slot, run| {
+            let slots = *slot..*slot + run.len();
+            *slot = slots.end;
+            Some((view.start + offset(run.start - span.start), slots))
+        });
+        let (mut before, mut after) = ([0; BATCH_PAGES], [0; BATCH_PAGES]);
+        let mut candidates = 0;
+        for (address, slots) in places.clone() {
+            candidates |= self.map_run(address, slots.len()) << slots.start;
+            self.frames(address, &mut before[slots])?;
+        }
+        move_pages(view)?;
+        for (address, slots) in places {
+            self.frames(address, &mut after[slots])?;
+        }
+        let has_moved =
+            |&slot: &usize| before[slot] != 0 && after[slot] != 0 && before[slot] != after[slot];
+        let moved = (0..BATCH_PAGES).filter(has_moved);
+        Ok(moved.fold(candidates, |pinned, slot| pinned & !(1 << slot)))
+    }
+
+    /// Maps what the file has of a run. Returns a bit for each page that is no hole.
+    fn map_run(&self, address: u64, pages: usize) -> u64 {
+        let (mut done, mut filled) = (0, u64::MAX >> (u64::BITS as usize - pages));
+        while done < pages {
+            let mapped = self.uffd.map_existing(HostRange {
+                start: address + done as u64 * PAGE_BYTES,
+                len: (pages - done) as u64 * PAGE_BYTES,
+            });
+            if mapped == Err(Refusal::Failed(Errno::EFAULT)) {
+                filled &= !(1 << done);
+            }
+            done += mapped.unwrap_or(1) as usize;
+        }
+        filled
+    }
+
+    /// The frame of each page from `address` on, or zero if none is mapped.
+    fn frames(&self, address: u64, frames: &mut [u64]) -> io::Result<()> {
+        read_pagemap(&self.pagemap, address, frames)?;
+        for entry in frames {
+            *entry &= PAGEMAP_FRAME * u64::from(*entry & PAGEMAP_PRESENT != 0);
+        }
+        Ok(())
+    }
+}
+
+fn whole(map: &MmapRaw) -> HostRange {
+    HostRange {
+        start: map.as_ptr() as u64,
+        len: map.len() as u64,
+    }
+}
+
+/// Asks for every page that is mapped in `view` to be moved. The default policy is the one that a
+/// new mapping has, so the kernel leaves the file's own NUMA policy as it is.
+fn move_pages(view: HostRange) -> nix::Result<()> {
+    let (policy, no_nodes) = (libc::MPOL_DEFAULT, std::ptr::null::<u64>());
+    // SAFETY: the only pointer is null, and a page that moves keeps its address and its contents.
+    let moved = unsafe {
+        libc::syscall(
+            libc::SYS_mbind,
+            view.start,
+            view.len,
+            policy,
+            no_nodes,
+            0_usize,
+            MPOL_MF_MOVE_ALL,
+        )
+    };
+    match Errno::result(moved) {
+        Ok(_) | Err(Errno::ENOMEM) => Ok(()),
+        Err(errno) => Err(errno),
+    }
+}
