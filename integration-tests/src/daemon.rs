@@ -41,6 +41,8 @@ pub struct Daemon<'a> {
     meter: HostMeter,
     /// Each VM's status when it was created, which names its processes and its cgroup.
     created: RefCell<Vec<Status>>,
+    /// The pagers that the test has signalled.
+    victims: RefCell<Vec<u32>>,
 }
 
 impl<'a> Daemon<'a> {
@@ -61,7 +63,7 @@ impl<'a> Daemon<'a> {
         fs::write(dir.path().join(CONFIG), config)?;
         let daemon = Self {
             host,
-            child: spawn(host, dir.path())?.into(),
+            child: spawn(serve_command(host, dir.path()), dir.path())?.into(),
             durable,
             api: Client::new(dir.path().join(SOCKET)),
             dir,
@@ -69,6 +71,7 @@ impl<'a> Daemon<'a> {
             started: Instant::now(),
             meter: HostMeter::start(METER_INTERVAL),
             created: RefCell::default(),
+            victims: RefCell::default(),
         };
         daemon.await_start()?;
         Ok(daemon)
@@ -77,8 +80,7 @@ impl<'a> Daemon<'a> {
     fn await_start(&self) -> Result<()> {
         self.wait_for("the daemon to listen", || {
             if let Some(exit) = self.child.borrow_mut().try_wait()? {
-                let log = fs::read_to_string(self.dir.path().join(LOG))?;
-                bail!("the daemon ended ({exit}): {log}");
+                bail!("the daemon ended ({exit}): {}", self.log()?);
             }
             Ok(self.api.get("/v1/host").is_ok())
         })
@@ -86,7 +88,12 @@ impl<'a> Daemon<'a> {
 
     /// Starts another daemon in the place of one that has been [ended](Self::end).
     pub fn restart(&self) -> Result<()> {
-        *self.child.borrow_mut() = spawn(self.host, self.dir.path())?;
+        self.restart_with(self.serve_command())
+    }
+
+    /// The same, with a [`Self::serve_command`] that the test has changed.
+    pub fn restart_with(&self, command: Command) -> Result<()> {
+        *self.child.borrow_mut() = spawn(command, self.dir.path())?;
         self.await_start()
     }
 
@@ -112,9 +119,41 @@ impl<'a> Daemon<'a> {
 
     /// Kills one of its pagers.
     pub fn kill(&self, pager: u32) -> Result<()> {
+        self.signal(pager, Signal::SIGKILL)
+    }
+
+    /// Like [`Self::kill`], with any signal.
+    pub fn signal(&self, pager: u32, signal: Signal) -> Result<()> {
         self.spill_file(pager)
             .context("that is no pager of this daemon's")?;
-        Ok(kill(Pid::from_raw(pager.cast_signed()), Signal::SIGKILL)?)
+        self.victims.borrow_mut().push(pager);
+        Ok(kill(Pid::from_raw(pager.cast_signed()), signal)?)
+    }
+
+    /// What it and the daemons before it have logged.
+    pub fn log(&self) -> Result<String> {
+        Ok(fs::read_to_string(self.dir.path().join(LOG))?)
+    }
+
+    /// The command that would start the next daemon.
+    pub fn serve_command(&self) -> Command {
+        serve_command(self.host, self.dir.path())
+    }
+
+    fn expect_no_pager_died_by_itself(&self) -> Result<()> {
+        let victims = self.victims.borrow();
+        for line in self.log()?.lines() {
+            let is_victim = victims
+                .iter()
+                .any(|pid| line.contains(&format!(" pid={pid} ")));
+            ensure!(is_victim || !line.contains("a pager died"), "{line}");
+            // A daemon does not learn which pager died before it started.
+            ensure!(
+                !victims.is_empty() || !line.contains("replacing a pager"),
+                "{line}"
+            );
+        }
+        Ok(())
     }
 
     /// A path to the first spill file that one of its pagers has.
@@ -270,8 +309,8 @@ impl<'a> Daemon<'a> {
         Ok(traces)
     }
 
-    /// Stops the daemon, and checks that its blocks together never took more than its DRAM and that
-    /// nothing is left.
+    /// Stops the daemon, and checks that its blocks together never took more than its DRAM, that no
+    /// pager died unless it was killed, and that nothing is left.
     pub fn finish(self) -> Result<()> {
         let peak = self.meter.peaks().host;
         // A caller that boots no VM through this has to check their limits itself.
@@ -281,6 +320,7 @@ impl<'a> Daemon<'a> {
         ensure!(peak <= self.dram, "the blocks took more than the host has");
         let exit = self.stop()?;
         ensure!(exit.success(), "the daemon ended with {exit}");
+        self.expect_no_pager_died_by_itself()?;
         let traces = self.traces()?;
         ensure!(traces.is_empty(), "the daemon left {traces:?}");
         Ok(())
@@ -297,7 +337,7 @@ impl<'a> Daemon<'a> {
     }
 
     fn dump(&self) -> Result<()> {
-        note_tail("daemon", &fs::read_to_string(self.dir.path().join(LOG))?);
+        note_tail("daemon", &self.log()?);
         note!("{}", self.api.get("/v1/host")?);
         for vm in self.api.get("/v1/vms")?.as_array().into_iter().flatten() {
             let name = vm["name"].as_str().unwrap_or_default();
@@ -324,7 +364,7 @@ impl Drop for Daemon<'_> {
     }
 }
 
-fn spawn(host: &Host, dir: &Path) -> Result<Child> {
+fn serve_command(host: &Host, dir: &Path) -> Command {
     let mut command = Command::new(host.binary());
     command.arg("serve");
     for (flag, name) in [
@@ -334,6 +374,10 @@ fn spawn(host: &Host, dir: &Path) -> Result<Child> {
     ] {
         command.arg(flag).arg(dir.join(name));
     }
+    command
+}
+
+fn spawn(mut command: Command, dir: &Path) -> Result<Child> {
     let log = File::options()
         .create(true)
         .append(true)

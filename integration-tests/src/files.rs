@@ -19,7 +19,8 @@ pub struct VmFiles {
     pub arena: File,
     table: File,
     recency: File,
-    notes: File,
+    /// What a pager leaves for the next.
+    pub notes: File,
 }
 
 /// The DRAM that the kernel counts in a VM's files, in bytes.
@@ -63,13 +64,13 @@ impl Reading {
 
 impl VmFiles {
     pub(crate) fn open(pager: u32) -> Result<Self> {
-        let open = |name| Ok::<_, anyhow::Error>(File::open(memfd_path(pager, name)?)?);
+        let open = |name| -> Result<File> {
+            let path = memfd_path(pager, name)?;
+            Ok(File::options().read(true).write(true).open(path)?)
+        };
         Ok(Self {
             ram: open("bellows-ram")?,
-            arena: File::options()
-                .read(true)
-                .write(true)
-                .open(memfd_path(pager, "bellows-arena")?)?,
+            arena: open("bellows-arena")?,
             table: open("bellows-table")?,
             recency: open("bellows-recency")?,
             notes: open("bellows-notes")?,

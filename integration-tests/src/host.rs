@@ -8,6 +8,8 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use bellows_pager::Pager;
+use bellows_policy::Objectives;
 use tempfile::TempDir;
 
 use crate::{Skip, VmBuilder, programs};
@@ -141,6 +143,14 @@ impl Host {
             return Ok(());
         }
         Err(Skip("the CPU has no vmx or svm flag".into()))
+    }
+
+    /// Succeeds if a pager can tell pinned pages here.
+    pub fn require_pin_test(&self) -> Result<()> {
+        let mut command = Command::new(self.binary());
+        command.env_clear();
+        let pager = Pager::spawn(command, Objectives::new(0))?;
+        Ok(pager.pin_test().map_err(|why| Skip(why.to_string()))?)
     }
 
     /// The `bellows` under test.

@@ -18,6 +18,7 @@ mod notes;
 mod programs;
 mod run;
 mod server;
+mod slow_disk;
 mod small_disk;
 mod status;
 mod suite;
@@ -35,12 +36,13 @@ pub use lab::{LAB_KERNELS, Lab, swap_device};
 pub use meter::{children, pager_of, status_field};
 pub use namespace::{isolate, private_network};
 pub use notes::{add_note, take_notes};
-pub use programs::{bellows_binary, installed, output, spawn_tied};
+pub use programs::{bellows_binary, installed, output, qemu_major, spawn_tied, withhold_pin_test};
 pub use run::{Ending, Run};
 pub use server::Server;
+pub use slow_disk::SlowDisk;
 pub use small_disk::SmallDisk;
 pub use status::Status;
-pub use suite::{Skip, Suite, Test};
+pub use suite::{Skip, Suite, Test, is_full_run};
 pub use tenant::Tenant;
 pub use terminal::{Terminal, raw_terminal};
 pub use vm::{Guest, Link, Timed, Vm, VmBuilder, linux_cmdline};
@@ -51,7 +53,7 @@ pub const PAGE: u64 = 4096;
 pub const MIB: u64 = 1 << 20;
 /// What a block may use above its DRAM.
 pub const GRACE: u64 = 10 * MIB;
-/// What a daemon sets aside for each VM's grace and processes.
+/// What a daemon sets aside for the grace and processes of a VM of up to 1 GiB.
 pub const RESERVED_PER_VM: u64 = GRACE + 16 * MIB;
 
 /// A size as it is printed.

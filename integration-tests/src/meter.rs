@@ -139,7 +139,7 @@ pub fn children(parent: u32) -> impl Iterator<Item = u32> {
     processes().filter(move |&pid| status_field(pid, "PPid:") == Some(parent.into()))
 }
 
-fn is_pager(pid: &u32) -> bool {
+pub(crate) fn is_pager(pid: &u32) -> bool {
     fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.starts_with(b"bellows-pager\0"))
 }
 

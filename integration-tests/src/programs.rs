@@ -33,6 +33,23 @@ pub(crate) fn qemu() -> Result<PathBuf> {
     named_by("BELLOWS_QEMU").map_or_else(|| require("qemu-system-x86_64"), Ok)
 }
 
+/// QEMU's major version.
+pub fn qemu_major() -> Result<u32> {
+    let text = output(Command::new(qemu()?).arg("--version"))?;
+    let version = text
+        .split_once("version ")
+        .and_then(|(_, rest)| rest.split_once('.'));
+    Ok(version.context("QEMU gave no version")?.0.parse()?)
+}
+
+/// From now on, no pager that this thread starts can make the pin test.
+pub fn withhold_pin_test() -> Result<()> {
+    const CAP_SYS_ADMIN: libc::c_ulong = 21;
+    // SAFETY: the call takes only integers.
+    let dropped = unsafe { libc::prctl(libc::PR_CAPBSET_DROP, CAP_SYS_ADMIN) };
+    Ok(nix::errno::Errno::result(dropped).map(drop)?)
+}
+
 pub(crate) fn cloud_hypervisor() -> Option<PathBuf> {
     named_by("BELLOWS_CLOUD_HYPERVISOR").or_else(|| require("cloud-hypervisor").ok())
 }
@@ -46,6 +63,7 @@ pub fn bellows_binary() -> Result<PathBuf> {
 fn build_bellows() -> Result<PathBuf> {
     let output = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
         .args(["build", "--quiet", "-p", "bellows", "--bin", "bellows"])
+        .args(["--features", "fail/failpoints"])
         .arg("--message-format=json-render-diagnostics")
         .args((!cfg!(debug_assertions)).then_some("--release"))
         .current_dir(env!("CARGO_MANIFEST_DIR"))

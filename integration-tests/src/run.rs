@@ -16,9 +16,11 @@ use crate::lab::poll_interval;
 use crate::lines::Lines;
 use crate::meter::{self, Meter};
 use crate::vm::Link;
-use crate::{Client, GRACE, Host, MIB, Status, mib, note, scratch};
+use crate::{Client, GRACE, Host, MIB, Status, is_full_run, mib, note, scratch};
 
 const MAX_OVERHEAD: u64 = 16 * MIB;
+/// The part that is not code. Only a full run has an optimised program, whose code is bounded too.
+const MAX_PRIVATE_OVERHEAD: u64 = MAX_OVERHEAD / 2;
 const POLL: Duration = Duration::from_millis(50);
 const TAIL_LINES: usize = 15;
 const REPORT: &str = "report.json";
@@ -54,6 +56,9 @@ pub struct Run {
     cgroup: Option<PathBuf>,
     last_status: String,
     peak_overhead: u64,
+    peak_private_overhead: u64,
+    /// How many pagers the test has signalled.
+    pager_kills: u64,
     passed: bool,
 }
 
@@ -102,8 +107,14 @@ impl Run {
             cgroup: None,
             last_status: String::new(),
             peak_overhead: 0,
+            peak_private_overhead: 0,
+            pager_kills: 0,
             passed: false,
         })
+    }
+
+    pub(crate) fn extend_timeout(&mut self, more: Duration) {
+        self.timeout += more;
     }
 
     fn socket(&self) -> PathBuf {
@@ -124,6 +135,10 @@ impl Run {
         let status: Status = serde_json::from_str(&self.last_status)?;
         self.cgroup = status.cgroup.clone().or(self.cgroup.take());
         self.peak_overhead = self.peak_overhead.max(status.overhead_bytes);
+        if let Some(code_kib) = meter::status_field(self.child.id(), "RssFile:") {
+            let private = status.overhead_bytes.saturating_sub(code_kib << 10);
+            self.peak_private_overhead = self.peak_private_overhead.max(private);
+        }
         Ok(status)
     }
 
@@ -139,13 +154,14 @@ impl Run {
                 meter::children(bellows).any(|pid| pid == child),
                 "process {child} is not a child of bellows"
             );
+            self.pager_kills += u64::from(meter::is_pager(&child));
         }
         let pid = Pid::from_raw(child.unwrap_or(bellows).cast_signed());
         Ok(kill(pid, signal)?)
     }
 
-    /// Waits for exit status `code`, prints the figures, and checks that the limit held throughout
-    /// and that no process or file is left.
+    /// Waits for exit status `code`, prints the figures, and checks that the limit held throughout,
+    /// that no pager died unless it was killed, and that no process or file is left.
     pub fn finish(mut self, code: i32) -> Result<Ending> {
         let exit = loop {
             if let Some(exit) = self.child.try_wait()? {
@@ -165,14 +181,20 @@ impl Run {
         let status = self.record_status(report.clone())?;
         note!(
             "peak {} of {} in {samples} samples (files {}, pager {}); reported {}; \
-             overhead {}; {:.1} s",
+             overhead {}, {} without code; {:.1} s",
             mib(peak.total()),
             mib(self.dram),
             mib(peak.files.total()),
             mib(peak.pager_anon),
             mib(status.peak_used_bytes),
             mib(self.peak_overhead),
+            mib(self.peak_private_overhead),
             self.started.elapsed().as_secs_f64()
+        );
+        ensure!(
+            status.pager_restarts <= self.pager_kills,
+            "a pager died by itself: {:?}",
+            self.errors.seen
         );
         let limit = self.dram + GRACE;
         ensure!(peak.files.ram > 0, "the meter never saw the guest's RAM");
@@ -184,10 +206,17 @@ impl Run {
             status.peak_used_bytes <= limit,
             "the reported peak is over {limit}"
         );
+        let most = if is_full_run() {
+            MAX_OVERHEAD
+        } else {
+            u64::MAX
+        };
         ensure!(
-            (1..MAX_OVERHEAD).contains(&self.peak_overhead),
-            "the overhead reached {}",
-            mib(self.peak_overhead)
+            (1..most).contains(&self.peak_overhead)
+                && self.peak_private_overhead < MAX_PRIVATE_OVERHEAD,
+            "the overhead reached {}, and {} without code",
+            mib(self.peak_overhead),
+            mib(self.peak_private_overhead)
         );
         self.check_nothing_is_left(&status)?;
         self.passed = true;

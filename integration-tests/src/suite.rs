@@ -28,6 +28,11 @@ impl fmt::Display for Skip {
 
 impl std::error::Error for Skip {}
 
+/// Whether this is `make test-full`.
+pub fn is_full_run() -> bool {
+    env::var_os("BELLOWS_TEST_FULL").is_some_and(|value| value == "1")
+}
+
 /// The trials of a test binary, which start in the order they were added.
 #[derive(Default)]
 #[must_use]
@@ -37,12 +42,11 @@ pub struct Suite {
 }
 
 impl Suite {
-    /// A suite that ignores the tests whose names `is_repeat` picks, unless `BELLOWS_TEST_FULL` is 1.
-    pub fn leaving_out(is_repeat: fn(&str) -> bool) -> Self {
-        let full = env::var_os("BELLOWS_TEST_FULL").is_some_and(|value| value == "1");
+    /// A suite that ignores the tests whose names `is_slow` picks, unless this is a full run.
+    pub fn leaving_out(is_slow: fn(&str) -> bool) -> Self {
         Self {
             trials: Vec::new(),
-            left_out: (!full).then_some(is_repeat),
+            left_out: (!is_full_run()).then_some(is_slow),
         }
     }
 
@@ -75,12 +79,10 @@ impl Suite {
     }
 
     fn add(&mut self, name: String, test: impl FnOnce() -> Result<()> + Send + 'static) {
-        let left_out = self.left_out.is_some_and(|is_repeat| is_repeat(&name));
+        let left_out = self.left_out.is_some_and(|is_slow| is_slow(&name));
         let trial = Trial::ignorable_test(name.clone(), move || {
             if left_out {
-                return Ok(Completion::ignored_with(
-                    "a slow repeat; `make test-full` runs it",
-                ));
+                return Ok(Completion::ignored_with("slow; `make test-full` runs it"));
             }
             // A thread of its own takes the test's network namespace and processes with it.
             let outcome = thread::spawn(move || run_trial(&name, test)).join();
@@ -114,7 +116,9 @@ fn run_trial(name: &str, test: impl FnOnce() -> Result<()>) -> Result<Completion
     let outcome = test();
     let notes = notes::take_notes();
     if !notes.is_empty() {
-        print!("\n{name} ({:.0?})\n{notes}", started.elapsed());
+        // On standard output they could land in the middle of another test's result.
+        let text = format!("\n{name} ({:.0?})\n{notes}", started.elapsed());
+        eprint!("{text}");
     }
     match outcome.map_err(anyhow::Error::downcast) {
         Ok(()) => Ok(Completion::Completed),
@@ -125,9 +129,12 @@ fn run_trial(name: &str, test: impl FnOnce() -> Result<()>) -> Result<Completion
 
 fn run_in_lab(host: &Host, series: &str, name: &str) -> Result<()> {
     let lab = Lab::new(series, host.binary())?.program("tests", env::current_exe()?);
-    let lab = lab.patience(host.timeout());
+    let mut lab = lab.patience(host.timeout());
+    if host.vmm() == Vmm::Qemu {
+        lab = lab.with_qemu()?;
+    }
     let command = format!(
-        "BELLOWS_TEST_TIMEOUT={} tests --color never --exact {name}",
+        "BELLOWS_TEST_FULL=1 BELLOWS_TEST_TIMEOUT={} tests --color never --exact {name}",
         3 * host.timeout().as_secs()
     );
     let mut passed = false;

@@ -95,6 +95,12 @@ impl<'a> VmBuilder<'a> {
         self
     }
 
+    /// Sets a variable for `bellows`.
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.command.env(name, value);
+        self
+    }
+
     /// Adds to the guest kernel's command line.
     pub fn kernel_parameter(mut self, parameter: &str) -> Self {
         self.parameters += &format!(" {parameter}");
@@ -184,12 +190,13 @@ impl<L: Link> Vm<L> {
             .with_context(|| format!("in the guest: {command}"))
     }
 
-    fn await_success(&mut self) -> Result<String> {
+    /// Waits for the command that was sent, which must succeed, and returns its output.
+    pub fn await_success(&mut self) -> Result<String> {
         let mut output = String::new();
         loop {
             let line = self.run.next_line("the command to end")?;
             if let Some((rest, code)) = line.split_once(self.guest.exit_marker()) {
-                ensure!(code == "0", "the command exited with {code}");
+                ensure!(code == "0", "the command exited with {code}: {output}");
                 return Ok((output + rest).trim().to_owned());
             }
             output = output + &line + "\n";
@@ -376,6 +383,11 @@ impl Vm {
     pub fn finish_bare(mut self) -> Result<Ending> {
         self.finish_workload()?;
         self.finish(0)
+    }
+
+    /// Gives the run longer than others have.
+    pub fn extend_timeout(&mut self, more: Duration) {
+        self.run.extend_timeout(more);
     }
 
     /// Sends `bellows` the signal of Ctrl-C.

@@ -77,7 +77,7 @@ impl Lab {
             programs.push((name, programs::require(name)?));
         }
         Ok(Self {
-            initramfs: Initramfs::new(kernel).modules(["kvm_amd", "tun"]),
+            initramfs: Initramfs::new(kernel).modules(["kvm_amd", "tun", "fuse", "vhost_vsock"]),
             programs,
             files: Vec::new(),
             patience: Duration::MAX,
@@ -94,6 +94,20 @@ impl Lab {
     pub fn program(mut self, name: &'static str, path: PathBuf) -> Self {
         self.programs.push((name, path));
         self
+    }
+
+    /// Adds the host's QEMU, with the firmware to boot a kernel on KVM.
+    pub fn with_qemu(self) -> Result<Self> {
+        let firmware = [
+            "seabios/bios-256k",
+            "qemu/kvmvapic",
+            "qemu/linuxboot_dma",
+            "qemu/pvh",
+        ];
+        let lab = (firmware.iter()).fold(self, |lab, name| {
+            lab.file(format!("/usr/share/{name}.bin").into())
+        });
+        Ok(lab.program("qemu-system-x86_64", programs::qemu()?))
     }
 
     /// Gives up on a command that prints nothing for this long.

@@ -4,6 +4,7 @@ set -e
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mkdir /dev/pts
 mount -t devpts devpts /dev/pts
+ln -s /proc/self/fd /dev/fd
 mkswap /dev/vdb >/dev/null
 test -c /dev/kvm
 test -c /dev/net/tun

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use bellows_integration_tests::{PAGE, for_each_page};
-use bellows_workload::{Header, Place};
+use bellows_workload::{Header, PAGE_BYTES, Place};
 
 /// Checks that `write-file` with `seed` has put each page of `size` bytes in its place.
 pub fn expect_written(disk: &Path, seed: u64, size: u64) -> Result<()> {
@@ -18,4 +18,11 @@ pub fn expect_written(disk: &Path, seed: u64, size: u64) -> Result<()> {
     })?;
     ensure!(pages == size / PAGE);
     Ok(())
+}
+
+/// The number of the workload's page that these bytes are, if each of them is right.
+pub fn whole_page(bytes: &[u8; PAGE_BYTES]) -> Option<u64> {
+    let page = std::array::from_fn(|word| u64::from_le_bytes(bytes.as_chunks().0[word]));
+    let header = Header::parse(bytes).filter(|header| header.check(&page).is_ok());
+    header.map(|header| header.page)
 }

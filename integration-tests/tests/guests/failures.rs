@@ -3,7 +3,7 @@
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, bail, ensure};
-use bellows_integration_tests::{Ending, Host, PAGE, for_each_page, note};
+use bellows_integration_tests::{Ending, Host, MIB, PAGE, for_each_page, note};
 use bellows_workload::{Event, Record};
 use nix::sys::signal::Signal;
 
@@ -80,7 +80,13 @@ pub fn a_killed_pager_is_replaced(host: &Host) -> Result<()> {
         vm.await_event(Event::Waiting)?;
     }
     vm.settle()?;
-    ensure!(vm.finish_bare()?.status.pager_restarts == KILLS);
+    let Ending { status, errors, .. } = vm.finish_bare()?;
+    ensure!(status.pager_restarts == KILLS);
+    ensure!(status.pager_death.as_deref() == Some("the pager was killed"));
+    let told = errors
+        .iter()
+        .filter(|line| line.ends_with("the pager was killed"));
+    ensure!(told.count() as u64 == KILLS, "{errors:?}");
     Ok(())
 }
 
@@ -106,4 +112,15 @@ pub fn a_pager_that_keeps_crashing_leaves_its_vm_paused(host: &Host) -> Result<(
     // It goes on once a pager lasts.
     vm.await_intact()?;
     vm.finish(0).map(drop)
+}
+
+pub fn a_hole_that_another_process_fills_stops_the_vm(host: &Host) -> Result<()> {
+    let mut vm = host
+        .vm(128 * MIB, SMALL_DRAM)
+        .boot_bare("fill:size=80M wait")?;
+    vm.settle()?;
+    // SAFETY: the bytes are only read, and none is relied on.
+    let map = unsafe { memmap2::Mmap::map(&vm.files()?.ram)? };
+    std::hint::black_box(map[..(8 * MIB) as usize].to_vec());
+    expect_one_error(&vm.finish(1)?, "something other than its VMM")
 }

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod devices;
+mod direct;
 mod disk;
 mod failures;
 mod kvm;
@@ -13,6 +14,7 @@ mod monitoring;
 mod neighbours;
 mod nomad;
 mod objectives;
+mod pins;
 mod restarts;
 mod selling;
 mod settings;
@@ -20,10 +22,11 @@ mod sizing;
 mod swap;
 mod tap;
 mod tenants;
+mod troubles;
+mod vhost;
 mod vmm;
 mod wrapping;
 
-use std::fs;
 use std::process::ExitCode;
 
 use bellows_integration_tests::Vmm::{Builtin, CloudHypervisor, Qemu};
@@ -42,6 +45,24 @@ const KVM: &[Test] = tests![kvm::linux_lives_within_its_cgroup,];
 const SETTINGS: &[Test] = tests![
     settings::without_a_cgroup_only_writes_are_tracked_and_nothing_is_swapped,
     settings::huge_shared_pages_break_neither_data_nor_limit,
+    settings::a_delegated_cgroup_holds_the_blocks_through_a_restart,
+    vhost::rm_ends_a_vmm_whose_fault_is_never_answered,
+];
+
+const DIRECT: &[Test] = tests![
+    direct::every_byte_arrives_while_pagers_are_killed,
+    direct::without_the_pin_test_reads_are_lost,
+];
+
+const PINS: &[Test] = tests![pins::a_slow_read_keeps_its_pages,];
+const ADD_FD: &[Test] = tests![pins::so_does_one_of_a_disk_that_came_by_add_fd,];
+const HOT_PLUG: &[Test] = tests![pins::direct_disks_are_taken_only_where_the_test_can_be_made,];
+
+const QEMU_ONLY: &[Test] = tests![
+    wrapping::a_direct_restore_is_whole,
+    wrapping::its_monitor_cannot_hand_its_ram_to_another_process,
+    troubles::a_vm_outlives_a_monitor_that_fails_or_hangs,
+    troubles::a_guest_that_has_printed_is_no_boot_loop_to_the_next_daemon,
 ];
 
 const LINUX: &[Test] = tests![
@@ -92,7 +113,12 @@ const DAEMON_BARE: &[Test] = tests![
     neighbours::a_spill_disk_that_fails_pauses_only_the_vm_that_needs_it,
     selling::a_vm_pauses_resumes_and_leaves_nothing,
     selling::a_refused_vm_changes_nothing,
+    selling::a_large_guest_is_charged_its_tables_and_no_guest_the_whole_daemon,
     selling::racing_buyers_get_exactly_16384_blocks,
+    troubles::a_vm_that_the_pager_refuses_waits_alone,
+    troubles::an_upgrade_passes_over_a_vm_that_is_deleted,
+    troubles::running_out_of_descriptors_is_the_hosts_failure,
+    failures::a_hole_that_another_process_fills_stops_the_vm,
     monitoring::every_query_of_the_dashboard_has_data,
     monitoring::the_alert_rules_pass_their_tests,
 ];
@@ -108,45 +134,55 @@ const WRAPPED: &[Test] = tests![
     wrapping::it_joins_a_daemon_and_leaves_when_it_ends,
     wrapping::the_process_is_the_vmm_and_keeps_to_its_dram,
     wrapping::a_vmm_that_fails_does_so_in_its_own_words,
-    wrapping::a_disk_with_o_direct_cannot_be_added_later,
 ];
 
-/// The bare guest's tests that are slowest under emulation.
-const SLOW_UNDER_QEMU: [&str; 5] = [
+/// The tests that are slowest under emulation.
+const SLOW_UNDER_QEMU: [&str; 7] = [
+    "linux::redis_keeps_its_digest_after_postgres_displaces_it",
+    "linux::the_balloon_reclaims_incompressible_page_cache",
+    "linux::each_format_keeps_a_guest_intact",
+    "tenants::each_gets_what_it_bought_and_together_they_hold_thrice_the_host",
     "ladder::memory_above_4_gib_is_paged",
-    "ladder::compressible_data_is_compressed_no_more_than_needed",
-    "ladder::a_hot_set_that_is_only_read_survives_a_scan",
     "lifecycle::a_compressed_guest_reboots",
     "lifecycle::the_demo_succeeds",
 ];
 
-/// Whether a test is slow, and another kernel or VMM runs the same body on this machine.
-fn is_repeat(name: &str) -> bool {
-    let Some((place, test)) = name.split_once("::") else {
-        return false;
-    };
-    // Only Debian 12 has both kernels. There the settings run on 6.1, and Linux on 6.12.
-    let has_both = fs::read_to_string("/etc/debian_version").is_ok_and(|v| v.starts_with("12."));
-    match place {
-        "lab-6.1" => has_both && !test.contains("::settings::"),
-        "lab-6.12" => has_both && test.contains("::settings::"),
-        "qemu" => Vmm::for_bare() != Qemu && SLOW_UNDER_QEMU.contains(&test),
-        _ => false,
+/// Whether a test is left to `make test-full`: it is emulated twice, is slow under emulation, or
+/// repeats under QEMU what the built-in VMM runs on this machine.
+fn is_slow(name: &str) -> bool {
+    match name.split_once("::") {
+        Some(("qemu", test)) => {
+            SLOW_UNDER_QEMU.contains(&test)
+                || Vmm::for_bare() != Qemu && test.starts_with("ladder::")
+        }
+        _ => name.starts_with("lab-"),
     }
 }
 
 /// The longest tests come first, so that none is left to run alone at the end.
 fn main() -> ExitCode {
-    Suite::leaving_out(is_repeat)
+    let name = std::env::args().next().unwrap_or_default();
+    if name.ends_with(vhost::STAND_IN) {
+        return vhost::stand_in().expect("the lab has vhost");
+    }
+    Suite::leaving_out(is_slow)
+        .direct(&[Qemu], DIRECT)
         .in_lab(&[Builtin, CloudHypervisor], KVM)
         .direct(&[Builtin, CloudHypervisor], KVM)
         .direct(&[Qemu, Builtin, CloudHypervisor], LINUX)
         .in_lab(&[Builtin], SETTINGS)
+        .in_lab(&[Qemu, Builtin, CloudHypervisor], PINS)
+        .in_lab(&[Qemu], ADD_FD)
+        .in_lab(&[CloudHypervisor], HOT_PLUG)
         .direct(&[Vmm::for_linux()], DAEMON_LINUX)
         .direct(&[Qemu], MANAGED)
         .in_lab(&[CloudHypervisor], COPIED)
         .direct(&[Qemu, CloudHypervisor], COPIED)
         .direct(&[Qemu, CloudHypervisor], WRAPPED)
+        .direct(&[Qemu, Builtin, CloudHypervisor], PINS)
+        .direct(&[Qemu], ADD_FD)
+        .direct(&[Qemu, CloudHypervisor], HOT_PLUG)
+        .direct(&[Qemu], QEMU_ONLY)
         .direct(&[Vmm::for_bare()], DAEMON_BARE)
         .direct(&[Qemu, Builtin, CloudHypervisor], BARE)
         .run()

@@ -159,3 +159,37 @@ fn in_parallel<T: Send, R: Send>(
             .collect()
     })
 }
+
+pub fn a_large_guest_is_charged_its_tables_and_no_guest_the_whole_daemon(
+    host: &Host,
+) -> Result<()> {
+    const TABLES_PER_GIB: u64 = 27 * MIB / 4;
+    let reserved = RESERVED_PER_VM + 7 * TABLES_PER_GIB;
+    let daemon = Daemon::start(host, 128 * MIB + reserved + 64 * MIB + RESERVED_PER_VM, "")?;
+    let api = daemon.api();
+    let empty = books(api)?;
+    let mut large = daemon.boot_bare(
+        json!({"name": "large", "memory": "8G", "dram": "128M"}),
+        "wait",
+    )?;
+    let alone = large.await_status("its overhead", |status| status.overhead_bytes > 0)?;
+    ensure!((alone.kernel_table_bytes, alone.reserved_bytes) == (8 * TABLES_PER_GIB, reserved));
+    ensure!(api.get("/v1/host")?["reserved_bytes"] == reserved);
+
+    let request = |memory| json!({"name": "small", "memory": memory, "dram": "64M"});
+    let refusal = api.request(
+        "POST",
+        "/v1/vms",
+        &daemon.bare_request(request("2G"), "wait")?,
+    )?;
+    ensure!(refusal.status == 409, "{refusal:?}");
+    drop(daemon.boot_bare(request("1G"), "wait")?);
+    large.await_status("half of the daemon", |status| {
+        status.overhead_bytes < alone.overhead_bytes * 3 / 4
+    })?;
+    drop(large);
+    api.delete("/v1/vms/large")
+        .and(api.delete("/v1/vms/small"))?;
+    ensure!(books(api)? == empty);
+    daemon.finish()
+}

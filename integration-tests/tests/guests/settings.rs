@@ -1,10 +1,15 @@
 //! Hosts that are set up differently. These tests change the host, so they run only in the lab.
 
 use std::fs;
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use bellows_integration_tests::{Host, MIB, note, output, swap_device};
+use bellows_integration_tests::{Cgroup, Daemon, Host, MIB, note, output, swap_device};
+use nix::sys::signal::Signal;
+use serde_json::json;
 
 use crate::swap::Swap;
 
@@ -33,4 +38,42 @@ pub fn huge_shared_pages_break_neither_data_nor_limit(host: &Host) -> Result<()>
         vm.finish_bare()?;
     }
     Ok(())
+}
+
+/// The test does what systemd does for the packaged unit.
+pub fn a_delegated_cgroup_holds_the_blocks_through_a_restart(host: &Host) -> Result<()> {
+    swap_device().context("this is not the lab")?;
+    let (root, path) = (
+        Path::new("/sys/fs/cgroup"),
+        c"/sys/fs/cgroup/bellows.service",
+    );
+    let folder = Path::new(path.to_str()?);
+    let (root, unit) = (Cgroup::new(root), Cgroup::new(folder));
+    root.write("cgroup.subtree_control", "+memory")?;
+    fs::create_dir(folder)?;
+    let (name, value) = (c"trusted.delegate", c"1");
+    // SAFETY: the kernel only reads these strings.
+    let set = unsafe { libc::setxattr(path.as_ptr(), name.as_ptr(), value.as_ptr().cast(), 1, 0) };
+    ensure!(set == 0, "the cgroup cannot be marked as delegated");
+    unit.write("cgroup.procs", 0)?;
+    let daemon = Daemon::start_durable(host, 256 * MIB, "")?;
+    root.write("cgroup.procs", 0)?;
+    let mut vm = daemon.boot_bare(json!({"name": "vm", "memory": "64M"}), "wait")?;
+    let block = vm.status()?.cgroup.context("there is no cgroup")?;
+    ensure!(block.parent() == Some(folder), "{block:?}");
+
+    daemon.end(Signal::SIGTERM)?;
+    unit.write("cgroup.subtree_control", "-memory")?;
+    let mut serve = daemon.serve_command();
+    let procs = fs::File::options()
+        .write(true)
+        .open(folder.join("cgroup.procs"))?;
+    // SAFETY: the hook makes one system call.
+    unsafe { serve.pre_exec(move || (&procs).write_all(b"0")) };
+    daemon.restart_with(serve)?;
+    ensure!(Cgroup::new(&block).read("memory.swap.max")? == "0");
+    vm.reconnect()?;
+    vm.finish_workload()?;
+    drop(vm);
+    daemon.finish()
 }

@@ -1,13 +1,19 @@
 //! A stock VMM as someone would start it who knows nothing of Bellows, and its own monitor.
 
+use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Child, Command};
 
 use anyhow::{Context, Result, bail, ensure};
-use bellows_integration_tests::{Host, Vmm, raw_terminal, scratch, spawn_tied};
+use bellows_integration_tests::{
+    Host, Terminal, Vm, Vmm, raw_terminal, scratch, spawn_tied, swap_device,
+};
+use bellows_process::rights;
+use bellows_workload::Event;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -16,6 +22,8 @@ pub struct Stock<'a> {
     host: &'a Host,
     dir: TempDir,
     words: Vec<String>,
+    /// It stays open, since QEMU forgets the descriptors that it was given when its monitors close.
+    monitor: RefCell<Option<BufReader<UnixStream>>>,
 }
 
 impl<'a> Stock<'a> {
@@ -35,11 +43,14 @@ impl<'a> Stock<'a> {
         let program = host.stock_program()?;
         let words = [program.to_str().context("the VMM's path is not UTF-8")?];
         let words = words.into_iter().chain(options.split(' ')).chain([steps]);
-        Ok(Self {
+        let stock = Self {
             host,
             words: words.map(str::to_owned).collect(),
             dir,
-        })
+            monitor: RefCell::default(),
+        };
+        let is_qemu_in_lab = host.vmm() == Vmm::Qemu && swap_device().is_some();
+        Ok(stock.with(if is_qemu_in_lab { "-accel kvm" } else { "" }))
     }
 
     /// Adds options, which have no spaces of their own.
@@ -62,6 +73,14 @@ impl<'a> Stock<'a> {
         Ok((spawn_tied(&mut start)?, ours))
     }
 
+    /// Like [`Self::spawn`], and returns at the guest's first `wait`.
+    pub fn boot(&self, start: Command) -> Result<(Child, Vm<Terminal>)> {
+        let (child, terminal) = self.spawn(start)?;
+        let mut vm = Terminal::await_bare(self.host, terminal).with_context(|| self.errors())?;
+        vm.await_event(Event::Waiting)?;
+        Ok((child, vm))
+    }
+
     /// What it has written to standard error.
     pub fn errors(&self) -> String {
         fs::read_to_string(self.path("errors")).unwrap_or_default()
@@ -69,15 +88,39 @@ impl<'a> Stock<'a> {
 
     /// One command of QMP.
     pub fn qmp(&self, command: &str, arguments: Value) -> Result<Value> {
-        let mut monitor = UnixStream::connect(self.path("monitor"))?;
-        monitor.set_read_timeout(Some(self.host.timeout()))?;
+        self.qmp_with(command, arguments, &[])
+    }
+
+    /// Hands QEMU a file, as one of `/dev/fdset/SET`.
+    pub fn add_fd(&self, set: u32, file: &File) -> Result<()> {
+        let added = self.qmp_with("add-fd", json!({"fdset-id": set}), &[file.as_fd()]);
+        added.map(drop)
+    }
+
+    /// Turns on capabilities of QEMU's migration.
+    pub fn enable(&self, names: &[&str]) -> Result<Value> {
+        let on = |name| json!({"capability": name, "state": true});
+        let capabilities: Value = names.iter().map(on).collect();
+        self.qmp(
+            "migrate-set-capabilities",
+            json!({"capabilities": capabilities}),
+        )
+    }
+
+    fn qmp_with(&self, command: &str, arguments: Value, fds: &[BorrowedFd]) -> Result<Value> {
+        let mut monitor = self.monitor.borrow_mut();
+        let monitor = match &mut *monitor {
+            Some(monitor) => monitor,
+            none => {
+                let mut socket = UnixStream::connect(self.path("monitor"))?;
+                socket.set_read_timeout(Some(self.host.timeout()))?;
+                writeln!(socket, "{}", json!({"execute": "qmp_capabilities"}))?;
+                none.insert(BufReader::new(socket))
+            }
+        };
         let request = json!({"execute": command, "arguments": arguments, "id": 1});
-        writeln!(
-            monitor,
-            "{}{request}",
-            json!({"execute": "qmp_capabilities"})
-        )?;
-        for line in BufReader::new(monitor).lines() {
+        rights::send(monitor.get_ref(), format!("{request}\n").as_bytes(), fds)?;
+        for line in monitor.lines() {
             let mut reply: Value = line?.parse()?;
             if reply["id"] == 1 {
                 ensure!(reply["error"].is_null(), "{}", reply["error"]["desc"]);
@@ -135,5 +178,16 @@ impl<'a> Stock<'a> {
             (_, false) => self.call("PUT", "vm.pause", Value::Null),
         }
         .map(drop)
+    }
+}
+
+/// With no daemon, standard error is where the death of a pager is told.
+impl Drop for Stock<'_> {
+    fn drop(&mut self) {
+        let errors = self.errors();
+        assert!(
+            !errors.contains("a pager died") || std::thread::panicking(),
+            "{errors}"
+        );
     }
 }

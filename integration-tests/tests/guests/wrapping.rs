@@ -2,31 +2,33 @@
 
 use std::collections::HashSet;
 use std::fs;
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus};
 
 use anyhow::{Context, Result, bail, ensure};
 use bellows_integration_tests::{
-    Daemon, GRACE, Guest, Host, MIB, PAGE, RESERVED_PER_VM, Reading, Skip, Tenant, Terminal, Vm,
-    Vmm, children, for_each_page, mib, note, pager_of, scratch, status_field,
+    Daemon, GRACE, Guest, Host, MIB, PAGE, RESERVED_PER_VM, Reading, Server, Skip, Tenant, Vm, Vmm,
+    children, for_each_page, installed, mib, note, pager_of, qemu_major, scratch, status_field,
 };
-use bellows_workload::{Event, Header, PAGE_BYTES};
+use bellows_workload::Event;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
 
+use crate::disk::whole_page;
 use crate::selling::books;
 use crate::vmm::Stock;
 
 const DRAM: u64 = 64 * MIB;
 
 /// `bellows wrap`, up to the VMM's command line.
-fn wrap(mut command: Command, name: &str) -> Command {
+pub fn wrap(mut command: Command, name: &str) -> Command {
     command.args(["--dram", "64M", "--name", name, "--spill-dir", ".", "--"]);
     command
 }
 
-fn alone(host: &Host, name: &str) -> Command {
+pub fn alone(host: &Host, name: &str) -> Command {
     let mut command = Command::new(host.binary());
     command.args(["wrap", "--socket", "absent"]);
     wrap(command, name)
@@ -40,7 +42,7 @@ fn join<'a>(daemon: &'a Daemon, stock: &Stock, name: &str) -> Result<(Child, Vm<
     Ok((child, vm))
 }
 
-fn await_exit(host: &Host, child: &mut Child) -> Result<ExitStatus> {
+pub fn await_exit(host: &Host, child: &mut Child) -> Result<ExitStatus> {
     host.wait_for("the VMM to exit", || Ok(child.try_wait()?.is_some()))?;
     Ok(child.wait()?)
 }
@@ -54,9 +56,7 @@ pub fn the_process_is_the_vmm_and_keeps_to_its_dram(host: &Host) -> Result<()> {
     let command = alone(host, &name);
     shell.args(["-c", r#"exec "$@" 7>extra"#, "sh"]);
     shell.arg(command.get_program()).args(command.get_args());
-    let (mut child, terminal) = stock.spawn(shell)?;
-    let mut vm = Terminal::await_bare(host, terminal).with_context(|| stock.errors())?;
-    vm.await_event(Event::Waiting)?;
+    let (mut child, mut vm) = stock.boot(shell)?;
     let pid = child.id();
     let link = |entry: &str| fs::read_link(format!("/proc/{pid}/{entry}"));
     ensure!(link("exe")? == host.stock_program()?.canonicalize()?);
@@ -190,9 +190,12 @@ fn migrate(host: &Host, daemon: &Daemon, source: &Stock, steps: &str) -> Result<
     let mut vm = daemon.follow("target", terminal, Guest::Bare)?;
     let socket = target.path("incoming");
     daemon.wait_for("the target to listen", || Ok(socket.exists()))?;
-    let postcopy = json!({"capabilities": [{"capability": "postcopy-ram", "state": true}]});
-    let refusal = target.qmp("migrate-set-capabilities", postcopy).err();
+    let refusal = target.enable(&["postcopy-ram"]).err();
     ensure!(refusal.is_some_and(|error| error.to_string().contains("Postcopy")));
+    // With this, a QEMU that took its RAM for shared would send none of it.
+    source
+        .enable(&["x-ignore-shared"])
+        .and(target.enable(&["x-ignore-shared"]))?;
     source.qmp(
         "migrate",
         json!({"uri": format!("unix:{}", socket.display())}),
@@ -218,10 +221,8 @@ fn snapshot(source: &Stock, pages: u64) -> Result<()> {
     };
     let mut whole = HashSet::new();
     let memory = fs::File::open(copy.path().join("memory-ranges"))?;
-    for_each_page(&memory, |_, bytes: &mut [u8; PAGE_BYTES]| {
-        let page = std::array::from_fn(|word| u64::from_le_bytes(bytes.as_chunks().0[word]));
-        let header = Header::parse(bytes).filter(|header| header.check(&page).is_ok());
-        whole.extend(header.map(|header| header.page));
+    for_each_page(&memory, |_, bytes| {
+        whole.extend(whole_page(bytes));
         Ok(())
     })?;
     ensure!(
@@ -232,29 +233,93 @@ fn snapshot(source: &Stock, pages: u64) -> Result<()> {
     Ok(())
 }
 
-pub fn a_disk_with_o_direct_cannot_be_added_later(host: &Host) -> Result<()> {
-    let stock = Stock::new(host, "wait")?;
-    let (mut child, terminal) = stock.spawn(alone(host, "vm"))?;
-    let mut vm = Terminal::await_bare(host, terminal).with_context(|| stock.errors())?;
-    vm.await_event(Event::Waiting)?;
-    let disk = stock.path("disk");
-    fs::File::create(&disk)?.set_len(MIB)?;
-    let add = |direct: bool| {
-        match host.vmm() {
-        Vmm::Qemu => stock.qmp(
-            "blockdev-add",
-            json!({"driver": "file", "node-name": "disk", "filename": disk, "cache": {"direct": direct}}),
-        ),
-        _ => stock.call(
-            "PUT",
-            "vm.add-disk",
-            json!({"path": disk, "direct": direct, "image_type": "Raw"}),
-        ),
-    }
+/// A mapped-ram file is read straight into guest RAM, through a descriptor with `O_DIRECT`.
+pub fn a_direct_restore_is_whole(host: &Host) -> Result<()> {
+    host.require_pin_test()?;
+    ensure!(qemu_major()? >= 9, Skip("mapped-ram needs QEMU 9".into()));
+    let daemon = Daemon::start(host, 2 * (DRAM + RESERVED_PER_VM), "")?;
+    let steps = "fill:size=128M fill:size=32M,data=random wait verify wait";
+    let source = Stock::new(host, steps)?;
+    let target = Stock::new(host, steps)?.with("-incoming defer");
+    let prepare = |stock: &Stock, writing: bool| {
+        for flags in [0, libc::O_DIRECT] {
+            let mut options = fs::File::options();
+            options.read(!writing).write(writing).create(writing);
+            stock.add_fd(1, &options.custom_flags(flags).open(source.path("saved"))?)?;
+        }
+        stock.enable(&["mapped-ram", "multifd"])?;
+        let parameters = json!({"direct-io": true, "multifd-channels": 4});
+        stock.qmp("migrate-set-parameters", parameters)
     };
-    note!("{}", add(true).err().context("the disk was added")?);
-    add(false)?;
-    vm.finish_workload()?;
-    ensure!(await_exit(host, &mut child)?.success());
+    let file = json!({"uri": "file:/dev/fdset/1"});
+    let (mut first, vm) = join(&daemon, &source, "source")?;
+    prepare(&source, true)?;
+    source.qmp("migrate", file.clone())?;
+    daemon.wait_for("the save", || {
+        Ok(source.qmp("query-migrate", json!({}))?["status"] == "completed")
+    })?;
+    drop(vm);
+
+    let (mut second, terminal) = target.spawn(wrap(daemon.command("wrap"), "target"))?;
+    let mut vm = daemon.follow("target", terminal, Guest::Bare)?;
+    prepare(&target, false)?;
+    target.qmp("migrate-incoming", file)?;
+    vm.await_status("the guest", |status| status.state == "running")?;
+    vm.advance()?;
+    vm.expect_peak_within(DRAM)?;
+    drop(vm);
+    daemon.finish()?;
+    await_exit(host, &mut first)
+        .and(await_exit(host, &mut second))
+        .map(drop)
+}
+
+pub fn its_monitor_cannot_hand_its_ram_to_another_process(host: &Host) -> Result<()> {
+    let has_cpr = qemu_major()? >= 10;
+    let stock = Stock::new(host, "wait load:size=4K")?.with("-M pc -S");
+    let stock = stock.with(if has_cpr { "-M aux-ram-share=on" } else { "" });
+    fs::File::create(stock.path("disk"))?.set_len(MIB)?;
+    let export = "vhost-user-blk,id=e,node-name=d,addr.type=unix,addr.path=vhost";
+    let mut command = Command::new(installed("qemu-storage-daemon")?);
+    command.args([
+        "--blockdev",
+        "file,node-name=d,filename=disk",
+        "--export",
+        export,
+    ]);
+    let log = stock.path("back-end");
+    let back_end = Server::start(command.current_dir(stock.path("")), &log)?;
+    let (mut child, _terminal) = stock.spawn(alone(host, "vm"))?;
+    host.wait_for("both to listen", || {
+        Ok(stock.path("vhost").exists() && stock.qmp("query-status", json!({})).is_ok())
+    })?;
+    if has_cpr {
+        let transfer = || {
+            stock.qmp("migrate-set-parameters", json!({"mode": "cpr-transfer"}))?;
+            let channel = |kind| json!({"channel-type": kind, "addr": {"transport": "socket", "type": "unix", "path": kind}});
+            stock.qmp(
+                "migrate",
+                json!({"channels": [channel("main"), channel("cpr")]}),
+            )
+        };
+        let refusal = transfer().err().context("cpr-transfer began")?;
+        ensure!(refusal.to_string().contains("pc.ram"), "{refusal}");
+    }
+    let address = json!({"type": "unix", "data": {"path": "vhost"}});
+    let socket = json!({"type": "socket", "data": {"addr": address, "server": false}});
+    stock.qmp("chardev-add", json!({"id": "vhost", "backend": socket}))?;
+    stock.qmp(
+        "device_add",
+        json!({"driver": "vhost-user-blk-pci", "chardev": "vhost"}),
+    )?;
+    stock.set_running(true)?;
+    // Either QEMU declines to pass the RAM on, or the back end cannot map it.
+    host.wait_for("the device to fail", || {
+        let words = stock.errors() + &fs::read_to_string(&log)?;
+        Ok(words.contains("vhost-user memory map") || words.contains("mmap error"))
+    })?;
+    child.kill()?;
+    child.wait()?;
+    back_end.finish();
     Ok(())
 }

@@ -12,6 +12,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anyhow::{Context, Result, bail, ensure};
 
 const PREFIX: &str = "bellows-";
+/// The daemon's own cgroup, in one that was delegated to it.
+const DAEMON_LEAF: &str = "daemon";
 
 /// Removed when dropped, if its processes have ended.
 pub(crate) struct Cgroup {
@@ -23,9 +25,7 @@ impl Cgroup {
     /// Makes a cgroup as close to this process's own as one can be.
     pub(crate) fn create() -> Result<Self> {
         static CREATED: AtomicU64 = AtomicU64::new(0);
-        let mounts = fs::read_to_string("/proc/self/mounts").context("cannot list mounts")?;
-        let own = fs::read_to_string("/proc/self/cgroup").context("the kernel has no cgroups")?;
-        let (root, own) = locate(&mounts, &own).context("cgroup v2 is not mounted")?;
+        let (root, own) = locate_own()?;
         ensure!(
             lists_memory(&root.join("cgroup.controllers")),
             "cgroup v2 has no memory controller"
@@ -58,6 +58,9 @@ impl Cgroup {
 
     /// Opens one that an earlier daemon made.
     pub(crate) fn adopt(path: &Path) -> Result<Self> {
+        // A restart of the service turns the controller off, and its own limit on swap holds instead.
+        let _ = fs::write(path.with_file_name("cgroup.subtree_control"), "+memory")
+            .and_then(|()| fs::write(path.join("memory.swap.max"), "0"));
         let procs = File::options().write(true).open(path.join("cgroup.procs"));
         Ok(Self {
             procs: Arc::new(procs.with_context(|| format!("cannot open {path:?}"))?),
@@ -91,6 +94,30 @@ impl Drop for Cgroup {
     }
 }
 
+/// If systemd has delegated this process's cgroup, moves into a child of it. Only a cgroup with no
+/// process of its own can give the blocks' cgroups a controller.
+pub(crate) fn vacate_if_delegated() -> Result<()> {
+    let Some((_, own)) = locate_own().ok().filter(|(_, own)| is_delegated(own)) else {
+        return Ok(());
+    };
+    let leaf = own.join(DAEMON_LEAF);
+    fs::create_dir_all(&leaf)
+        .and_then(|()| fs::write(leaf.join("cgroup.procs"), "0"))
+        .with_context(|| format!("cannot move into {leaf:?}"))
+}
+
+/// systemd marks the cgroup of a unit that has `Delegate=`.
+fn is_delegated(dir: &Path) -> bool {
+    let marks = ["trusted.delegate", "user.delegate"];
+    (marks.iter()).any(|mark| xattr::get(dir, mark).is_ok_and(|value| value == Some(b"1".into())))
+}
+
+fn locate_own() -> Result<(PathBuf, PathBuf)> {
+    let mounts = fs::read_to_string("/proc/self/mounts").context("cannot list mounts")?;
+    let own = fs::read_to_string("/proc/self/cgroup").context("the kernel has no cgroups")?;
+    locate(&mounts, &own).context("cgroup v2 is not mounted")
+}
+
 /// The root of the cgroup v2 hierarchy, and this process's cgroup in it.
 fn locate(mounts: &str, own: &str) -> Option<(PathBuf, PathBuf)> {
     let root = mounts.lines().find_map(|line| {
@@ -109,7 +136,8 @@ fn lists_memory(file: &Path) -> bool {
 }
 
 /// The nearest cgroup whose children can have the memory controller. One with processes of its own
-/// cannot, so this is usually a step up; but never up out of a limit that was put on us.
+/// cannot, so this is usually a step up; but never up out of a limit that was put on us, or out of
+/// what was delegated to us.
 fn choose_parent<'a>(root: &Path, own: &'a Path) -> Result<&'a Path> {
     for dir in own.ancestors().take_while(|dir| dir.starts_with(root)) {
         let control = dir.join("cgroup.subtree_control");
@@ -121,6 +149,10 @@ fn choose_parent<'a>(root: &Path, own: &'a Path) -> Result<&'a Path> {
         ensure!(
             !limited,
             "a new cgroup would escape the memory limit of {dir:?}"
+        );
+        ensure!(
+            !is_delegated(dir),
+            "cannot enable the memory controller in {dir:?}"
         );
     }
     bail!("may not enable the memory controller in {own:?} or above")

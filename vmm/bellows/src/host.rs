@@ -5,7 +5,12 @@ use std::fs::{self, OpenOptions};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use bellows_policy::PAGE_BYTES;
+use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{AccessFlags, access};
+
+/// More than the start of a VM has open at any time.
+const DESCRIPTORS_TO_START: u64 = 64;
 
 /// Succeeds if KVM can run a stock kernel here, and otherwise says why not.
 pub(crate) fn hardware_kvm() -> Result<()> {
@@ -72,16 +77,38 @@ fn is_executable(path: &Path) -> bool {
     path.is_file() && access(path, AccessFlags::X_OK).is_ok()
 }
 
-/// The resident memory of processes that run one program, apart from shared memory, where guest RAM
-/// and the store live. The host has one copy of the program, so that counts once.
-pub(crate) fn overhead_bytes(pids: &[u32]) -> Option<u64> {
-    let (mut private, mut code) = (0, 0);
-    for pid in pids {
+/// A process's resident memory, apart from shared memory, where guest RAM and the store live.
+#[derive(Clone, Copy)]
+pub(crate) struct Footprint {
+    /// Its heap, stacks and page tables.
+    pub private: u64,
+    /// Its program and libraries.
+    pub code: u64,
+}
+
+impl Footprint {
+    /// There is none once the process has begun to exit.
+    pub fn of(pid: u32) -> Option<Self> {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        private += bytes_field(&status, "RssAnon:")? + bytes_field(&status, "VmPTE:")?;
-        code = code.max(bytes_field(&status, "RssFile:")?);
+        Some(Self {
+            private: bytes_field(&status, "RssAnon:")? + bytes_field(&status, "VmPTE:")?,
+            code: bytes_field(&status, "RssFile:")?,
+        })
     }
-    Some(private + code)
+}
+
+/// The most that the host's kernel takes in tables for a guest's memory. For each page, KVM has 10
+/// bytes and a little in its slot's arrays, and once it is touched the VMM's page tables and KVM's
+/// have 8 each.
+pub(crate) fn kernel_table_bytes(memory_bytes: u64) -> u64 {
+    (memory_bytes / PAGE_BYTES * 27).next_multiple_of(PAGE_BYTES)
+}
+
+/// The limit on this process's descriptors, if too few are left to start a VM.
+pub(crate) fn exhausted_file_limit() -> Option<u64> {
+    let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE).ok()?;
+    let open = fs::read_dir("/proc/self/fd").map_or(limit, |entries| entries.count() as u64);
+    (open + DESCRIPTORS_TO_START > limit).then_some(limit)
 }
 
 /// Reads a `Key: 123 kB` line of a file in `/proc`.
@@ -111,6 +138,14 @@ mod tests {
             bytes_field("A:\t1 kB\nRssAnon:\t  12 kB\n", "RssAnon:"),
             Some(12 * 1024)
         );
-        assert!(overhead_bytes(&[std::process::id()]).unwrap() > 0);
+        assert!(Footprint::of(std::process::id()).unwrap().private > 0);
+    }
+
+    #[test]
+    fn the_kernels_tables_cover_what_large_guests_were_seen_to_take() {
+        for (gib, slot_mib) in [(64, 161), (512, 1286)] {
+            let seen = (slot_mib + 4 * gib) << 20;
+            assert!((seen..seen * 11 / 10).contains(&kernel_table_bytes(gib << 30)));
+        }
     }
 }

@@ -13,6 +13,7 @@ mod console;
 mod cores;
 mod cost;
 mod daemon;
+mod disk;
 mod driver;
 mod host;
 mod model;

@@ -23,7 +23,7 @@ pub struct HostStatus {
     pub dram_bytes: u64,
     /// The blocks' purchases.
     pub sold_bytes: u64,
-    /// Set aside for each VM's overhead and grace.
+    /// Set aside for each VM's overhead, grace and kernel tables.
     pub reserved_bytes: u64,
     /// Still held by blocks whose purchase was lowered.
     pub returning_bytes: u64,
@@ -37,7 +37,7 @@ pub struct HostStatus {
     pub used_bytes: u64,
     /// What the automatic mode has taken back from purchases. It is never for sale.
     pub reclaimed_bytes: u64,
-    /// What each VM adds to `reserved_bytes`.
+    /// What each VM adds to `reserved_bytes`, at least. One with over 1 GiB of memory adds more.
     pub reserved_per_vm_bytes: u64,
     /// How many VMs there are.
     pub vms: u64,
@@ -128,7 +128,7 @@ pub struct NewVm {
     pub initrd: Option<PathBuf>,
     /// The kernel's whole command line.
     pub cmdline: Option<String>,
-    /// Disks, each an absolute path with an optional `,readonly=on`.
+    /// Disks, each an absolute path and any options, such as `,readonly=on` or `,cache=none`.
     #[serde(default)]
     pub disks: Vec<String>,
     /// A network card, as `tap=NAME`.
@@ -315,8 +315,11 @@ pub enum Event {
         #[schema(value_type = schema::Rung)]
         rung: Rung,
     },
+    /// `reason` is what became of the last one.
     PagerRestarted {
         block: String,
+        #[schema(required)]
+        reason: Option<String>,
     },
     PagerUpgraded {
         block: String,

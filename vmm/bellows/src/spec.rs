@@ -1,14 +1,13 @@
 //! What a VM is made of, whichever VMM runs it, and the checks made before anything starts.
 
-use std::ffi::OsStr;
 use std::fs::OpenOptions;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
+use crate::disk::Disk;
 use crate::size::{MIB, Size};
 
 /// `panic=-1` makes a guest reset when it panics, which is how the supervisor learns of it.
@@ -104,12 +103,16 @@ impl VmSpec {
                     .with_context(|| format!("cannot use {name} {path:?}"))
             })?;
         }
-        self.disks.iter().try_for_each(|Disk { path, read_only }| {
-            field("disks", &|| {
-                check_file(path, OpenOptions::new().read(true).write(!read_only))
-                    .with_context(|| format!("cannot use disk {path:?}"))
-            })
-        })
+        self.disks.iter().try_for_each(
+            |Disk {
+                 path, read_only, ..
+             }| {
+                field("disks", &|| {
+                    check_file(path, OpenOptions::new().read(true).write(!read_only))
+                        .with_context(|| format!("cannot use disk {path:?}"))
+                })
+            },
+        )
     }
 
     /// The network card's address: locally administered, and different for each VM on a bridge.
@@ -197,72 +200,6 @@ impl FromStr for Name {
     }
 }
 
-/// A raw disk image or block device, always reached through the host's page cache.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Disk {
-    /// Where it is.
-    pub path: PathBuf,
-    /// Whether the guest is denied writes.
-    pub read_only: bool,
-}
-
-impl Disk {
-    /// Parses `PATH[,KEY=VALUE]...`. The longest prefix that names an existing file is the path.
-    pub fn parse(text: &OsStr) -> Result<Self> {
-        let mut path = Path::new(text);
-        let mut options = Vec::new();
-        while path.symlink_metadata().is_err()
-            && let Some((rest, option)) = split_last_option(path)
-        {
-            options.push(option);
-            path = rest;
-        }
-        let mut disk = Self {
-            path: path.to_owned(),
-            read_only: false,
-        };
-        for (key, value) in options.into_iter().rev() {
-            disk.apply(key, value)
-                .with_context(|| format!("cannot use disk {path:?} with {key}={value}"))?;
-        }
-        Ok(disk)
-    }
-
-    fn apply(&mut self, key: &str, value: &str) -> Result<()> {
-        match (key, value) {
-            ("readonly", "on" | "true") => self.read_only = true,
-            ("readonly", "off" | "false") => self.read_only = false,
-            ("cache", "writeback") | ("format", "raw") => {}
-            ("direct" | "cache.direct", "off" | "false") => {}
-            ("cache", "none" | "directsync")
-            | ("direct" | "cache.direct", "on" | "true")
-            | ("aio", "native") => bail!(
-                "it means O_DIRECT, which writes guest memory past write protection \
-                 and would lose data during eviction"
-            ),
-            ("vhost_user", "on" | "true") => bail!(
-                "a vhost-user back end writes guest memory past write protection \
-                 and would lose data during eviction"
-            ),
-            ("format", _) => bail!("only raw images are supported; convert it with qemu-img"),
-            _ => bail!("unknown option; a disk takes readonly=on"),
-        }
-        Ok(())
-    }
-}
-
-fn split_last_option(text: &Path) -> Option<(&Path, (&str, &str))> {
-    let bytes = text.as_os_str().as_bytes();
-    let comma = bytes.iter().rposition(|&byte| byte == b',')?;
-    let option = str::from_utf8(&bytes[comma + 1..])
-        .ok()
-        .filter(|text| !text.contains('/'))?;
-    Some((
-        Path::new(OsStr::from_bytes(&bytes[..comma])),
-        option.split_once('=')?,
-    ))
-}
-
 /// A tap device, written `tap=NAME`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tap(String);
@@ -293,57 +230,6 @@ impl FromStr for Tap {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn disk(text: impl AsRef<OsStr>) -> Result<Disk, String> {
-        Disk::parse(text.as_ref()).map_err(|error| format!("{error:#}"))
-    }
-
-    #[test]
-    fn a_file_that_exists_is_never_read_as_options() {
-        let dir = tempfile::tempdir().unwrap();
-        let path = dir.path().join("my disk,cache=none");
-        std::fs::write(&path, "data").unwrap();
-        assert_eq!(
-            disk(&path),
-            Ok(Disk {
-                path: path.clone(),
-                read_only: false
-            })
-        );
-        let with_option = dir.path().join("my disk,cache=none,readonly=on");
-        assert_eq!(
-            disk(with_option),
-            Ok(Disk {
-                path,
-                read_only: true
-            })
-        );
-    }
-
-    #[test]
-    fn a_missing_file_keeps_its_commas() {
-        for text in ["/missing/a,b.img", "/missing/a,b=c/d.img"] {
-            assert_eq!(disk(text).unwrap().path, Path::new(text));
-        }
-    }
-
-    #[test]
-    fn direct_io_is_refused_in_every_spelling() {
-        for option in [
-            "cache=none",
-            "cache=directsync",
-            "direct=on",
-            "aio=native,readonly=on",
-        ] {
-            let error = disk(format!("/missing/a.img,{option}")).unwrap_err();
-            assert!(error.contains("O_DIRECT"), "{error}");
-        }
-        assert!(
-            disk("/missing/a.img,colour=red")
-                .unwrap_err()
-                .contains("colour=red")
-        );
-    }
 
     #[test]
     fn names_need_no_escaping() {

@@ -6,7 +6,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::block::Summary;
-use crate::schema;
+use crate::{host, schema};
 
 /// Where a VM is in its life.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, ToSchema)]
@@ -47,6 +47,7 @@ pub struct VmStatus {
     pub used_bytes: u64,
     pub peak_used_bytes: u64,
     pub resident_bytes: u64,
+    pub pinned_bytes: u64,
     pub compressed_bytes: u64,
     pub compressed_original_bytes: u64,
     pub cold_original_bytes: u64,
@@ -55,6 +56,8 @@ pub struct VmStatus {
     pub staging_bytes: u64,
     pub overhead_bytes: u64,
     pub vmm_overhead_bytes: u64,
+    pub kernel_table_bytes: u64,
+    pub reserved_bytes: u64,
     pub spilled_bytes: u64,
     pub peak_spilled_bytes: u64,
     pub spill_quota_bytes: u64,
@@ -80,6 +83,7 @@ pub struct VmStatus {
     pub vmm_pid: Option<u32>,
     pub pager_pid: Option<u32>,
     pub pager_restarts: u64,
+    pub pager_death: Option<String>,
     pub cgroup: Option<String>,
     pub cgroup_reason: Option<String>,
 }
@@ -91,6 +95,7 @@ impl VmStatus {
             name: name.to_owned(),
             memory_bytes,
             dram_bytes,
+            kernel_table_bytes: host::kernel_table_bytes(memory_bytes),
             ..Self::default()
         }
     }
@@ -114,6 +119,7 @@ impl VmStatus {
         self.used_bytes = usage.used_bytes;
         self.peak_used_bytes = usage.peak_used_bytes;
         self.resident_bytes = usage.resident_bytes;
+        self.pinned_bytes = usage.pinned_bytes;
         self.compressed_bytes = usage.compressed_bytes;
         self.compressed_original_bytes = usage.compressed_original_bytes;
         self.cold_original_bytes = usage.cold_original_bytes;

@@ -1,6 +1,8 @@
 //! The command line's refusals, and what it leaves behind. No test here boots a guest: QEMU's part
 //! is played by a shell script.
 
+mod skipping;
+
 use std::fs::{self, Permissions};
 use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -9,12 +11,14 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::Arguments;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::termios::{LocalFlags, tcgetattr};
 use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::TempDir;
+
+use crate::skipping::trial;
 
 const BELLOWS: &str = env!("CARGO_BIN_EXE_bellows");
 /// A VMM that never answers. It stops itself, so it has no child to outlive it.
@@ -48,17 +52,9 @@ fn main() -> std::process::ExitCode {
         the_terminal_is_raw_and_then_restored,
     ];
     let obstacle = launch_obstacle();
-    if let Some(obstacle) = &obstacle {
-        eprintln!("ignoring the tests that launch a VMM: {obstacle}");
-    }
-    let trial = |(name, test): (&str, fn())| {
-        Trial::test(name, move || {
-            test();
-            Ok(())
-        })
-    };
-    let with_launch = with_launch.map(|test| trial(test).with_ignored_flag(obstacle.is_some()));
-    let trials = anywhere.map(trial).into_iter().chain(with_launch).collect();
+    let anywhere = anywhere.map(|(name, test)| trial(name, test, None));
+    let with_launch = with_launch.map(|(name, test)| trial(name, test, obstacle.as_deref()));
+    let trials = anywhere.into_iter().chain(with_launch).collect();
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }
 
@@ -268,8 +264,12 @@ fn bad_files_get_one_line() {
         ("--kernel", "fifo", &["fifo", "not a file"]),
         ("--initrd", ".", &["initrd", "not a file"]),
         ("--disk", "absent.img", &["absent.img", "No such file"]),
-        ("--disk", "kernel,cache=none", &["cache=none", "O_DIRECT"]),
-        ("--disk", "kernel,direct=on", &["direct=on", "O_DIRECT"]),
+        ("--disk", "kernel,cache=unsafe", &["cache=unsafe", "none"]),
+        (
+            "--disk",
+            "kernel,vhost_user=on",
+            &["vhost_user=on", "lose data"],
+        ),
         ("--disk", "kernel,format=qcow2", &["qcow2", "raw"]),
         ("--spill-dir", "absent", &["absent"]),
         (
@@ -281,6 +281,8 @@ fn bad_files_get_one_line() {
     ] {
         assert_refused(&mut scene.run(&[flag, value]), words);
     }
+    let direct = ["--vmm", "builtin", "--disk", "kernel,cache=none"];
+    assert_refused(&mut scene.run(&direct), &["built-in", "use QEMU"]);
     assert_eq!(scene.files(), ["fifo", "kernel", "vmm"]);
 }
 
@@ -400,12 +402,13 @@ fn doctor_fails_without_a_vmm() {
             "KVM",
             "swap",
             "tracking",
+            "pinned",
             "spill",
             "QEMU",
             "Cloud"
         ]
     );
-    let qemu = text.lines().nth(7).unwrap();
+    let qemu = text.lines().nth(8).unwrap();
     assert!(
         qemu.starts_with(if needed { "FAIL" } else { "warn" }) && qemu.contains("install"),
         "{qemu}"

@@ -1,6 +1,8 @@
 //! The commands that talk to a daemon: against `bellows serve`, and against a stand-in for answers
 //! that it never gives.
 
+mod skipping;
+
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -9,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::Arguments;
 use nix::pty::{Winsize, openpty};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::termios::{LocalFlags, tcgetattr};
@@ -17,14 +19,13 @@ use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::skipping::trial;
+
 const BELLOWS: &str = env!("CARGO_BIN_EXE_bellows");
 
 macro_rules! trials {
     ($($test:ident),* $(,)?) => {
-        [$(Trial::test(stringify!($test), || {
-            $test();
-            Ok(())
-        })),*]
+        [$((stringify!($test), $test as fn())),*]
     };
 }
 
@@ -44,10 +45,8 @@ fn main() -> std::process::ExitCode {
     let doctor = Command::new(BELLOWS).arg("doctor").output().unwrap();
     let findings = String::from_utf8(doctor.stdout).unwrap();
     let obstacle = findings.lines().find(|line| line.starts_with("FAIL"));
-    if let Some(obstacle) = obstacle {
-        eprintln!("ignoring the tests that boot a guest: {obstacle}");
-    }
-    let with_guests = with_guests.map(|trial| trial.with_ignored_flag(obstacle.is_some()));
+    let anywhere = anywhere.map(|(name, test)| trial(name, test, None));
+    let with_guests = with_guests.map(|(name, test)| trial(name, test, obstacle));
     let trials = anywhere.into_iter().chain(with_guests).collect();
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }

@@ -8,6 +8,7 @@ mod density;
 mod faults;
 mod formats;
 mod kernel;
+mod pins;
 mod plot;
 mod rig;
 mod scale;
@@ -34,6 +35,8 @@ enum Benchmark {
     Advice,
     /// Random and sequential faults against a bare handler
     Faults,
+    /// Loading and faults, with the pin test and without
+    Pins,
     /// A guest that fits, and one with half its footprint, against no pager
     Steady,
     /// Metadata, and fragmentation after churn
@@ -88,6 +91,7 @@ fn main() -> Result<()> {
             Benchmark::Predictor => formats::predictor(&bench),
             Benchmark::Advice => advice::run(&bench),
             Benchmark::Faults => faults::run(&bench),
+            Benchmark::Pins => pins::run(&bench),
             Benchmark::Steady => steady::run(&bench),
             Benchmark::Churn => density::churn(&bench),
             Benchmark::Scale => scale::run(&bench),

@@ -43,14 +43,14 @@ macro_rules! fields {
 const HOST: &[Field<HostStatus>] = fields! {
     gauge dram_bytes "DRAM that the daemon manages."
     gauge sold_bytes "The blocks' purchases."
-    gauge reserved_bytes "DRAM set aside for the VMs' overhead and grace."
+    gauge reserved_bytes "DRAM set aside for the VMs' overhead, grace and kernel tables."
     gauge returning_bytes "DRAM still held by blocks whose purchase was lowered."
     gauge unallocated_bytes "DRAM that the implicit block owns."
     gauge available_bytes "DRAM for sale."
     gauge borrowed_bytes "What blocks use above their purchases."
     gauge used_bytes "What all blocks use."
     gauge reclaimed_bytes "DRAM that the automatic mode has taken back."
-    gauge reserved_per_vm_bytes "DRAM set aside for each VM."
+    gauge reserved_per_vm_bytes "DRAM set aside for each VM, at least."
     gauge vms "VMs, in any state."
     counter vm_failures "VMs that have failed under this daemon."
     gauge blocks "Blocks, besides the implicit one."
@@ -89,14 +89,17 @@ const VM: &[Field<VmStatus>] = fields! {
     gauge used_bytes "Resident, compressed, metadata and staging bytes together."
     gauge peak_used_bytes "The most that has been used."
     gauge resident_bytes "Uncompressed guest pages."
+    gauge pinned_bytes "The part of those that stays because a device holds it."
     gauge compressed_bytes "DRAM that compressed pages take."
     gauge compressed_original_bytes "The compressed pages' size uncompressed."
     gauge cold_original_bytes "The part of that which is in the cold tier."
     gauge fragmentation_bytes "The part of the compressed pages' DRAM that holds no payload."
     gauge metadata_bytes "Per-page tables."
     gauge staging_bytes "The pager's buffers."
-    gauge overhead_bytes "The fixed cost of Bellows' processes."
+    gauge overhead_bytes "The VM's share of the fixed cost of Bellows' processes."
     gauge vmm_overhead_bytes "The fixed cost of the VMM."
+    gauge kernel_table_bytes "The most that the host's kernel takes in tables for the VM's memory."
+    gauge reserved_bytes "DRAM set aside for the VM, beside its purchase."
     gauge spilled_bytes "Pages in the spill file."
     gauge peak_spilled_bytes "The most that has been spilled."
     gauge spill_quota_bytes "The most that may be spilled."
@@ -325,6 +328,7 @@ mod tests {
             "balloon_reason",
             "cgroup",
             "cgroup_reason",
+            "pager_death",
         ];
         let page = page_of(VmStatus::default());
         for (scope, schema) in [

@@ -2,10 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use bellows_pager::{BlockStatus, Error, Pager};
 use bellows_policy::{CrashLoop, Death, Objectives};
 use parking_lot::Mutex;
@@ -13,17 +14,19 @@ use parking_lot::Mutex;
 use super::figures::Earlier;
 use super::{Member, Nursery, Order, Program, Shared};
 use crate::cgroup::Cgroup;
-use crate::host;
+use crate::host::Footprint;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const OVERHEAD_INTERVAL: Duration = Duration::from_millis(500);
+/// How often a running VM that the pager has refused is offered again.
+const OFFER_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Why a VM is attached.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Occasion {
     /// Its VMM has just mapped its RAM, and waits. A refusal ends it.
     Mapped,
-    /// It is running, and only damage ends it.
+    /// It is running, and only damage ends it. After any other refusal it waits.
     TakeOver,
 }
 
@@ -33,10 +36,12 @@ pub(super) struct Keeper {
     shared: Arc<Mutex<Shared>>,
     /// Absent between two pagers.
     pager: Option<Pager>,
-    /// What the pager was last told.
     objectives: Objectives,
+    /// The DRAM that refused VMs hold. The pager was last told the objectives less that.
+    withheld_bytes: u64,
+    offered_at: Instant,
     members: HashMap<String, Member>,
-    /// Those that the pager has. The VMM of any other is in the middle of a reboot, or gone.
+    /// Those that the pager has. Any other was refused, is in the middle of a reboot, or has gone.
     attached: HashSet<String>,
     /// Remaps to confirm when a pager is known to have all members.
     remaps: Vec<Sender<()>>,
@@ -44,7 +49,6 @@ pub(super) struct Keeper {
     measured_at: Option<Instant>,
     serving_since: Option<Instant>,
     deaths: CrashLoop,
-    last_death: String,
     retry_at: Instant,
 }
 
@@ -62,6 +66,8 @@ impl Keeper {
             shared,
             pager: None,
             objectives,
+            withheld_bytes: 0,
+            offered_at: Instant::now(),
             members: HashMap::new(),
             attached: HashSet::new(),
             remaps: Vec::new(),
@@ -69,7 +75,6 @@ impl Keeper {
             measured_at: None,
             serving_since: None,
             deaths: CrashLoop::default(),
-            last_death: String::new(),
             retry_at: Instant::now(),
         }
     }
@@ -84,7 +89,10 @@ impl Keeper {
     pub fn adopt(&mut self, members: Vec<Member>) {
         let named = members.into_iter().map(|vm| (vm.name.clone(), vm));
         self.members.extend(named);
-        if self.adopt_pager().is_err() {
+        if let Err(error) = self.adopt_pager() {
+            let reason = format!("its pager could not be adopted: {error:#}");
+            tracing::warn!(vms = ?self.members.keys(), reason, "replacing a pager");
+            self.shared.lock().last_death = Some(reason);
             self.drop_pager();
         }
     }
@@ -122,12 +130,10 @@ impl Keeper {
             }
             let lived = self.serving_since.map(|since| since.elapsed());
             let verdict = self.deaths.verdict(lived.unwrap_or_default());
-            self.shared.lock().trouble = verdict.map(|count| {
-                format!(
-                    "{count} pagers in a row have died; last, {}",
-                    self.last_death
-                )
-            });
+            let mut shared = self.shared.lock();
+            let last = shared.last_death.as_deref().unwrap_or_default();
+            shared.trouble =
+                verdict.map(|count| format!("{count} pagers in a row have died; last, {last}"));
         }
     }
 
@@ -136,9 +142,7 @@ impl Keeper {
         let wanted = self.shared.lock().objectives;
         if let Some(objectives) = wanted.filter(|wanted| *wanted != self.objectives) {
             self.objectives = objectives;
-            if let Some(pager) = &mut self.pager {
-                pager.set_objectives(objectives)?;
-            }
+            self.send_objectives()?;
         }
         // Those who wait for an order's end are released when this returns.
         let mut _waiter = None;
@@ -156,6 +160,7 @@ impl Keeper {
             }
             Some(Order::Detach(name)) => {
                 self.shared.lock().vms.remove(&name);
+                self.shared.lock().refusals.remove(&name);
                 self.members.remove(&name);
                 self.earlier.forget(&name);
                 self.detach(&name)?;
@@ -183,13 +188,27 @@ impl Keeper {
             self.shared.lock().summary.pager_restarts += 1;
             self.start_pager()?;
         }
+        if self.withheld_bytes > 0 && self.offered_at.elapsed() >= OFFER_INTERVAL {
+            self.offer_again()?;
+        }
         self.poll()
     }
 
     /// If the new pager cannot start, the old one stays. If it cannot take over, it is replaced.
     fn upgrade(&mut self, program: &Program) -> Result<()> {
         let pager = self.spawn(program)?;
-        self.take_over(pager).inspect_err(|error| self.mourn(error))
+        if let Some(vm) = self.members.values().find(|vm| vm.options.direct_io) {
+            (pager.pin_test()).with_context(|| format!("{:?} may use direct I/O", vm.name))?;
+        }
+        let refused_before = self.shared.lock().refusals.clone();
+        let taken = self.take_over(pager).and_then(|()| {
+            let shared = self.shared.lock();
+            match (shared.refusals.iter()).find(|(name, _)| !refused_before.contains_key(*name)) {
+                Some((name, why)) => bail!("{name:?}: {why}"),
+                None => Ok(()),
+            }
+        });
+        taken.inspect_err(|error| self.mourn(error))
     }
 
     fn spawn(&self, program: &Program) -> Result<Pager> {
@@ -221,20 +240,56 @@ impl Keeper {
     /// Gives a pager that is taking over the members that it lacks, and lets it go on.
     fn complete(&mut self, pager: Pager) -> Result<()> {
         self.shared.lock().pager = pager.process().try_clone().ok();
+        self.shared.lock().no_pin_test = pager.pin_test().err().map(|why| why.to_string());
         self.pager = Some(pager);
-        for name in self.members.keys().cloned().collect::<Vec<_>>() {
-            if !self.attached.contains(&name) {
-                self.attach(&name, Occasion::TakeOver)?;
+        let lacking = self
+            .members
+            .keys()
+            .filter(|name| !self.attached.contains(*name));
+        let lacking: Vec<_> = lacking
+            .map(|name| (name.clone(), self.dram_of(name)))
+            .collect();
+        let mut unattached_bytes: u64 = lacking.iter().map(|(_, bytes)| bytes).sum();
+        for (name, bytes) in lacking {
+            if let Some(member) = self.members.get_mut(&name) {
+                member.options.unattached_bytes = unattached_bytes - bytes;
             }
+            self.attach(&name, Occasion::TakeOver)?;
+            unattached_bytes -= bytes * u64::from(self.attached.contains(&name));
         }
+        self.send_objectives()?;
         if let Some(pager) = &mut self.pager {
-            pager.set_objectives(self.objectives)?;
             self.nursery.offload(pager)?;
             pager.resume()?;
             self.shared.lock().summary.pager_pid = pager.pid();
         }
         self.serving_since = Some(Instant::now());
         self.poll()
+    }
+
+    /// A VM's DRAM, which cannot grow while it has no pager.
+    fn dram_of(&self, name: &str) -> u64 {
+        let held = self.members.get(name).map(|vm| vm.memory.kernel_bytes());
+        held.and_then(Result::ok).unwrap_or(0)
+    }
+
+    fn send_objectives(&mut self) -> Result<()> {
+        let refused: Vec<_> = self.shared.lock().refusals.keys().cloned().collect();
+        self.withheld_bytes = refused.iter().map(|name| self.dram_of(name)).sum();
+        let objectives = Objectives {
+            dram_bytes: (self.objectives.dram_bytes).saturating_sub(self.withheld_bytes),
+            ..self.objectives
+        };
+        (self.pager.as_mut()).map_or(Ok(()), |pager| Ok(pager.set_objectives(objectives)?))
+    }
+
+    fn offer_again(&mut self) -> Result<()> {
+        self.offered_at = Instant::now();
+        let refused: Vec<_> = self.shared.lock().refusals.keys().cloned().collect();
+        for name in refused {
+            self.attach(&name, Occasion::TakeOver)?;
+        }
+        self.send_objectives()
     }
 
     fn mourn(&mut self, error: &anyhow::Error) {
@@ -244,7 +299,16 @@ impl Keeper {
         };
         let lived = self.serving_since.map(|since| since.elapsed());
         self.deaths.record(death, lived.unwrap_or_default());
-        self.last_death = format!("{error:#}");
+        let reason = format!("{error:#}");
+        let mut shared = self.shared.lock();
+        // A loop of deaths is logged once for each way of dying.
+        let is_news = shared.trouble.is_none() || shared.last_death.as_ref() != Some(&reason);
+        if is_news && !shared.closing {
+            let pid = self.pager.as_ref().map(Pager::pid);
+            tracing::warn!(pid, vms = ?self.members.keys(), reason, "a pager died");
+        }
+        shared.last_death = Some(reason);
+        drop(shared);
         self.drop_pager();
     }
 
@@ -261,17 +325,27 @@ impl Keeper {
         let (Some(pager), Some(member)) = (&mut self.pager, self.members.get(name)) else {
             return Ok(());
         };
-        match pager.attach(name, &member.memory, &member.address_space, member.options) {
-            Ok(()) => drop(self.attached.insert(name.to_owned())),
-            Err(Error::Mapping(_)) if occasion == Occasion::TakeOver => {}
+        let outcome = pager.attach(name, &member.memory, &member.address_space, member.options);
+        let refusal = match outcome {
+            Ok(()) => {
+                self.attached.insert(name.to_owned());
+                None
+            }
             Err(error @ Error::Lost { .. }) => return Err(error.into()),
             Err(error) if occasion == Occasion::Mapped || matches!(error, Error::Damaged(_)) => {
                 self.members.remove(name);
                 let refusal = Err(error.to_string());
                 self.shared.lock().vms.insert(name.to_owned(), refusal);
+                None
             }
-            Err(error) => return Err(error).context(format!("no pager could take {name:?} over")),
-        }
+            Err(_) if member.address_space.has_let_go_of(&member.memory) => None,
+            Err(error) => Some(format!("the pager cannot take it over: {error}")),
+        };
+        let refusals = &mut self.shared.lock().refusals;
+        match refusal {
+            Some(refusal) => refusals.insert(name.to_owned(), refusal),
+            None => refusals.remove(name),
+        };
         Ok(())
     }
 
@@ -294,8 +368,12 @@ impl Keeper {
             self.measured_at = Some(Instant::now());
             // Staging buffers are the pager's own memory, but are already counted as used.
             let staging: u64 = status.vms.iter().map(|vm| vm.staging_bytes).sum();
-            if let Some(bytes) = host::overhead_bytes(&[pid, std::process::id()]) {
-                self.shared.lock().summary.overhead_bytes = bytes.saturating_sub(staging);
+            if let Some((pager, own)) = Footprint::of(pid).zip(Footprint::of(std::process::id())) {
+                // The host has one copy of the program that both run.
+                let common = own.private + own.code.max(pager.code);
+                let all_vms = self.nursery.running_vms.load(Ordering::Relaxed).max(1);
+                self.shared.lock().summary.overhead_bytes = common / all_vms
+                    + pager.private.saturating_sub(staging) / status.vms.len().max(1) as u64;
             }
         }
         self.record(status);
@@ -308,7 +386,8 @@ impl Keeper {
         if shared.objectives == Some(self.objectives) {
             // A pager that took over in mid-shrink may know of no overdraft, only of what is used.
             let ceiling = self.objectives.dram_bytes + status.overdraft_bytes;
-            shared.held_bytes = ceiling.max(status.used_bytes.saturating_sub(status.grace_bytes));
+            let used = status.used_bytes + self.withheld_bytes;
+            shared.held_bytes = ceiling.max(used.saturating_sub(status.grace_bytes));
         }
         self.earlier.record(status, &mut shared);
     }

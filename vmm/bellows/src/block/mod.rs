@@ -47,7 +47,7 @@ pub struct Summary {
     pub work: Work,
     pub pager_pid: u32,
     pub pager_restarts: u64,
-    /// The fixed cost of the pager and of this process.
+    /// Each VM's share of the fixed cost of the pager and of this process.
     pub overhead_bytes: u64,
 }
 
@@ -58,6 +58,12 @@ struct Shared {
     vms: HashMap<String, Result<VmUsage, String>>,
     /// Why the VMs must stay paused, while pagers keep dying.
     trouble: Option<String>,
+    /// Why a running VM has no pager, for each that the present one would not take over.
+    refusals: HashMap<String, String>,
+    /// What became of the last pager that died.
+    last_death: Option<String>,
+    /// Why the latest pager cannot tell pinned pages, if it cannot.
+    no_pin_test: Option<String>,
     pager: Option<PidFd>,
     /// What the pager should enforce, which it may not have been told yet.
     objectives: Option<Objectives>,
@@ -232,13 +238,24 @@ impl Block {
         self.shared.lock().summary
     }
 
+    /// What became of the last pager that died, if one has.
+    pub fn last_death(&self) -> Option<String> {
+        self.shared.lock().last_death.clone()
+    }
+
+    /// Succeeds if its pager leaves pinned pages in RAM.
+    pub fn pin_test(&self) -> Result<()> {
+        let obstacle = self.shared.lock().no_pin_test.clone();
+        obstacle.map_or(Ok(()), |why| Err(anyhow!(why)))
+    }
+
     /// A VM's latest figures, or `None` until it is attached. An error means that it has no pager
     /// and will get none.
     pub fn usage(&self, name: &str) -> Result<Option<VmUsage>> {
         let shared = self.shared.lock();
         let usage = shared.vms.get(name).cloned().transpose();
         let mut usage = usage.map_err(|refusal| anyhow!(refusal))?;
-        if let Some(trouble) = &shared.trouble {
+        if let Some(trouble) = shared.trouble.as_ref().or(shared.refusals.get(name)) {
             usage.get_or_insert_default().blocked = Some(trouble.clone());
         }
         Ok(usage)

@@ -8,6 +8,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, Result};
 use bellows_pager::{Error, Pager};
@@ -54,6 +55,8 @@ pub struct Nursery {
     program: Mutex<Program>,
     afterlife: Afterlife,
     offload_cpus: Option<Cores>,
+    /// How many VMs share the cost of this process.
+    pub running_vms: AtomicU64,
 }
 
 impl Nursery {
@@ -65,6 +68,7 @@ impl Nursery {
             program: Mutex::new(program),
             afterlife,
             offload_cpus,
+            running_vms: AtomicU64::new(1),
         }))
     }
 

@@ -6,9 +6,11 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Result, bail, ensure};
 use bellows_pager::{AddressSpace, GuestMemory};
+use bellows_policy::Objectives;
 
 use super::DEFAULT_SPILL_DIR;
 use super::progress::print;
+use crate::block::Program;
 use crate::cgroup::{self, Cgroup};
 use crate::driver::{self, Needs, VmmChoice};
 use crate::host;
@@ -17,6 +19,8 @@ use crate::size::{MIB, Size};
 
 const CAP_SYS_NICE: u64 = 1 << 23;
 const MIN_KERNEL: (u32, u32) = (6, 1);
+/// The first with `--no-shutdown`.
+const MIN_CLOUD_HYPERVISOR: u32 = 52;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -59,6 +63,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
             "tracking",
             tracking(&fs::read_to_string("/proc/self/status").unwrap_or_default()),
         ),
+        ("pinned pages", pinned_pages()),
         ("spill", spill(&args.spill_dir)),
         ("QEMU", qemu()),
         ("Cloud Hypervisor", cloud_hypervisor()),
@@ -169,6 +174,20 @@ fn tracking(status: &str) -> Finding {
     }
 }
 
+fn pinned_pages() -> Finding {
+    let try_out = || -> Result<()> {
+        let program = Program::open("/proc/self/exe".as_ref())?;
+        Ok(program.spawn(Objectives::new(0), None)?.pin_test()?)
+    };
+    match try_out() {
+        Ok(()) => Finding::Ok("they stay in RAM, so disks may use O_DIRECT".into()),
+        Err(error) => Finding::Warn(format!(
+            "{error:#}; O_DIRECT disks are refused, and a disk on FUSE with direct_io is unsafe; \
+             run as root, on a kernel with CONFIG_NUMA and CONFIG_MIGRATION"
+        )),
+    }
+}
+
 fn spill(dir: &Path) -> Finding {
     match GuestMemory::create("doctor", 64 * MIB, dir) {
         Ok(_) => Finding::Ok(format!("{dir:?} takes unlinked O_DIRECT files")),
@@ -188,8 +207,22 @@ fn qemu() -> Finding {
 }
 
 fn cloud_hypervisor() -> Finding {
-    version(VmmChoice::CloudHypervisor)
-        .map_or_else(|error| Finding::Warn(format!("{error:#}")), Finding::Ok)
+    version(VmmChoice::CloudHypervisor).map_or_else(
+        |error| Finding::Warn(format!("{error:#}")),
+        judge_cloud_hypervisor,
+    )
+}
+
+/// `text` ends in the likes of `cloud-hypervisor v52.0.0`.
+fn judge_cloud_hypervisor(text: String) -> Finding {
+    let word = text.rsplit(' ').next().unwrap_or_default();
+    let major = word.trim_start_matches('v').split('.').next();
+    match major.and_then(|major| major.parse::<u32>().ok()) {
+        Some(MIN_CLOUD_HYPERVISOR..) => Finding::Ok(text),
+        _ => Finding::Warn(format!(
+            "{text}; --vmm cloud-hypervisor needs v{MIN_CLOUD_HYPERVISOR} or later, for --no-shutdown"
+        )),
+    }
 }
 
 fn version(vmm: VmmChoice) -> Result<String> {
@@ -222,6 +255,18 @@ mod tests {
         }
         for release in ["5.15.0", "6.0.19", "odd"] {
             assert!(matches!(kernel(release), Finding::Fail(_)), "{release}");
+        }
+    }
+
+    #[test]
+    fn cloud_hypervisor_needs_no_shutdown() {
+        let judge =
+            |version| judge_cloud_hypervisor(format!("\"/v9\", cloud-hypervisor {version}"));
+        for version in ["v52.0", "v53.0-412-gae44c29", "v100.0.0"] {
+            assert!(matches!(judge(version), Finding::Ok(_)), "{version}");
+        }
+        for version in ["v51.2", "v9.0", "odd"] {
+            assert!(matches!(judge(version), Finding::Warn(text) if text.contains("v52")));
         }
     }
 

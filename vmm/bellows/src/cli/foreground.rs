@@ -55,6 +55,19 @@ impl Purchase {
     }
 }
 
+/// Stands in for the daemon's log. It counts the restarts that have been told.
+#[derive(Default)]
+pub(super) struct PagerDeaths(u64);
+
+impl PagerDeaths {
+    pub(super) fn tell(&mut self, status: &VmStatus) {
+        let told = std::mem::replace(&mut self.0, status.pager_restarts);
+        if let Some(death) = status.pager_death.as_ref().filter(|_| self.0 > told) {
+            say(format_args!("a pager died, and is replaced: {death}"));
+        }
+    }
+}
+
 pub(super) struct Foreground {
     pub(super) vm: Vm,
 }
@@ -85,9 +98,11 @@ impl Foreground {
         mut observe: impl FnMut(&VmStatus) -> Result<()>,
     ) -> Result<()> {
         let reader = self.vm.status_reader();
+        let mut deaths = PagerDeaths::default();
         let result = (|| loop {
             signals::check()?;
             let status = reader.read();
+            deaths.tell(&status);
             match status.state {
                 State::Stopped => return Ok(()),
                 State::Failed => bail!(status.reason.unwrap_or_default()),

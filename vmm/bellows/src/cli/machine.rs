@@ -6,9 +6,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 use bellows_pager::Format;
 
+use crate::disk::Disk;
 use crate::driver::VmmChoice;
 use crate::size::Size;
-use crate::spec::{DEFAULT_CMDLINE, Disk, Tap};
+use crate::spec::{DEFAULT_CMDLINE, Tap};
 
 #[derive(clap::Args)]
 pub(super) struct Machine {
@@ -30,8 +31,9 @@ pub(super) struct Machine {
     /// The kernel's whole command line
     #[arg(long, value_name = "TEXT", default_value = DEFAULT_CMDLINE, allow_hyphen_values = true)]
     pub cmdline: String,
-    /// A raw disk image or block device; may be repeated
-    #[arg(long, value_name = "PATH[,readonly=on]")]
+    /// A raw disk image or block device, with any of readonly=on, cache=none|directsync and
+    /// aio=native|io_uring; may be repeated
+    #[arg(long, value_name = "PATH[,OPTION]...")]
     disk: Vec<OsString>,
     /// A network card on this tap device
     #[arg(long, value_name = "tap=NAME")]

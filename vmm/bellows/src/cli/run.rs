@@ -11,9 +11,10 @@ use super::machine::Machine;
 use super::report::Report;
 use super::{DEFAULT_SPILL_DIR, say, signals, terminal};
 use crate::api::Socket;
+use crate::disk::Disk;
 use crate::driver;
 use crate::size::Size;
-use crate::spec::{Disk, Name, VmSpec};
+use crate::spec::{Name, VmSpec};
 use crate::status::{State, VmStatus};
 use crate::vm::Backing;
 
@@ -67,7 +68,7 @@ fn boot(args: &Args, disks: Vec<Disk>, status: &mut VmStatus) -> Result<()> {
     let mut options = VmOptions::default();
     options.format = args.machine.format.into();
     options.spill_quota_bytes = args.machine.spill_quota.map(|size| size.0);
-    let driver = driver::select(args.machine.vmm, driver::Needs::HardwareKvm)?;
+    let driver = driver::select_for(args.machine.vmm, &disks)?;
     // The default image can take a minute to build, so it comes after every other check.
     let mut spec = VmSpec {
         name: args.name.clone(),

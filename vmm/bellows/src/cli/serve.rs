@@ -18,10 +18,10 @@ use self::config::Options;
 use super::{DEFAULT_SOCKET, signals};
 use crate::api::{self, Socket, Tcp, TcpSettings};
 use crate::daemon::{Daemon, Settings};
-use crate::host;
 use crate::size::{MIB, Size};
 use crate::state::{self, StateDir};
 use crate::wrap::protocol;
+use crate::{cgroup, host};
 
 const DEFAULT_STATE_DIR: &str = "/var/lib/bellows";
 const DEFAULT_VM_OVERHEAD: u64 = 16 * MIB;
@@ -80,6 +80,9 @@ pub(super) fn run(args: &Args) -> Result<()> {
     wrap_socket.share(wrap_group.or(group))?;
     raise_file_limit();
     keep_heap_small();
+    if let Err(error) = cgroup::vacate_if_delegated() {
+        tracing::warn!("{error:#}");
+    }
     warn_if_oversold(Size(dram.0));
 
     let daemon = Daemon::start(settings, state, &records)?;

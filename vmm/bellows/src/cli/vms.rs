@@ -9,9 +9,10 @@ use super::machine::Machine;
 use super::output::Column::{Left, Right};
 use super::output::{self, Output, size};
 use super::view::{Host, Vm};
+use crate::disk::Disk;
 use crate::model::NewVm;
 use crate::size::Size;
-use crate::spec::{Disk, Name};
+use crate::spec::Name;
 
 #[derive(clap::Args)]
 pub(super) struct Create {
@@ -88,10 +89,7 @@ pub(super) fn create(args: &Create) -> Result<()> {
         path.map(|path| absolute(path).map(PathBuf::from))
             .transpose()
     };
-    let disk = |disk: Disk| {
-        let option = if disk.read_only { ",readonly=on" } else { "" };
-        Ok(absolute(&disk.path)? + option)
-    };
+    let disk = |disk: Disk| Ok(absolute(&disk.path)? + &disk.options());
     let request = NewVm {
         name: name.context("the VM needs a name")?.as_str().to_owned(),
         memory: machine.memory,

@@ -14,7 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use clap::Parser;
 
-use super::foreground::Purchase;
+use super::foreground::{PagerDeaths, Purchase};
 use super::machine::FormatChoice;
 use super::{DEFAULT_SOCKET, DEFAULT_SPILL_DIR, say};
 use crate::block::{Afterlife, Block, Nursery};
@@ -192,7 +192,9 @@ fn host_alone(link: UnixStream, purchase: &Purchase, spill_dir: &Path) {
     protocol::conclude(&link, &started);
     let Ok(vm) = started else { return };
     let status = vm.status_reader();
+    let mut deaths = PagerDeaths::default();
     while !status.state().has_ended() {
+        deaths.tell(&status.read());
         thread::sleep(WATCH_INTERVAL);
     }
     if status.state() == State::Failed {

@@ -132,13 +132,13 @@ impl Daemon {
         let _ = state.remove_lease(name);
         let mut guard = self.books.lock();
         let books = &mut *guard;
-        books.vms.remove(name);
+        let reserved = books.vms.remove(name)?.reserved_bytes;
         let entry = books.blocks.get_mut(&block)?;
         let minimum = entry.vms.remove(name)?;
         entry.minimum_dram -= minimum;
         let claim = entry.claim;
         let wanted = Claim {
-            reserved: claim.reserved - self.reserved_per_vm(),
+            reserved: claim.reserved - reserved,
             unsellable: claim.unsellable.saturating_sub(minimum),
             ..claim
         };

@@ -15,6 +15,7 @@ use super::{Books, Daemon, Serial};
 use crate::block::Block;
 use crate::driver;
 use crate::model::IMPLICIT_BLOCK;
+use crate::process::kill_vmm;
 use crate::spec;
 use crate::state::{Ending, Records, StateDir, VmRecord};
 use crate::status::{State, VmStatus};
@@ -25,6 +26,7 @@ const ENDED_UNSEEN: &str = "the VMM ended while no daemon was running";
 fn options(record: &VmRecord) -> VmOptions {
     let mut options = VmOptions::default();
     (options.format, options.spill_quota_bytes) = (record.format, record.spill_quota_bytes);
+    options.direct_io = record.direct_io;
     options
 }
 
@@ -70,6 +72,7 @@ impl Books {
             status.dram_bytes = self.objectives(&record.block).map_or(0, |o| o.dram_bytes);
             let entry = VmEntry {
                 block: record.block.clone(),
+                reserved_bytes: reserve,
                 announced: status.state,
                 status: StatusReader::new(status),
                 serial: Serial::new().0,
@@ -79,6 +82,30 @@ impl Books {
             self.vms.insert(name.clone(), entry);
         }
         Ok(())
+    }
+
+    /// Raises what is set aside for a VM to `bytes`, as far as the host has DRAM for sale. A host that
+    /// was sold out with less set aside must still get its VMs back.
+    fn raise_reserve(&mut self, name: &str, bytes: u64) {
+        let vm = self.vms.get_mut(name).expect("it was restored");
+        let block = self.blocks.get_mut(&vm.block).expect("it was admitted");
+        let more = (bytes - vm.reserved_bytes).min(self.ledger.available());
+        let wanted = Claim {
+            reserved: block.claim.reserved + more,
+            ..block.claim
+        };
+        self.ledger
+            .amend(&mut block.claim, wanted)
+            .expect("it takes no more than is available");
+        vm.reserved_bytes += more;
+        if vm.reserved_bytes < bytes {
+            let short_bytes = bytes - vm.reserved_bytes;
+            tracing::warn!(
+                vm = name,
+                short_bytes,
+                "no DRAM is left for the kernel's tables"
+            );
+        }
     }
 
     /// Books what an adopted block still holds above a purchase that was lowered.
@@ -104,6 +131,9 @@ impl Daemon {
             .lock()
             .restore(records, self.reserved_per_vm())
             .context("the state directory does not fit these settings")?;
+        for (name, record) in &records.vms {
+            (self.books.lock()).raise_reserve(name, self.reserve_for(record.memory_bytes));
+        }
         let mut by_block: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (name, record) in &records.vms {
             let found = state.lease(name).and_then(|lease| {
@@ -135,8 +165,8 @@ impl Daemon {
     fn clear_away(&self, state: &mut StateDir, records: &Records) -> Result<()> {
         for name in &records.leases {
             if !records.vms.contains_key(name) {
-                if let Some((_, vmm)) = lock::holder(state.lease(name)?)? {
-                    vmm.kill();
+                if let Some((pid, vmm)) = lock::holder(state.lease(name)?)? {
+                    kill_vmm(pid, &vmm, None);
                 }
                 state.remove_lease(name)?;
             }

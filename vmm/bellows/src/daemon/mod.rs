@@ -37,11 +37,14 @@ pub use self::serial::Serial;
 use self::vms::VmEntry;
 use crate::block::{Afterlife, Block, Nursery};
 use crate::cores::Cores;
+use crate::host;
 use crate::model::{Event, HostStatus, IMPLICIT_BLOCK, Refusal};
 use crate::state::{Records, StateDir};
 
 /// Events that a slow listener may fall behind by.
 const EVENT_BACKLOG: usize = 1024;
+/// A VM's overhead covers the kernel's tables for this much of its memory.
+const MEMORY_IN_OVERHEAD: u64 = 1 << 30;
 
 /// What the operator has decided.
 #[derive(Clone, Debug)]
@@ -158,6 +161,12 @@ impl Daemon {
         self.settings.vm_overhead_bytes + GRACE_BYTES
     }
 
+    /// What is set aside for a VM beside its purchase.
+    fn reserve_for(&self, memory_bytes: u64) -> u64 {
+        let tables = host::kernel_table_bytes(memory_bytes.saturating_sub(MEMORY_IN_OVERHEAD));
+        self.reserved_per_vm() + tables
+    }
+
     fn announce(&self, event: Event) {
         // This fails only when nobody is listening.
         let _ = self.events.send(event);
@@ -172,6 +181,19 @@ fn invalid(field: &'static str, detail: impl Display) -> Refusal {
     Refusal::Invalid {
         field,
         detail: format!("{detail:#}"),
+    }
+}
+
+/// Without descriptors any step can fail, and seem to be the request's fault.
+fn unless_out_of_files(refusal: Refusal) -> Refusal {
+    match (refusal, host::exhausted_file_limit()) {
+        (Refusal::Invalid { detail, .. } | Refusal::Failed(detail), Some(limit)) => {
+            Refusal::Failed(format!(
+                "the daemon is at its limit of {limit} open files; raise LimitNOFILE or \
+                 `ulimit -n` ({detail})"
+            ))
+        }
+        (refusal, _) => refusal,
     }
 }
 

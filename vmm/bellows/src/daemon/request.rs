@@ -6,9 +6,10 @@ use bellows_pager::minimum_dram;
 
 use super::invalid;
 use super::terms::Terms;
+use crate::disk::Disk;
 use crate::model::{BlockPatch, IMPLICIT_BLOCK, NewVm, Refusal};
 use crate::size::{MIB, Size};
-use crate::spec::{self, DEFAULT_CMDLINE, Disk, VmSpec};
+use crate::spec::{self, DEFAULT_CMDLINE, VmSpec};
 
 /// Where a new VM's DRAM comes from.
 pub(super) enum Source {

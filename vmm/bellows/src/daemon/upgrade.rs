@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bellows_policy::Objectives;
 
-use super::{Daemon, conflict, invalid};
+use super::{Daemon, conflict, invalid, unless_out_of_files};
 use crate::block::Program;
 use crate::model::{Event, Refusal, Upgrade, Upgraded};
 
@@ -17,7 +17,9 @@ impl Daemon {
             .pager
             .unwrap_or_else(|| self.settings.program.clone());
         super::request::absolute("pager", &path)?;
-        let unfit = |why: anyhow::Error| invalid("pager", format!("cannot use {path:?}: {why:#}"));
+        let unfit = |why: anyhow::Error| {
+            unless_out_of_files(invalid("pager", format!("cannot use {path:?}: {why:#}")))
+        };
         let program = Program::open(&path).map_err(|error| unfit(error.into()))?;
         program.spawn(Objectives::new(0), None).map_err(unfit)?;
 

@@ -1,21 +1,29 @@
 //! VMs: starting, pausing and deleting them.
 
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
 use super::admission::Joining;
 use super::request::{Source, check};
-use super::{Daemon, Serial, conflict, failed, invalid};
+use super::{Daemon, Serial, conflict, failed, invalid, unless_out_of_files};
 use crate::block::Block;
-use crate::driver::{self, Driver, Needs, VmmChoice};
+use crate::driver::{self, Driver, VmmChoice};
 use crate::model::{Event, NewVm, Refusal};
 use crate::spec::VmSpec;
 use crate::state::{Ending, VmRecord};
 use crate::status::{State, VmStatus};
 use crate::vm::{Backing, StatusReader, Vault, Vm};
 
+const POLL: Duration = Duration::from_millis(10);
+
 pub(super) enum Handle {
     /// The request that creates or deletes the VM is under way.
     Busy,
+    /// The same, and its VMM has yet to be heard of on this link to its wrapper.
+    Awaited(UnixStream),
     Live(Vm),
     /// It had ended before this daemon started.
     Gone,
@@ -23,6 +31,8 @@ pub(super) enum Handle {
 
 pub(super) struct VmEntry {
     pub block: String,
+    /// Its part of what its block has reserved.
+    pub reserved_bytes: u64,
     pub status: StatusReader,
     pub serial: Arc<Serial>,
     pub handle: Handle,
@@ -36,13 +46,14 @@ impl VmEntry {
     pub fn status(&self) -> VmStatus {
         VmStatus {
             block: Some(self.block.clone()),
+            reserved_bytes: self.reserved_bytes,
             ..self.status.read()
         }
     }
 
     /// Whether no request is creating or deleting it.
     pub fn is_settled(&self) -> bool {
-        !matches!(self.handle, Handle::Busy)
+        !matches!(self.handle, Handle::Busy | Handle::Awaited(_))
     }
 
     pub fn is_wrapped(&self) -> bool {
@@ -103,8 +114,8 @@ impl Daemon {
 
     /// Admits a VM and starts it. Returns once its guest runs, or with nothing changed.
     pub fn create_vm(&self, request: &NewVm) -> Result<VmStatus, Refusal> {
-        let (spec, source) = check(request)?;
-        let driver = driver::select(request.vmm.unwrap_or(VmmChoice::Auto), Needs::HardwareKvm)
+        let (spec, source) = check(request).map_err(unless_out_of_files)?;
+        let driver = driver::select_for(request.vmm.unwrap_or(VmmChoice::Auto), &spec.disks)
             .map_err(|error| invalid("vmm", error))?;
         self.start_vm(request, spec, &source, &*driver)
     }
@@ -118,19 +129,23 @@ impl Daemon {
     ) -> Result<VmStatus, Refusal> {
         let name = &request.name;
         let (serial, output) = Serial::new();
+        let reserved_bytes = self.reserve_for(spec.memory_bytes);
+        let wrapper = driver.wrapper().map(UnixStream::try_clone).transpose();
+        let wrapper = wrapper.map_err(|error| unless_out_of_files(failed(error.into())))?;
         let block = {
             let _state = self.state.lock();
             let mut books = self.books.lock();
-            let block = books.admit(name, spec.memory_bytes, source, self.reserved_per_vm())?;
+            let block = books.admit(name, spec.memory_bytes, source, reserved_bytes)?;
             let dram = books
                 .objectives(&block)
                 .map_or(0, |objectives| objectives.dram_bytes);
             let status = StatusReader::new(VmStatus::new(name, spec.memory_bytes, dram));
             let entry = VmEntry {
                 block: block.clone(),
+                reserved_bytes,
                 status,
                 serial: Arc::clone(&serial),
-                handle: Handle::Busy,
+                handle: wrapper.map_or(Handle::Busy, Handle::Awaited),
                 record: None,
                 announced: State::Starting,
             };
@@ -145,9 +160,12 @@ impl Daemon {
             self.wait_for_vacancy(&block)?;
             let options = request.options();
             let backing = Backing::create(&spec, &self.settings.spill_dir, options);
-            let (backing, vault) = (backing.map_err(failed)?, self.vault(name).map_err(failed)?);
+            let (mut backing, vault) =
+                (backing.map_err(failed)?, self.vault(name).map_err(failed)?);
             let pager = self.pager_of(&block).map_err(failed)?;
+            let direct_io = backing.allow_direct_io(driver, &spec, &pager);
             let record = VmRecord {
+                direct_io: direct_io.map_err(|error| invalid("disks", error))?,
                 block: block.clone(),
                 memory_bytes: spec.memory_bytes,
                 vmm: driver.name().to_owned(),
@@ -168,7 +186,9 @@ impl Daemon {
             self.record_vm(name, &record).map_err(failed)?;
             Ok((vm, record))
         };
-        let (mut vm, record) = { start }().inspect_err(|_| drop(self.release(name)))?;
+        let (mut vm, record) = { start }()
+            .map_err(unless_out_of_files)
+            .inspect_err(|_| drop(self.release(name)))?;
         if !self.settings.stop_vms_on_exit {
             vm.let_outlive();
         }
@@ -250,8 +270,24 @@ impl Daemon {
         Ok(block)
     }
 
+    /// Stops waiting for a wrapper, if that is where the VM is. True if it has left the books so.
+    fn dismiss_wrapper(&self, name: &str) -> bool {
+        let mut dismissed = false;
+        loop {
+            match self.books.lock().vms.get(name).map(|entry| &entry.handle) {
+                Some(Handle::Awaited(link)) => drop(link.shutdown(Shutdown::Read)),
+                handle => return dismissed && handle.is_none(),
+            }
+            dismissed = true;
+            thread::sleep(POLL);
+        }
+    }
+
     /// Pulls a VM's plug, and returns once its DRAM is free.
     pub fn delete_vm(&self, name: &str) -> Result<(), Refusal> {
+        if self.dismiss_wrapper(name) {
+            return Ok(());
+        }
         let mut state = self.state.lock();
         match self.books.lock().vms.get(name).map(VmEntry::is_settled) {
             None => return Err(not_found(name)),
@@ -280,10 +316,10 @@ impl Daemon {
 
     /// Stops or restarts a VM's vCPUs. Asking for the state that it has is no error.
     pub fn set_paused(&self, name: &str, paused: bool) -> Result<VmStatus, Refusal> {
-        let status = {
+        let (status, before) = {
             let books = self.books.lock();
             let entry = books.vms.get(name).ok_or_else(|| not_found(name))?;
-            match &entry.handle {
+            let before = match &entry.handle {
                 _ if entry.state().has_ended() => {
                     return Err(conflict(None, format!("VM {name:?} has ended")));
                 }
@@ -295,15 +331,17 @@ impl Daemon {
                 }
                 Handle::Live(vm) => vm.set_paused(paused),
                 _ => return Err(busy(name)),
-            }
-            entry.status.clone()
+            };
+            (entry.status.clone(), before)
         };
-        status.wait_for(if paused {
-            State::Paused
-        } else {
-            State::Running
-        });
-        self.vm(name)
+        if status.wait_until_paused(paused) {
+            return self.vm(name);
+        }
+        if let Some(Handle::Live(vm)) = self.books.lock().vms.get(name).map(|vm| &vm.handle) {
+            vm.set_paused(before);
+        }
+        let detail = format!("the VMM of {name:?} does not answer, so the VM stays as it was");
+        Err(conflict(None, detail))
     }
 
     /// Admits no more VMs, and deletes those that are not to outlive the daemon.
@@ -314,7 +352,7 @@ impl Daemon {
             books.vms.keys().cloned().collect()
         };
         if self.settings.stop_vms_on_exit {
-            std::thread::scope(|scope| {
+            thread::scope(|scope| {
                 for name in &names {
                     scope.spawn(|| self.delete_vm(name));
                 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -47,6 +48,8 @@ fn keep_books(daemon: &Daemon) {
             }
         }
         books.vm_failures += failures;
+        let running = books.vms.values().filter(|vm| !vm.announced.has_ended());
+        (daemon.nursery.running_vms).store(running.count() as u64, Ordering::Relaxed);
         drop(books);
         ended.iter().for_each(|name| daemon.record_ending(name));
         daemon.delete_ended_wrapped();
@@ -100,7 +103,10 @@ fn review_blocks(daemon: &Daemon, books: &mut Books, seen: &mut HashMap<String, 
             });
         }
         if summary.pager_restarts > before.pager_restarts {
-            daemon.announce(Event::PagerRestarted { block: block() });
+            daemon.announce(Event::PagerRestarted {
+                block: block(),
+                reason: books.active[name].last_death(),
+            });
         }
     }
     *seen = now;

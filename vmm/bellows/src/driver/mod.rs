@@ -7,16 +7,18 @@ mod qemu;
 mod wrapped;
 
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bellows_policy::BalloonReport;
 use bellows_process::PidFd;
 
 pub use self::wrapped::Wrapped;
 use crate::cgroup::Cgroup;
+use crate::disk::{DIRECT_IO, Disk};
 use crate::host;
 use crate::process::{self, Process};
 use crate::spec::VmSpec;
@@ -72,6 +74,21 @@ pub fn select(choice: VmmChoice, needs: Needs) -> Result<Box<dyn Driver>> {
     })
 }
 
+/// Finds the chosen VMM for a stock kernel, if it can open these disks as they ask.
+pub fn select_for(choice: VmmChoice, disks: &[Disk]) -> Result<Box<dyn Driver>> {
+    let special = disks.iter().find(|disk| !disk.is_plain());
+    if let Some(Disk { path, .. }) = special {
+        ensure!(
+            choice != VmmChoice::Builtin,
+            "the built-in VMM has no direct I/O or io_uring, which disk {path:?} asks for; use QEMU"
+        );
+    }
+    match choice {
+        VmmChoice::Auto if special.is_some() => select(VmmChoice::Qemu, Needs::HardwareKvm),
+        choice => select(choice, Needs::HardwareKvm),
+    }
+}
+
 /// The [`Driver::name`] that is spelled so.
 pub fn known_name(name: &str) -> Option<&'static str> {
     let names = [builtin::NAME, cloud_hypervisor::NAME, qemu::NAME];
@@ -106,9 +123,23 @@ pub trait Driver {
         None
     }
 
-    /// Whether someone else starts the VMM, and keeps its console and its run state.
+    /// The link to whoever starts the VMM, and keeps its console and its run state, if we do not.
+    fn wrapper(&self) -> Option<&UnixStream> {
+        None
+    }
+
     fn is_wrapped(&self) -> bool {
-        false
+        self.wrapper().is_some()
+    }
+
+    /// Whether the VMM will be free to use direct I/O, in a block whose `pin_test` went so.
+    fn direct_io(&self, spec: &VmSpec, pin_test: Result<()>) -> Result<bool> {
+        let Some(Disk { path, .. }) = spec.disks.iter().find(|disk| disk.is_direct()) else {
+            return Ok(false);
+        };
+        pin_test
+            .with_context(|| format!("cannot use disk {path:?}: its cache mode {DIRECT_IO}"))?;
+        Ok(true)
     }
 
     /// The number that `vault` will have in the VMM.
@@ -133,6 +164,8 @@ pub struct Wiring<'a> {
     pub cgroup: Option<&'a Cgroup>,
     /// Without one, the VMM dies with this process.
     pub vault: Option<&'a Vault>,
+    /// What [`Driver::direct_io`] said.
+    pub direct_io: bool,
 }
 
 impl Wiring<'_> {
@@ -166,13 +199,18 @@ pub struct Vmm {
 /// No method may block: a VMM can sit in a page fault for as long as the pager holds it. The
 /// caller states what it wants and polls; the monitor gets the VMM there when it can.
 pub trait Monitor: Send {
-    /// Takes in what the VMM has said, and asks it for whatever `wanted` still lacks. An error
-    /// means that the VMM can no longer be controlled.
+    /// Takes in what the VMM has said, and asks it for whatever `wanted` still lacks. After an error
+    /// the guest may well be running, and the next poll may work. [`Fatal`] is the exception.
     fn poll(&mut self, wanted: Wanted) -> Result<Observation>;
 
     /// Asks the VMM to close its disks and exit.
     fn quit(&mut self);
 }
+
+/// A monitor's news that its guest will never run again.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Fatal(String);
 
 /// The state that a VMM should be in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

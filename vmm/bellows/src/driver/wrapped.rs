@@ -33,8 +33,13 @@ impl Driver for Wrapped<'_> {
         self.name().into()
     }
 
-    fn is_wrapped(&self) -> bool {
-        true
+    fn wrapper(&self) -> Option<&UnixStream> {
+        Some(self.link)
+    }
+
+    /// Its monitor can add a disk at any time.
+    fn direct_io(&self, _: &VmSpec, pin_test: Result<()>) -> Result<bool> {
+        Ok(self.request.asks_for_direct_io && pin_test.is_ok())
     }
 
     fn number_of(&self, _: &Vault) -> RawFd {
@@ -53,9 +58,10 @@ impl Driver for Wrapped<'_> {
             lease,
             vault,
             device: device.as_ref().map(AsFd::as_fd),
+            direct_io: wiring.direct_io,
         };
         grant.send(self.link)?;
-        let mut handles = protocol::hear(self.link, "the VMM")?;
+        let mut handles = protocol::await_mapping(self.link, protocol::MAPPING_TIMEOUT)?;
         let userfaultfd = handles.pop().context("the VMM has no userfaultfd")?;
         let holder = lock::holder(lease).context("cannot see the VMM from this namespace")?;
         let (pid, pidfd) = holder.context(protocol::VMM_EXITED)?;

@@ -29,7 +29,7 @@ pub(super) fn call(registers: &user_regs_struct) -> Call {
 pub(super) fn again(
     registers: user_regs_struct,
     number: c_long,
-    [rdi, rsi, rdx]: [u64; 3],
+    [rdi, rsi, rdx, r10, r8, r9]: [u64; 6],
 ) -> user_regs_struct {
     user_regs_struct {
         rip: registers.rip - SYSCALL_INSTRUCTION_BYTES,
@@ -37,6 +37,9 @@ pub(super) fn again(
         rdi,
         rsi,
         rdx,
+        r10,
+        r8,
+        r9,
         ..registers
     }
 }

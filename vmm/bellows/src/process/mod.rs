@@ -15,6 +15,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use bellows_pager::RamMapping;
 use bellows_process::{PidFd, rights};
 use nix::errno::Errno;
 use nix::sys::signal::Signal;
@@ -28,6 +29,8 @@ const STDERR_TAIL_BYTES: usize = 1024;
 const STDERR_TAIL_LINES: usize = 3;
 /// Bounds the wait for stderr to close, which a child of the VMM could hold open.
 const STDERR_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long a VMM that has been killed gets to end, before its faults are given up.
+const KILL_TIMEOUT: Duration = Duration::from_secs(2);
 
 type Tail = Arc<Mutex<VecDeque<u8>>>;
 
@@ -41,6 +44,8 @@ pub(crate) struct Process {
     stderr: Arc<PipeReader>,
     tail: Tail,
     keeper: Option<JoinHandle<()>>,
+    /// Kept in case someone else kills it, after which it could not be found.
+    mapping: Option<RamMapping>,
 }
 
 impl Process {
@@ -65,6 +70,7 @@ impl Process {
             stderr: Arc::new(stderr),
             tail: Tail::default(),
             keeper: None,
+            mapping: None,
         }
     }
 
@@ -203,11 +209,35 @@ impl Process {
         }
     }
 
+    /// Takes note of where it has guest RAM now.
+    pub(crate) fn note_mapping(&mut self) {
+        self.mapping = RamMapping::of(self.pid, &self.pidfd).or(self.mapping.take());
+    }
+
+    /// Whether it has ended, or has begun to and cannot stop.
+    pub(crate) fn is_dying(&self) -> bool {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid));
+        status.is_ok_and(|status| !status.contains("RssAnon:"))
+    }
+
     /// Kills and reaps the process. This works even while it waits on a page fault.
     pub(crate) fn kill(&mut self) {
-        self.pidfd.kill();
+        kill_vmm(self.pid, &self.pidfd, self.mapping.take());
         let _ = self.child.as_mut().map(Child::wait);
     }
+}
+
+/// Kills a VMM, and returns once it has gone. `known` is where it last had guest RAM.
+///
+/// No signal reaches the kernel's threads that fault on its behalf, for vhost or for KVM's
+/// asynchronous faults, and its exit waits for them. So faults that no pager answers are given up.
+pub(crate) fn kill_vmm(pid: u32, process: &PidFd, known: Option<RamMapping>) {
+    let mapping = RamMapping::of(pid, process).or(known);
+    process.signal(Signal::SIGKILL);
+    if let Some(mapping) = mapping.filter(|_| !process.has_exited(KILL_TIMEOUT)) {
+        mapping.abandon();
+    }
+    process.kill();
 }
 
 impl Drop for Process {

@@ -155,13 +155,13 @@ impl Tracee {
     /// Its own descriptor stays open: were the last one to close, the kernel would fill evicted
     /// pages with zeros instead of waiting for a pager.
     pub(crate) fn userfaultfd(&mut self, device: Option<RawFd>) -> Result<OwnedFd, TraceError> {
-        let mut created = self.make(libc::SYS_userfaultfd, [USERFAULTFD_FLAGS, 0, 0])?;
+        let mut created = self.make(libc::SYS_userfaultfd, [USERFAULTFD_FLAGS])?;
         if let Some(device) = device.map(argument) {
             if created.is_err() {
                 let arguments = [device, USERFAULTFD_IOC_NEW, USERFAULTFD_FLAGS];
                 created = self.make(libc::SYS_ioctl, arguments)?;
             }
-            self.make(libc::SYS_close, [device, 0, 0])??;
+            self.make(libc::SYS_close, [device])??;
         }
         let remote = created.map_err(TraceError::UserfaultfdDenied)?;
         self.copy_descriptor(remote as RawFd)
@@ -172,13 +172,46 @@ impl Tracee {
         copy.map_err(TraceError::CopyDenied)
     }
 
+    /// Has it map the file that it has just mapped privately again, shared, in the same place. Its
+    /// descriptor is then swapped for one that can only write: that still punches holes, but another
+    /// process that is handed it cannot map it.
+    pub(crate) fn share_mapping(&mut self) -> nix::Result<()> {
+        let Call {
+            arguments: [_, length, protection, _, file, offset],
+            result: address,
+            ..
+        } = arch::call(&ptrace::getregs(self.pid)?);
+        let (address, flags) = (address.cast_unsigned(), libc::MAP_SHARED | libc::MAP_FIXED);
+        let mapping = [address, length, protection, argument(flags), file, offset];
+        self.make(libc::SYS_mmap, mapping)??;
+        let path = self.put(format!("/proc/self/fd/{file}\0").as_bytes())?;
+        let opening = [argument(libc::AT_FDCWD), path, argument(libc::O_WRONLY)];
+        let write_only = self.make(libc::SYS_openat, opening)??.cast_unsigned();
+        self.make(
+            libc::SYS_dup3,
+            [write_only, file, argument(libc::O_CLOEXEC)],
+        )??;
+        self.make(libc::SYS_close, [write_only])?.map(drop)
+    }
+
+    /// Copies up to 64 bytes to its stack, and returns their address.
+    fn put(&self, bytes: &[u8]) -> nix::Result<u64> {
+        let address = arch::scratch(&ptrace::getregs(self.pid)?);
+        for (at, part) in (address..).step_by(8).zip(bytes.chunks(8)) {
+            let word = std::array::from_fn(|index| part.get(index).copied().unwrap_or(0));
+            ptrace::write(
+                self.pid,
+                at as ptrace::AddressType,
+                c_long::from_ne_bytes(word),
+            )?;
+        }
+        Ok(address)
+    }
+
     /// Has it take [the lock](bellows_process::lock) on its descriptor `file`.
     pub(crate) fn lock(&mut self, file: RawFd) -> nix::Result<()> {
-        let address = arch::scratch(&ptrace::getregs(self.pid)?);
         let whole_file: [c_long; size_of::<libc::flock>() / 8] = [libc::F_WRLCK.into(), 0, 0, 0];
-        for (at, word) in (address..).step_by(8).zip(whole_file) {
-            ptrace::write(self.pid, at as ptrace::AddressType, word)?;
-        }
+        let address = self.put(whole_file.map(c_long::to_ne_bytes).as_flattened())?;
         let arguments = [argument(file), argument(libc::F_SETLK), address];
         self.make(libc::SYS_fcntl, arguments)?.map(drop)
     }
@@ -195,12 +228,17 @@ impl Tracee {
     /// Has it exit, as if by itself.
     pub(crate) fn exit(&mut self, status: c_int) {
         // The call never returns, so this always fails.
-        let _ = self.make(libc::SYS_exit_group, [argument(status), 0, 0]);
+        let _ = self.make(libc::SYS_exit_group, [argument(status)]);
     }
 
     /// Runs a system call in it, then restores its registers. The outer error is a failure to
     /// trace, the inner one the call's own.
-    fn make(&mut self, number: c_long, arguments: [u64; 3]) -> nix::Result<nix::Result<i64>> {
+    fn make<const N: usize>(
+        &mut self,
+        number: c_long,
+        given: [u64; N],
+    ) -> nix::Result<nix::Result<i64>> {
+        let arguments = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
         let registers = ptrace::getregs(self.pid)?;
         ptrace::setregs(self.pid, arch::again(registers, number, arguments))?;
         // It stops on the way in, and on the way out.

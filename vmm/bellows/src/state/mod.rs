@@ -50,7 +50,9 @@ pub struct Draft {
 
 impl Draft {
     pub fn commit(self) -> Result<()> {
-        fs::rename(&self.from, &self.to).with_context(|| format!("cannot write {:?}", self.to))
+        fs::rename(&self.from, &self.to).with_context(|| format!("cannot write {:?}", self.to))?;
+        sync_folder_of(&self.to);
+        Ok(())
     }
 }
 
@@ -181,6 +183,16 @@ fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
 fn remove(path: &Path) -> Result<()> {
     match fs::remove_file(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        outcome => outcome.with_context(|| format!("cannot remove {path:?}")),
+        outcome => (outcome.map(|()| sync_folder_of(path)))
+            .with_context(|| format!("cannot remove {path:?}")),
+    }
+}
+
+/// Makes a rename or a removal outlast a power failure. The change is in force either way, so a
+/// failure is no reason to refuse its request.
+fn sync_folder_of(path: &Path) {
+    let folder = path.parent().unwrap_or(path);
+    if let Err(error) = File::open(folder).and_then(|folder| folder.sync_all()) {
+        tracing::warn!(%error, ?folder, "cannot sync a folder of the state directory");
     }
 }

@@ -34,6 +34,9 @@ pub struct VmRecord {
     /// Someone else started the VMM, and controls it.
     #[serde(default)]
     pub wrapped: bool,
+    /// Its VMM may use direct I/O, so its pagers must make the pin test.
+    #[serde(default)]
+    pub direct_io: bool,
     pub format: Format,
     pub spill_quota_bytes: Option<u64>,
     pub cgroup: Option<PathBuf>,

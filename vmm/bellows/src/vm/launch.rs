@@ -34,11 +34,13 @@ impl Vm {
     pub fn start(
         driver: &dyn Driver,
         spec: &VmSpec,
-        Backing { memory, options }: Backing,
+        mut backing: Backing,
         block: Arc<Block>,
         output: Box<dyn Write + Send>,
         vault: Option<Vault>,
     ) -> Result<Self> {
+        backing.allow_direct_io(driver, spec, &block)?;
+        let Backing { memory, options } = backing;
         let (console_input, serial_input) = UnixStream::pair()?;
         let (console_output, serial_output) = io::pipe()?;
         let (agent, agent_port) = UnixStream::pair()?;
@@ -57,6 +59,7 @@ impl Vm {
             agent: agent_port.into(),
             cgroup: block.cgroup().ok(),
             vault: vault.as_ref(),
+            direct_io: options.direct_io,
         };
         let memo = MemoFile::create()?;
         let Vmm {

@@ -20,6 +20,7 @@ use parking_lot::Mutex;
 
 use crate::block::{Block, Member};
 use crate::console::Console;
+use crate::driver::Driver;
 use crate::spec::VmSpec;
 use crate::status::{State, VmStatus};
 pub use launch::Adoptee;
@@ -27,7 +28,7 @@ use supervisor::{Parts, Supervisor};
 pub use vault::{Orphan, Vault};
 
 const STATE_POLL: Duration = Duration::from_millis(10);
-const STATE_TIMEOUT: Duration = Duration::from_secs(2);
+const STATE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The files behind a VM's memory, and how pages are stored in them.
 pub struct Backing {
@@ -43,6 +44,17 @@ impl Backing {
             memory: Arc::new(memory),
             options,
         })
+    }
+
+    /// Lets the VMM use direct I/O if it will, or says why it cannot in this block.
+    pub fn allow_direct_io(
+        &mut self,
+        driver: &dyn Driver,
+        spec: &VmSpec,
+        block: &Block,
+    ) -> Result<bool> {
+        self.options.direct_io = driver.direct_io(spec, block.pin_test())?;
+        Ok(self.options.direct_io)
     }
 
     /// The files, for whoever wants to measure them.
@@ -66,12 +78,16 @@ impl StatusReader {
         self.0.lock().state
     }
 
-    /// Waits a short while for a VM that is alive to reach `state`.
-    pub fn wait_for(&self, state: State) {
+    /// Waits a while for the vCPUs to stop or to go on. False if the VMM has not done as it was told.
+    pub fn wait_until_paused(&self, paused: bool) -> bool {
         let deadline = Instant::now() + STATE_TIMEOUT;
-        while ![state, State::Stopped, State::Failed].contains(&self.state())
-            && Instant::now() < deadline
-        {
+        loop {
+            let VmStatus { state, blocked, .. } = *self.0.lock();
+            // A guest that is blocked goes on by itself, once it can.
+            let done = blocked || state.has_ended() || (state == State::Paused) == paused;
+            if done || Instant::now() >= deadline {
+                return done;
+            }
             thread::sleep(STATE_POLL);
         }
     }
@@ -155,9 +171,9 @@ impl Vm {
         self.status.0.lock().block = Some(name.to_owned());
     }
 
-    /// Asks for the vCPUs to stop or to go on.
-    pub fn set_paused(&self, paused: bool) {
-        self.paused.store(paused, Ordering::Relaxed);
+    /// Asks for the vCPUs to stop or to go on, and returns what was asked for before.
+    pub fn set_paused(&self, paused: bool) -> bool {
+        self.paused.swap(paused, Ordering::Relaxed)
     }
 
     /// A handle on the status, which outlives the VM.

@@ -17,8 +17,8 @@ use super::agent::Agent;
 use super::memo::{self, Memo, MemoFile};
 use crate::block::{Block, Member};
 use crate::console::Console;
-use crate::driver::{GuestEnd, Monitor, Observation, Wanted};
-use crate::host;
+use crate::driver::{Fatal, GuestEnd, Monitor, Observation, Wanted};
+use crate::host::Footprint;
 use crate::process::Process;
 use crate::status::{State, VmStatus};
 
@@ -29,6 +29,8 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 pub(super) const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 /// A request that has waited this long is mentioned in the status.
 const SLOW_REPLY: Duration = Duration::from_secs(5);
+/// How long the status tells of an error of the monitor.
+const MONITOR_ERROR_SHOWN: Duration = Duration::from_secs(2);
 /// A reboot this close to a panic message on the console was caused by that panic.
 const PANIC_WINDOW: Duration = Duration::from_secs(5);
 /// A guest that reboots this often within `START_TIMEOUT`, in silence, cannot boot.
@@ -49,6 +51,13 @@ pub(super) struct Parts {
 pub(super) struct Supervisor {
     process: Process,
     monitor: Box<dyn Monitor>,
+    /// What the monitor said last, and its latest error.
+    seen: Observation,
+    monitor_error: Option<(String, Instant)>,
+    /// How many of the VMM's mappings the process has taken note of.
+    mappings_noted: u64,
+    /// An earlier supervisor had the VM, and may have read all that its guest has printed.
+    adopted: bool,
     block: Arc<Block>,
     /// Handed to the block once the VMM has mapped its RAM.
     member: Option<Member>,
@@ -79,6 +88,10 @@ impl Supervisor {
         Self {
             process: parts.process,
             monitor: parts.monitor,
+            seen: Observation::default(),
+            monitor_error: None,
+            mappings_noted: 0,
+            adopted: member.is_none(),
             block,
             member,
             remap: None,
@@ -161,8 +174,29 @@ impl Supervisor {
         published.clone_from(&self.status);
     }
 
+    /// A guest that has started needs only its pager, so it outlives an error of its monitor.
+    fn observe(&mut self) -> Result<Observation> {
+        match self.monitor.poll(self.wanted) {
+            Ok(seen) => {
+                self.seen = seen;
+                (self.monitor_error).take_if(|(_, at)| at.elapsed() >= MONITOR_ERROR_SHOWN);
+            }
+            Err(error) if error.is::<Fatal>() || self.status.state == State::Starting => {
+                return Err(error);
+            }
+            Err(error) => {
+                let reason = format!("its VMM's monitor fails: {error:#}");
+                if self.monitor_error.is_none() && !self.process.is_dying() {
+                    tracing::warn!(vm = self.status.name, "{reason}");
+                }
+                self.monitor_error = Some((reason, Instant::now()));
+            }
+        }
+        Ok(self.seen.clone())
+    }
+
     fn tick(&mut self) -> Result<Option<GuestEnd>> {
-        let mut seen = self.monitor.poll(self.wanted)?;
+        let mut seen = self.observe()?;
         if seen.end.is_some() {
             return Ok(seen.end);
         }
@@ -170,6 +204,15 @@ impl Supervisor {
             !self.process.has_exited(Duration::ZERO),
             "the VMM has exited"
         );
+        // Its exit may be waiting for a fault.
+        ensure!(
+            !(self.status.blocked && self.process.is_dying()),
+            "the VMM was killed while its guest was blocked"
+        );
+        if seen.ready && self.mappings_noted <= seen.remaps {
+            self.mappings_noted = seen.remaps + 1;
+            self.process.note_mapping();
+        }
         if seen.is_stuck_exiting {
             self.process.terminate();
         }
@@ -190,6 +233,7 @@ impl Supervisor {
             ensure!(
                 seen.reboots < BOOT_LOOP_REBOOTS
                     || self.status.wrapped
+                    || self.adopted
                     || self.console.has_spoken()
                     || self.uptime() > START_TIMEOUT,
                 "the guest reset {BOOT_LOOP_REBOOTS} times without printing anything; check that \
@@ -205,6 +249,7 @@ impl Supervisor {
         // The verdict on a remap is in the usage, so that is read after.
         self.follow_remap(&seen);
         self.status.record_block(self.block.summary());
+        self.status.pager_death = self.block.last_death();
         let Some(usage) = self.block.usage(&self.status.name)? else {
             return Ok(None);
         };
@@ -216,7 +261,7 @@ impl Supervisor {
             self.steer(&seen, &usage);
         }
         // Sends the new wishes now instead of a tick later.
-        Ok(self.monitor.poll(self.wanted)?.end)
+        Ok(self.observe()?.end)
     }
 
     fn follow_remap(&mut self, seen: &Observation) {
@@ -255,6 +300,7 @@ impl Supervisor {
             ..self.memo.read()
         });
 
+        let concern = self.concern(seen);
         let status = &mut self.status;
         // A blocked guest stands still in its page fault whether or not the VMM has confirmed.
         status.state = match (&blocked, status.state) {
@@ -264,21 +310,29 @@ impl Supervisor {
         };
         // A pause keeps its reason until the vCPUs run again.
         let resuming = (status.reason.take()).filter(|_| status.state == State::Paused);
-        status.reason = blocked.or(resuming).or_else(|| {
-            (seen.unanswered_for >= SLOW_REPLY).then(|| {
-                format!(
-                    "the VMM has not answered for {} s",
-                    seen.unanswered_for.as_secs()
-                )
-            })
-        });
+        status.reason = blocked.or(resuming).or(concern);
         status.blocked = usage.blocked.is_some();
         status.balloon_bytes = seen.balloon.size_bytes;
         status.peak_balloon_bytes = status.peak_balloon_bytes.max(status.balloon_bytes);
         status.balloon_target_bytes = decision.target_bytes;
         status.balloon_reason = decision.hindrance.map(|hindrance| hindrance.to_string());
-        if let Some(bytes) = host::overhead_bytes(&[self.process.pid()]) {
-            status.vmm_overhead_bytes = bytes;
+        if let Some(vmm) = Footprint::of(self.process.pid()) {
+            status.vmm_overhead_bytes = vmm.private + vmm.code;
+        }
+    }
+
+    /// What is amiss with a VM that runs all the same.
+    fn concern(&self, seen: &Observation) -> Option<String> {
+        let status = &self.status;
+        let unpageable = status.pinned_bytes + status.metadata_bytes + status.staging_bytes;
+        if let Some((error, _)) = &self.monitor_error {
+            Some(error.clone())
+        } else if seen.unanswered_for >= SLOW_REPLY {
+            let seconds = seen.unanswered_for.as_secs();
+            Some(format!("the VMM has not answered for {seconds} s"))
+        } else {
+            (status.pinned_bytes > 0 && unpageable >= status.dram_bytes)
+                .then(|| "devices have pinned all of its DRAM".to_owned())
         }
     }
 

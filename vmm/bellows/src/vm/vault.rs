@@ -124,7 +124,12 @@ impl Orphan {
         })?;
         let (mut label, peek) = ([0; 32], MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT);
         let lost = "its VMM no longer has the VM's files";
-        let (length, fds) = rights::receive(&vault, &mut label, peek).context(lost)?;
+        let (length, fds) = match rights::receive(&vault, &mut label, peek) {
+            Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+                return Err(error).context("cannot copy the VM's files; raise `ulimit -n`");
+            }
+            received => received.context(lost)?,
+        };
         ensure!(label[..length] == *LABEL, lost);
         let mut fds = fds.into_iter();
         let memory = GuestMemory::adopt(take(&mut fds).context(lost)?)?;

@@ -140,6 +140,10 @@ fn hand_over(
             && identity(pid, call.arguments[4] as RawFd).is_ok_and(|file| file == ram)
     };
     tracee.run_past(|pid, call| briefing.gate.is_some() || maps_ram(pid, call))?;
+    if briefing.gate.is_none() {
+        // QEMU was told that its RAM is private, so that it never leaves it out of a migration.
+        (tracee.share_mapping()).context("cannot share the VMM's mapping of its RAM")?;
+    }
     let userfaultfd = tracee.userfaultfd(briefing.device)?;
     tracee.lock(briefing.lease).context("cannot lock a lease")?;
     if let Some(gate) = briefing.gate {

@@ -16,13 +16,14 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use bellows_process::{channel, rights};
 use nix::fcntl::{FcntlArg, fcntl};
 
 use self::escort::Briefing;
 use self::line::{Control, Line, Plan};
 use self::protocol::{Grant, Request};
+use crate::disk::DIRECT_IO;
 use crate::driver::cloud_hypervisor::{Api, Gate};
 use crate::model::NewVm;
 use crate::process;
@@ -54,7 +55,11 @@ pub fn exec(
         lease,
         vault,
         device,
+        direct_io,
     } = grant;
+    if let Some(option) = plan.direct_io.as_ref().filter(|_| !direct_io) {
+        bail!("cannot wrap this VM: {option} {DIRECT_IO}");
+    }
     let ram = match fcntl(&ram, FcntlArg::F_DUPFD_CLOEXEC(RAM_DESCRIPTOR)) {
         // SAFETY: the call has just made this descriptor.
         Ok(high) => unsafe { OwnedFd::from_raw_fd(high) },
@@ -105,6 +110,6 @@ pub fn exec(
     channel::send(&escort, &briefing, &handles)?;
     protocol::hear(&escort, "the escort")?;
     process::prepare_for_guest_memory()?;
-    guard::install(line.kind)?;
+    guard::install(line.kind, direct_io)?;
     Err(command.exec()).with_context(|| format!("cannot start {:?}", line.program))
 }

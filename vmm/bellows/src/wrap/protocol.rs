@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bellows_process::channel;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -22,11 +23,13 @@ use crate::model::NewVm;
 
 const VERSION: u64 = 1;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a grant lasts. A VMM may wait for its own clients before it maps its RAM.
+pub const MAPPING_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// The one refusal that is no news to whoever started the VMM.
 pub const VMM_EXITED: &str = "the VMM has exited";
 
-type Verdict = Result<(), String>;
+type Verdict<T = ()> = Result<T, String>;
 
 /// Where the daemon whose API is at `socket` takes wrapped VMs.
 pub fn socket_beside(socket: &Path) -> PathBuf {
@@ -41,6 +44,9 @@ pub struct Request {
     pub vm: NewVm,
     /// The number that the vault will have in the VMM.
     pub vault_fd: RawFd,
+    /// The wrapper can read a grant that allows direct I/O.
+    #[serde(default)]
+    pub asks_for_direct_io: bool,
 }
 
 impl Request {
@@ -49,26 +55,27 @@ impl Request {
             version: VERSION,
             vm,
             vault_fd,
+            asks_for_direct_io: true,
         }
     }
 
     pub(super) fn send(&self, link: &UnixStream) -> Result<Grant> {
         channel::send(link, self, &[]).context("cannot reach the host")?;
-        let mut fds = hear(link, "the host")?.into_iter();
+        let (direct_io, fds) = hear_with::<Option<bool>>(link, "the host")?;
+        let mut fds = fds.into_iter();
         let mut next = || fds.next().context("the host sent too few files");
         Ok(Grant {
             ram: next()?,
             lease: next()?,
             vault: hear(link, "the host")?.pop(),
             device: hear(link, "the host")?.pop(),
+            direct_io: direct_io.unwrap_or(false),
         })
     }
 
     pub fn receive(link: &UnixStream) -> Result<Self> {
         link.set_read_timeout(Some(REQUEST_TIMEOUT))?;
         let (request, _) = channel::receive::<Value>(link)?;
-        // A VMM may wait for its own clients before it maps its RAM.
-        link.set_read_timeout(None)?;
         let version = &request["version"];
         ensure!(
             *version == VERSION,
@@ -87,19 +94,30 @@ pub struct Grant<T = OwnedFd> {
     pub vault: Option<T>,
     /// `/dev/userfaultfd`, if the host can open it.
     pub device: Option<T>,
+    /// Its pagers will leave pinned pages in RAM.
+    pub direct_io: bool,
 }
 
 impl Grant<BorrowedFd<'_>> {
     pub fn send(&self, link: &UnixStream) -> Result<()> {
-        agree(link, &[self.ram, self.lease])?;
+        // To a wrapper that did not ask, this is a plain verdict.
+        agree_with(
+            link,
+            self.direct_io.then_some(true),
+            &[self.ram, self.lease],
+        )?;
         agree(link, self.vault.as_slice())?;
         agree(link, self.device.as_slice())
     }
 }
 
 pub fn agree(link: &UnixStream, fds: &[impl AsFd]) -> Result<()> {
+    agree_with(link, (), fds)
+}
+
+fn agree_with(link: &UnixStream, terms: impl Serialize, fds: &[impl AsFd]) -> Result<()> {
     let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
-    channel::send(link, &Verdict::Ok(()), &fds).context("the other side has gone")
+    channel::send(link, &Verdict::Ok(terms), &fds).context("the other side has gone")
 }
 
 /// Says how things went. If nobody is left to hear it, the VMM has ended too.
@@ -110,9 +128,35 @@ pub fn conclude<T>(link: &UnixStream, outcome: &Result<T>) {
 
 /// The descriptors of the next verdict, or its refusal.
 pub fn hear(link: &UnixStream, from: &str) -> Result<Vec<OwnedFd>> {
-    match channel::receive::<Verdict>(link) {
-        Ok((verdict, fds)) => verdict.map(|()| fds).map_err(|why| anyhow!(why)),
+    hear_with(link, from).map(|((), fds)| fds)
+}
+
+/// The host's wait for the second step.
+pub fn await_mapping(link: &UnixStream, timeout: Duration) -> Result<Vec<OwnedFd>> {
+    link.set_read_timeout(Some(timeout))?;
+    hear(link, "the VMM")
+}
+
+fn hear_with<T: DeserializeOwned>(link: &UnixStream, from: &str) -> Result<(T, Vec<OwnedFd>)> {
+    match channel::receive::<Verdict<T>>(link) {
+        Ok((verdict, fds)) => Ok((verdict.map_err(|why| anyhow!(why))?, fds)),
         Err(error) if error.kind() == ErrorKind::UnexpectedEof => bail!("{from} has gone"),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => {
+            let seconds = link.read_timeout()?.unwrap_or_default().as_secs();
+            bail!("{from} did not map its RAM within {seconds} s")
+        }
         Err(error) => Err(error).with_context(|| format!("cannot hear {from}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stalled_wrapper_is_not_awaited_for_ever() {
+        let (host, _wrapper) = UnixStream::pair().unwrap();
+        let error = await_mapping(&host, Duration::from_millis(1)).unwrap_err();
+        assert!(error.to_string().contains("did not map its RAM"), "{error}");
     }
 }

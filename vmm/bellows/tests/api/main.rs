@@ -5,28 +5,20 @@ mod guests;
 mod host;
 mod network;
 mod requests;
+#[path = "../skipping/mod.rs"]
+mod skipping;
 mod startup;
 mod state;
 mod wrap;
 
 use std::process::Command;
 
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::Arguments;
 
 macro_rules! trials {
     ($obstacle:expr; $($test:path),* $(,)?) => {{
         let obstacle: Option<&String> = $obstacle;
-        [$({
-            let name = stringify!($test);
-            if let Some(obstacle) = obstacle {
-                eprintln!("ignoring {name}: {obstacle}");
-            }
-            let run = || {
-                $test();
-                Ok(())
-            };
-            Trial::test(name, run).with_ignored_flag(obstacle.is_some())
-        }),*]
+        [$(skipping::trial(stringify!($test), $test, obstacle.map(String::as_str))),*]
     }};
 }
 
@@ -52,6 +44,8 @@ fn main() -> std::process::ExitCode {
         state::version_1_opens_whole,
         state::what_is_too_new_damaged_or_oversold_is_refused_untouched,
         state::blocks_outlive_a_kill_and_a_change_that_cannot_be_stored_is_refused,
+        state::a_sold_out_host_opens_although_its_vms_now_need_more,
+        state::each_change_syncs_its_folder,
         requests::a_block_lives_and_is_announced,
         requests::bad_requests_name_the_field_and_change_nothing,
         requests::names_cannot_escape_a_path_or_break_a_metric,
@@ -59,6 +53,7 @@ fn main() -> std::process::ExitCode {
         requests::bodies_and_heads_are_bounded,
         requests::the_schema_is_whole,
         wrap::its_socket_only_sells_dram,
+        wrap::rm_frees_the_dram_of_a_stalled_wrapper,
         wrap::refusals_are_one_line_and_questions_pass,
         wrap::a_refusal_waits_for_libvirt_to_connect,
         network::every_route_needs_the_token,

@@ -18,12 +18,19 @@ pub fn file_errors_name_the_line_and_key() {
         ("ring_cpu_percent = 0", "key ring_cpu_percent"),
         ("listen = \"nowhere\"", "key listen"),
         ("log_format = \"xml\"", "key log_format"),
+        ("state_dir = \"\"", "key state_dir: the path is empty"),
+        ("state_dir = \"~/x\"", "key state_dir: only a shell"),
+        ("tls_key = \"~root/key\"", "key tls_key: only a shell"),
         ("[server]", "`server`"),
     ] {
         host.write("host.toml", &format!("\u{feff}# A host\r\n\r\n{line}\r\n"));
         host.assert_refuses(&["--config", "host.toml"], &["host.toml", "line 3", key]);
     }
     host.assert_refuses(&["--config", "absent.toml"], &["absent.toml"]);
+    host.assert_refuses(
+        &["--dram", "1G", "--spill-dir=~/x"],
+        &["--spill-dir", "whole path"],
+    );
     host.assert_refuses(&[], &["--dram"]);
     host.assert_refuses(&["--dram", "0M"], &["dram"]);
     host.assert_refuses(&["--dram", "1G", "--socket-group", "no such"], &["no such"]);

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use bellows_process::{Denial, deny};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -100,4 +101,45 @@ pub fn blocks_outlive_a_kill_and_a_change_that_cannot_be_stored_is_refused() {
 
     host.signal(Signal::SIGKILL);
     assert_eq!(host.start(&["--dram", "1G"]).get("/v1/blocks"), before);
+}
+
+pub fn a_sold_out_host_opens_although_its_vms_now_need_more() {
+    // The first has 1 MiB to spare, and the second all that a guest of 3 GiB needs.
+    for (dram, tables) in [("373M", MIB), ("1G", 27 * MIB / 2)] {
+        let host = with_version_1();
+        let record = fs::read_to_string(host.path("state/vms/web.json")).unwrap();
+        host.write(
+            "state/vms/web.json",
+            &record.replace("1073741824", "3221225472"),
+        );
+        let host = host.start(&["--dram", dram]);
+        assert_eq!(host.get("/v1/vms/web")["reserved_bytes"], 26 * MIB + tables);
+        host.ask("DELETE /v1/vms/web", "").expect(204);
+        assert_eq!(host.get("/v1/host")["reserved_bytes"], 26 * MIB);
+    }
+}
+
+/// Only folders get a full `fsync`, so each that is denied shows in the log.
+pub fn each_change_syncs_its_folder() {
+    let start = || {
+        let (call, argument, mask, value) = (libc::SYS_fsync, 0, 0, 0);
+        deny(&[Denial {
+            call,
+            argument,
+            mask,
+            value,
+        }])
+        .unwrap();
+        Host::selling("1G")
+    };
+    let host = std::thread::spawn(start).join().unwrap();
+    host.ask("POST /v1/blocks", r#"{"name": "a", "dram": "1M"}"#)
+        .expect(201);
+    host.ask("DELETE /v1/blocks/a", "").expect(204);
+    assert_eq!(
+        host.log().matches("state/blocks").count(),
+        2,
+        "{}",
+        host.log()
+    );
 }

@@ -45,6 +45,20 @@ pub fn its_socket_only_sells_dram() {
     });
 }
 
+pub fn rm_frees_the_dram_of_a_stalled_wrapper() {
+    let host = Host::selling("1G");
+    let link = UnixStream::connect(host.path("api.wrap")).unwrap();
+    let vm = json!({"name": "vm", "memory": "1G", "dram": "256M"});
+    channel::send(&link, &json!({"version": 1, "vm": vm, "vault_fd": 9}), &[]).unwrap();
+    channel::receive::<Result<(), String>>(&link)
+        .unwrap()
+        .0
+        .unwrap();
+    assert_eq!(host.get("/v1/host")["sold_bytes"], 256 << 20);
+    host.ask("DELETE /v1/vms/vm", "").expect(204);
+    assert_eq!(host.get("/v1/host")["available_bytes"], 1 << 30);
+}
+
 pub fn refusals_are_one_line_and_questions_pass() {
     let host = Host::new();
     symlink(BELLOWS, host.path("bellows-qemu")).unwrap();
@@ -69,8 +83,8 @@ pub fn refusals_are_one_line_and_questions_pass() {
         (BELLOWS, "wrap --dram 1M -- ./qemu", "below the minimum"),
         (
             BELLOWS,
-            "wrap --dram 64M -- ./qemu -drive cache=none",
-            "O_DIRECT",
+            "wrap --dram 64M -- ./qemu -device virtio-gpu,blob=true",
+            "blob=true keeps",
         ),
         (
             BELLOWS,

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use bellows_microvm::{Config, Disk, Net};
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::{Arguments, Completion, Trial};
 use rig::{Vm, code, elf, pvh};
 
 macro_rules! named {
@@ -23,7 +23,6 @@ fn main() -> ExitCode {
     if let Some(reason) = &obstacle {
         let is_the_hosts = ["/dev/kvm", "userfaultfd is denied"].map(|it| reason.contains(it));
         assert!(is_the_hosts.contains(&true), "{reason}");
-        eprintln!("skipped: {reason}");
     }
     let trials = named![
         ram_is_untouched_until_the_guest_runs_and_kept_until_it_quits,
@@ -36,11 +35,13 @@ fn main() -> ExitCode {
         what_cannot_boot_is_refused_in_one_line,
     ]
     .map(|(name, test)| {
-        let run = move || {
-            test();
-            Ok(())
-        };
-        Trial::test(name, run).with_ignored_flag(obstacle.is_some())
+        let skip = obstacle.clone().map(Completion::ignored_with);
+        Trial::ignorable_test(name, move || {
+            Ok(skip.unwrap_or_else(|| {
+                test();
+                Completion::Completed
+            }))
+        })
     });
     libtest_mimic::run(&Arguments::from_args(), trials.into()).exit_code()
 }

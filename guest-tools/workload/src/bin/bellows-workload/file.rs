@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::slice::{from_mut, from_raw_parts_mut};
 
 use bellows_workload::{FileSpec, Header, Length, PAGE_BYTES, Page, Place};
 
@@ -18,7 +19,7 @@ pub fn write(spec: FileSpec<'_>, seed: u64, meter: &Meter) -> Result<File, Failu
         let mut page = [0; PAGE_BYTES / 8];
         meter.repeat(Length::Passes(1), spec.pages as u64, |number| {
             header(spec, seed, number).write(&mut page);
-            writer.write_all(bytes(&mut page)).map_err(failed)
+            writer.write_all(bytes(from_mut(&mut page))).map_err(failed)
         })?;
         writer
             .flush()
@@ -53,7 +54,9 @@ pub fn verify(
             if number == 0 {
                 reader.rewind().map_err(failed)?;
             }
-            reader.read_exact(bytes(&mut page)).map_err(failed)?;
+            reader
+                .read_exact(bytes(from_mut(&mut page)))
+                .map_err(failed)?;
             Ok(header(spec, seed, number).check(&page)?)
         })
     })?;
@@ -70,7 +73,7 @@ fn header(spec: FileSpec<'_>, seed: u64, page: u64) -> Header {
     }
 }
 
-fn bytes(page: &mut Page) -> &mut [u8; PAGE_BYTES] {
+pub fn bytes(pages: &mut [Page]) -> &mut [u8] {
     // SAFETY: a page is `PAGE_BYTES` of plain integers, so any bytes are valid in either view.
-    unsafe { &mut *std::ptr::from_mut(page).cast() }
+    unsafe { from_raw_parts_mut(pages.as_mut_ptr().cast(), size_of_val(pages)) }
 }

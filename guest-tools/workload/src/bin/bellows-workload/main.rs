@@ -1,5 +1,6 @@
 //! Runs a list of workload steps on Linux. `docs/guests.md` is the reference.
 
+mod direct;
 mod file;
 mod memory;
 mod meter;
@@ -11,6 +12,7 @@ use bellows_workload::{Corruption, PREFIX, Plan};
 
 const USAGE: &str = "\
 usage: bellows-workload [--seed N] [--threads N] STEP...
+       bellows-workload direct SECONDS PATH...
 
   fill:size=SIZE[,data=DATA]     verify     rewrite:data=DATA     free
   run[:access=ACCESS,hot=SIZE,outside=N,writes=PERCENT,read=page|word,passes=N|seconds=N]
@@ -51,6 +53,9 @@ fn run() -> Result<(), Failure> {
     if args.iter().any(|arg| arg == "--help" || arg == "-h") {
         println!("{USAGE}");
         return Ok(());
+    }
+    if args.first().is_some_and(|arg| arg == "direct") {
+        return direct::run(&args[1..]);
     }
     let plan = Plan::parse(args.iter().map(String::as_str), runner::refusal)
         .map_err(|e| format!("{e}; see --help"))?;

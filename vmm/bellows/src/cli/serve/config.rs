@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use serde::Deserialize;
+use clap::builder::{PathBufValueParser, TypedValueParser};
+use serde::{Deserialize, Deserializer, de};
 
 use crate::cores::Cores;
 use crate::size::{MIB, Size};
@@ -23,7 +24,8 @@ pub struct Options {
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     pub dram: Option<Amount>,
     /// The API's Unix socket; access to it amounts to root [default: /run/bellows/bellows.sock]
-    #[arg(long, value_name = "PATH", env = "BELLOWS_SOCKET")]
+    #[arg(long, value_name = "PATH", env = "BELLOWS_SOCKET", value_parser = path_flag())]
+    #[serde(default, deserialize_with = "path_key")]
     pub socket: Option<PathBuf>,
     /// The group that may open the socket [default: the daemon's own]
     #[arg(long, value_name = "GROUP")]
@@ -32,10 +34,12 @@ pub struct Options {
     #[arg(long, value_name = "GROUP")]
     pub wrap_group: Option<String>,
     /// The daemon's own directory [default: /var/lib/bellows]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = path_flag())]
+    #[serde(default, deserialize_with = "path_key")]
     pub state_dir: Option<PathBuf>,
     /// Where spill files go; it must be on a disk [default: spill, in the state directory]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = path_flag())]
+    #[serde(default, deserialize_with = "path_key")]
     pub spill_dir: Option<PathBuf>,
     /// DRAM to set aside for each VM's processes [default: 16M]
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
@@ -54,16 +58,20 @@ pub struct Options {
     #[arg(long, value_name = "IP:PORT")]
     pub listen: Option<SocketAddr>,
     /// The file that holds the bearer token for TCP
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path_flag())]
+    #[serde(default, deserialize_with = "path_key")]
     pub token_file: Option<PathBuf>,
     /// The file that holds a second token, which opens only the metrics
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path_flag())]
+    #[serde(default, deserialize_with = "path_key")]
     pub metrics_token_file: Option<PathBuf>,
     /// The certificate chain for TLS, in PEM
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path_flag())]
+    #[serde(default, deserialize_with = "path_key")]
     pub tls_cert: Option<PathBuf>,
     /// The certificate's private key, in PEM
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path_flag())]
+    #[serde(default, deserialize_with = "path_key")]
     pub tls_key: Option<PathBuf>,
     /// How the log on standard error is written [default: text]
     #[arg(long, value_name = "FORMAT", value_enum)]
@@ -126,6 +134,29 @@ impl FromStr for Percent {
     fn from_str(text: &str) -> Result<Self> {
         text.parse::<u32>()?.try_into()
     }
+}
+
+/// Refuses the paths that would pass for relative ones, and were surely meant otherwise.
+fn check_path(path: PathBuf) -> Result<PathBuf> {
+    let text = path.to_string_lossy();
+    ensure!(
+        !text.trim().is_empty(),
+        "the path is empty; leave it out to get the default"
+    );
+    ensure!(
+        !text.starts_with('~'),
+        "only a shell knows what ~ means; write the whole path"
+    );
+    Ok(path)
+}
+
+fn path_flag() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(check_path)
+}
+
+fn path_key<'de, D: Deserializer<'de>>(key: D) -> Result<Option<PathBuf>, D::Error> {
+    let path = check_path(PathBuf::deserialize(key)?);
+    path.map(Some).map_err(de::Error::custom)
 }
 
 impl Options {

@@ -19,6 +19,7 @@ pub use self::gate::Gate;
 use self::monitor::{CloudMonitor, Origin, Ports};
 use self::relay::Relay;
 use super::{Driver, Monitor, Vmm, Wiring, exactly};
+use crate::disk::{Aio, Disk};
 use crate::host;
 use crate::process::Process;
 use crate::spec::VmSpec;
@@ -128,10 +129,14 @@ fn monitor(
 
 /// The VM as JSON, in which no path can be taken for an option.
 fn config(spec: &VmSpec, ram: RawFd) -> Result<Value> {
-    let disk = |disk: &crate::spec::Disk| {
-        Ok(
-            json!({ "path": text(&disk.path)?, "readonly": disk.read_only, "direct": false, "image_type": "Raw" }),
-        )
+    let disk = |disk: &Disk| {
+        Ok(json!({
+            "path": text(&disk.path)?, "readonly": disk.read_only, "image_type": "Raw",
+            "direct": disk.is_direct(),
+            // It takes the first that is left of io_uring, native and threads.
+            "disable_io_uring": matches!(disk.aio, Some(Aio::Native | Aio::Threads)),
+            "disable_aio": disk.aio == Some(Aio::Threads),
+        }))
     };
     let zone = json!({ "id": "ram", "size": spec.memory_bytes, "file": format!("/proc/self/fd/{ram}"), "shared": true });
     Ok(json!({

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::api::{Api, Refused};
 use super::gate::Gate;
 use super::relay::{self, Relay};
-use crate::driver::{GuestEnd, Monitor, Observation, Wanted};
+use crate::driver::{Fatal, GuestEnd, Monitor, Observation, Wanted};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -27,7 +27,10 @@ struct Shared {
     seen: Observation,
     /// When the calls that are under way began.
     calling_since: Option<Instant>,
+    /// Why the VM could not be booted.
     failure: Option<String>,
+    /// Why the latest calls failed, until a poll has said so.
+    error: Option<anyhow::Error>,
 }
 
 /// How the VMM came to be ours.
@@ -126,7 +129,7 @@ impl Monitor for CloudMonitor {
     fn poll(&mut self, wanted: Wanted) -> Result<Observation> {
         let mut shared = self.shared.lock();
         if let Some(failure) = &shared.failure {
-            bail!("{failure}");
+            bail!(Fatal(failure.clone()));
         }
         // The first mapping is served once the guest is wanted running.
         let served = if wanted.running || shared.seen.running || shared.unheard {
@@ -149,7 +152,10 @@ impl Monitor for CloudMonitor {
             // A thread that has ended has said why in `failure`.
             let _ = self.nudge.as_ref().map(|nudge| nudge.send(()));
         }
-        Ok(shared.seen.clone())
+        shared
+            .error
+            .take()
+            .map_or_else(|| Ok(shared.seen.clone()), Err)
     }
 
     fn quit(&mut self) {
@@ -181,7 +187,7 @@ impl Caller {
                 Err(error) if error.is::<Refused>() => {}
                 // It closes its API on the way to an exit that must be its own.
                 Err(_) if self.ports.is_none() => {}
-                other => other?,
+                other => self.shared.lock().error = other.err(),
             }
             self.shared.lock().calling_since = None;
             if nudges.recv_timeout(POLL_INTERVAL) == Err(mpsc::RecvTimeoutError::Disconnected) {

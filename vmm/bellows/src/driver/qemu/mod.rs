@@ -14,6 +14,7 @@ use anyhow::{Context, Result, anyhow};
 
 use self::monitor::QemuMonitor;
 use super::{Driver, Monitor, Vmm, Wiring};
+use crate::disk::Aio;
 use crate::host;
 use crate::process::Process;
 use crate::size::MIB;
@@ -106,8 +107,9 @@ impl Qemu {
         }
         for (index, disk) in spec.disks.iter().enumerate() {
             let read_only = if disk.read_only { "on" } else { "off" };
+            let (cache, aio) = (disk.cache.name(), disk.aio.unwrap_or(Aio::Threads).name());
             let mut drive = OsString::from(format!(
-                "id=disk{index},if=none,format=raw,cache=writeback,aio=threads,werror=report,\
+                "id=disk{index},if=none,format=raw,cache={cache},aio={aio},werror=report,\
                  readonly={read_only},file="
             ));
             drive.push(option_value(&disk.path)?);

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::qmp::{Message, Qmp};
-use crate::driver::{GuestEnd, Monitor, Observation, Wanted};
+use crate::driver::{Fatal, GuestEnd, Monitor, Observation, Wanted};
 
 /// SeaBIOS answers a reset with a second one. Resets this close together are one reboot.
 const SAME_REBOOT: Duration = Duration::from_secs(1);
@@ -129,7 +129,10 @@ impl QemuMonitor {
             "GUEST_PANICKED" => self.seen.end = Some(GuestEnd::Panicked),
             "SHUTDOWN" if self.seen.end.is_none() => match data["reason"].as_str() {
                 Some("guest-shutdown") => self.seen.end = Some(GuestEnd::PoweredOff),
-                reason => bail!("QEMU shut down ({})", reason.unwrap_or("no reason given")),
+                reason => {
+                    let reason = reason.unwrap_or("no reason given");
+                    bail!(Fatal(format!("QEMU shut down ({reason})")))
+                }
             },
             _ => {}
         }
@@ -190,7 +193,7 @@ impl QemuMonitor {
             Request::QueryRunState => {
                 ensure!(
                     value["status"] != "internal-error",
-                    "QEMU stopped on a KVM error"
+                    Fatal("QEMU stopped on a KVM error".to_owned())
                 );
             }
             Request::RunState | Request::StartStatistics | Request::SetBalloon | Request::Quit => {}
@@ -250,7 +253,15 @@ impl QemuMonitor {
                 Message::Event { name, data } => self.on_event(&name, &data)?,
                 Message::Reply(request, Ok(value)) => self.on_reply(&request, &value)?,
                 Message::Reply(_, Err(_)) if self.wrapped => {}
-                Message::Reply(request, Err(why)) => bail!("QEMU refused {request:?}: {why}"),
+                Message::Reply(request, Err(why)) => {
+                    // What was refused is asked for again.
+                    match request {
+                        Request::RunState => self.requested.running = self.seen.running,
+                        Request::SetBalloon => self.requested.balloon_bytes = u64::MAX,
+                        _ => {}
+                    }
+                    bail!("QEMU refused {request:?}: {why}")
+                }
             }
         }
         Ok(())
@@ -458,6 +469,12 @@ mod tests {
 
         let mut fixture = Fixture::new();
         fixture.event("SHUTDOWN", "host-signal");
-        assert!(fixture.monitor.poll(Wanted::default()).is_err());
+        assert!(
+            fixture
+                .monitor
+                .poll(Wanted::default())
+                .unwrap_err()
+                .is::<Fatal>()
+        );
     }
 }

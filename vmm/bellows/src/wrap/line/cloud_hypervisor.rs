@@ -23,7 +23,7 @@ fn objection(name: &str, options: &Options) -> Option<&'static str> {
     let any_on = |keys: &[&str]| keys.iter().any(|key| options.is_on(key));
     match name {
         "device" | "user-device" | "vdpa" | "fs" | "generic-vhost-user" => Some(PAST_PROTECTION),
-        "disk" | "net" if any_on(&["direct", "vhost_user"]) => Some(PAST_PROTECTION),
+        "disk" | "net" if options.is_on("vhost_user") => Some(PAST_PROTECTION),
         "memory" if any_on(&["hugepages", "prefault"]) => Some(PINNED),
         "memory" if options.get("hotplug_size").is_some() => Some(OUTSIDE_PURCHASE),
         "platform" if any_on(&["tdx", "sev_snp"]) => Some(PINNED),
@@ -37,6 +37,7 @@ fn objection(name: &str, options: &Options) -> Option<&'static str> {
 pub(super) fn plan(arguments: &[OsString]) -> Result<Plan> {
     let (mut words, mut names) = (Vec::new(), Vec::<String>::new());
     let (mut memory_bytes, mut control) = (DEFAULT_MEMORY, Control::NewApi);
+    let mut direct_io = None;
     for argument in arguments {
         let word = argument.to_string_lossy();
         // An option's values follow its equals sign, or are the words up to the next option.
@@ -52,6 +53,9 @@ pub(super) fn plan(arguments: &[OsString]) -> Result<Plan> {
         let options = Options::parse(value, "path");
         if let Some(why) = objection(name, &options) {
             bail!("{} {why}", format!("--{name} {value}").trim_end());
+        }
+        if name == "disk" && options.is_on("direct") {
+            direct_io.get_or_insert_with(|| format!("--disk {value}"));
         }
         if name != "memory" {
             words.push(Word::from(argument));
@@ -83,6 +87,7 @@ pub(super) fn plan(arguments: &[OsString]) -> Result<Plan> {
     Ok(Plan {
         memory_bytes,
         name: None,
+        direct_io,
         forks: 0,
         control,
         words,

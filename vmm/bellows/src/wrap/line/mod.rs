@@ -136,6 +136,8 @@ pub struct Plan {
     pub memory_bytes: u64,
     /// What the command line calls the guest.
     pub name: Option<String>,
+    /// The first option that asks for direct I/O, if any does.
+    pub(super) direct_io: Option<String>,
     /// How often the VMM moves into a child before it maps its RAM.
     pub(super) forks: u32,
     pub(super) control: Control,

@@ -99,23 +99,15 @@ fn objection(flag: &Flag) -> Option<&'static str> {
     let kind = options.get("qom-type").unwrap_or_default();
     match flag.name.as_str() {
         "drive" | "blockdev" => {
-            let direct = options.nested("direct").any(is_on)
-                || options.nested("aio").any(|aio| aio == "native")
-                || matches!(options.get("cache"), Some("none" | "off" | "directsync"));
             let own_driver = options
                 .nested("driver")
                 .any(|name| name.starts_with("nvme"))
                 || options
                     .get("file")
                     .is_some_and(|path| path.starts_with("nvme:"));
-            match direct {
-                true => Some(
-                    "means O_DIRECT, which writes guest memory past write protection and would \
-                     lose data during eviction; use cache=writeback",
-                ),
-                false => (own_driver || does_dma("driver")).then_some(PAST_PROTECTION),
-            }
+            (own_driver || does_dma("driver")).then_some(PAST_PROTECTION)
         }
+        "device" | "global" | "set" if turns_on_blobs(options) => Some(PINNED),
         "device" if does_dma("driver") => Some(PAST_PROTECTION),
         "netdev" | "nic" | "net" if does_dma("type") => Some(PAST_PROTECTION),
         "netdev" | "nic" | "net" => {
@@ -140,6 +132,20 @@ fn objection(flag: &Flag) -> Option<&'static str> {
         },
         _ => None,
     }
+}
+
+/// With `blob`, virtio-gpu has the kernel pin whichever pages the guest names, through the RAM file.
+fn turns_on_blobs(options: &Options) -> bool {
+    options.nested("blob").any(is_on)
+        || options.get("property") == Some("blob") && options.is_on("value")
+}
+
+fn asks_for_direct_io(flag: &&Flag) -> bool {
+    let options = &flag.options;
+    ["drive", "blockdev"].contains(&flag.name.as_str())
+        && (options.nested("direct").any(is_on)
+            || options.nested("aio").any(|aio| aio == "native")
+            || matches!(options.get("cache"), Some("none" | "off" | "directsync")))
 }
 
 fn is_backend(flag: &Flag) -> bool {
@@ -188,6 +194,8 @@ pub(super) fn plan(arguments: &[OsString]) -> Result<Plan> {
     Ok(Plan {
         memory_bytes,
         name: last(&flags, "name", "guest").map(str::to_owned),
+        direct_io: (flags.iter().find(asks_for_direct_io))
+            .map(|flag| format!("-{} {}", flag.name, flag.text)),
         forks: if has("daemonize") { DAEMON_FORKS } else { 0 },
         control: Control::Qmp,
         words,
@@ -195,11 +203,11 @@ pub(super) fn plan(arguments: &[OsString]) -> Result<Plan> {
 }
 
 /// Puts our file behind the guest's RAM, under the name that it has in a migration, and returns
-/// its size.
+/// its size. The escort makes the mapping a shared one.
 fn take_over_ram(flags: &[Flag], is_microvm: bool, words: &mut Vec<Word>) -> Result<u64> {
     let backend = |id: &str, bytes, more: &str| {
         Word::WithRam(format!(
-            "memory-backend-file,id={id},size={bytes},share=on{more},mem-path="
+            "memory-backend-file,id={id},size={bytes},share=off{more},mem-path="
         ))
     };
     let plain_name = format!(",{CANONICAL_PATH}=off");

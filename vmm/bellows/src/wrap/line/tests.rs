@@ -27,7 +27,7 @@ fn a_plain_qemu_gains_ram_a_balloon_and_a_monitor() {
         rewritten("-m 1G -nodefaults disk.img"),
         format!(
             "-m 1G -nodefaults disk.img -object memory-backend-file,id=pc.ram,size=1073741824,\
-             share=on,x-use-canonical-path-for-ramblock-id=off,mem-path=/proc/self/fd/7 \
+             share=off,x-use-canonical-path-for-ramblock-id=off,mem-path=/proc/self/fd/7 \
              -machine memory-backend=pc.ram -device virtio-balloon-pci,id=bellows-balloon,\
              deflate-on-oom=on,free-page-reporting=on {MONITOR}"
         )
@@ -46,7 +46,7 @@ fn libvirts_backend_is_replaced_in_place_and_its_balloon_kept() {
     assert_eq!(
         rewritten(&text),
         format!(
-            "{start} memory-backend-file,id=mem,size=268435456,share=on,\
+            "{start} memory-backend-file,id=mem,size=268435456,share=off,\
              x-use-canonical-path-for-ramblock-id=off,host-nodes=0,host-nodes=2,\
              mem-path=/proc/self/fd/7 {end} {MONITOR}"
         )
@@ -114,13 +114,6 @@ fn cloud_hypervisor_keeps_its_own_api_and_balloon() {
 fn what_cannot_be_kept_safe_is_refused_with_its_reason() {
     let backend = "-machine memory-backend=a -object memory-backend";
     for (text, reason) in [
-        ("-drive file=a,cache=none", "O_DIRECT"),
-        ("-drive file=a,file.cache.direct", "O_DIRECT"),
-        (
-            r#"-blockdev {"file":{"cache":{"direct":true}}}"#,
-            "O_DIRECT",
-        ),
-        ("-blockdev file,filename=a,aio=native", "O_DIRECT"),
         ("-blockdev nvme,device=1", PAST_PROTECTION),
         ("-device vfio-pci,host=00:01.0", PAST_PROTECTION),
         (r#"-device {"driver":"vhost-user-fs-pci"}"#, PAST_PROTECTION),
@@ -146,9 +139,13 @@ fn what_cannot_be_kept_safe_is_refused_with_its_reason() {
         ("-m lots", "cannot read the size"),
         ("-m 32", "below the minimum"),
         ("-m 131080k", "whole number"),
+        ("ch --kernel k --disk path=a vhost_user=on", PAST_PROTECTION),
+        ("-device virtio-gpu-pci,blob=true", PINNED),
+        (r#"-device {"driver":"virtio-vga","blob":true}"#, PINNED),
+        ("-global virtio-gpu-device.blob=on", PINNED),
         (
-            "ch --kernel k --disk path=a path=b,direct=on",
-            PAST_PROTECTION,
+            "-global driver=virtio-gpu-device,property=blob,value=on",
+            PINNED,
         ),
         ("ch --kernel k --fs tag=a", PAST_PROTECTION),
         ("ch --kernel k --memory size=1G,hugepages=on", PINNED),
@@ -163,8 +160,24 @@ fn what_cannot_be_kept_safe_is_refused_with_its_reason() {
         r#"-blockdev {"cache":{"direct":false},"aio":"threads"}"#,
         "-netdev tap,id=n,vhost=on -device nvme,drive=d -overcommit mem-lock=off",
         "-append -mem-prealloc",
+        "-device virtio-gpu,blob=off -drive file=a,aio=io_uring",
     ] {
-        assert!(line(text).plan().is_ok(), "{text}");
+        assert_eq!(line(text).plan().unwrap().direct_io, None, "{text}");
+    }
+}
+
+#[test]
+fn direct_io_is_known_in_every_spelling() {
+    for (start, option) in [
+        ("", "-drive file=a,cache=none"),
+        ("", "-drive file=a,cache=directsync"),
+        ("", "-drive file=a,file.cache.direct"),
+        ("", r#"-blockdev {"file":{"cache":{"direct":true}}}"#),
+        ("", "-blockdev file,filename=a,aio=native"),
+        ("ch --kernel k ", "--disk path=b,direct=on"),
+    ] {
+        let plan = line(&format!("{start}{option}")).plan().unwrap();
+        assert_eq!(plan.direct_io.as_deref(), Some(option));
     }
 }
 
