@@ -5,10 +5,11 @@ AS_ROOT := --config 'target."cfg(all())".runner="scripts/as-root.sh"'
 TARGET_DIR = $(shell $(CARGO) metadata --no-deps --format-version 1 | sed 's/.*"target_directory":"\([^"]*\)".*/\1/')
 # Programs that only tests need, and that are kept out of the system.
 TOOLS = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bellows-tools
+# tally ends the run with what was skipped, and fails it if this machine could have run that.
 TEST = PATH="$$PATH:$(TOOLS)/bin" BELLOWS_BIN="$${BELLOWS_BIN:-$(TARGET_DIR)/debug/bellows}" \
-    $(CARGO) test $(AS_ROOT) --workspace --locked --no-fail-fast
+    "$(TARGET_DIR)/debug/tally" $(CARGO) test $(AS_ROOT) --workspace --locked --no-fail-fast
 
-.PHONY: build demo deb test test-full test-nomad test-package test-deps soak fuzz bench check-api images lint deps
+.PHONY: build demo deb test test-full test-nomad test-package test-deps test-programs soak fuzz bench check-api lint deps
 
 build: deps
 	$(CARGO) build --release --locked -p bellows
@@ -23,10 +24,12 @@ deb: build
 	    $(CARGO) build --release --locked -p bellows-guest --target x86_64-unknown-linux-gnu
 	scripts/build-deb.sh "$(TARGET_DIR)"
 
-test: test-deps
+# The image comes first, so that no test's deadline has to allow for a download.
+test: test-deps test-programs
+	scripts/as-root.sh "$(TARGET_DIR)/debug/examples/build-image"
 	$(TEST)
 
-test-nomad: deps
+test-nomad: test-programs
 	scripts/install-tool.sh "$(TOOLS)" nomad
 	$(TEST) --test guests --test cli -- nomad::
 
@@ -34,13 +37,18 @@ test-package: deb
 	scripts/install-deps.sh git
 	scripts/check-package.sh "$$(ls -t "$(TARGET_DIR)"/debian/*.deb | head -n 1)"
 
+test-programs: deps
+	$(CARGO) test --workspace --locked --no-run
+
 test-deps: deps
 	scripts/install-deps.sh curl libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients
 	scripts/install-tool.sh "$(TOOLS)" prometheus
 	scripts/install-tool.sh "$(TOOLS)" promtool
 
-test-full:
-	BELLOWS_TEST_FULL=1 BELLOWS_TEST_KILLS=1000 BELLOWS_TEST_SEEDS=2000 $(MAKE) test
+test-full: deps
+	$(CARGO) build --profile full --locked -p bellows --features fail/failpoints
+	BELLOWS_BIN="$${BELLOWS_BIN:-$(TARGET_DIR)/full/bellows}" \
+	    BELLOWS_TEST_FULL=1 BELLOWS_TEST_KILLS=1000 BELLOWS_TEST_SEEDS=2000 $(MAKE) test
 
 MINUTES = 30
 SEED = 1
@@ -64,11 +72,6 @@ check-api: deps
 	scripts/install-tool.sh "$(TOOLS)" schemathesis
 	$(CARGO) build --locked -p bellows
 	scripts/as-root.sh scripts/check-api.sh "$(TARGET_DIR)/debug/bellows" "$(TOOLS)/bin/schemathesis"
-
-# Fills the image cache that the tests use. They would otherwise do so themselves.
-images: deps
-	dir=$$(mktemp -d) && trap 'rm -rf "$$dir"' EXIT && \
-	    $(CARGO) run $(AS_ROOT) --quiet --locked -p bellows-images --example build-image -- "$$dir/disk"
 
 lint: deps
 	$(CARGO) fmt --check
