@@ -1,10 +1,6 @@
 //! Sizes, on the command line and in JSON.
 
-#[cfg_attr(not(test), expect(dead_code, reason = "the command uses the rest"))]
-#[path = "../../vmm/bellows/src/size.rs"]
-mod size;
-
-use size::Size;
+use bellows_api::Size;
 
 pub fn run(input: &[u8]) {
     let text = String::from_utf8_lossy(input);

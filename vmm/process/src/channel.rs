@@ -20,7 +20,7 @@ pub fn send(
 ) -> io::Result<()> {
     let mut frame = vec![0; 4];
     serde_json::to_writer(&mut frame, message)?;
-    let length = (frame.len() - 4) as u32;
+    let length = u32::try_from(frame.len() - 4).map_err(io::Error::other)?;
     frame[..4].copy_from_slice(&length.to_le_bytes());
     let sent = rights::send(socket, &frame, fds)?;
     socket.write_all(&frame[sent..])

@@ -10,6 +10,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 
 use crate::PidFd;
 
+#[expect(clippy::cast_possible_truncation, reason = "both constants are tiny")]
 const WHOLE_FILE: libc::flock = libc::flock {
     l_type: libc::F_WRLCK as i16,
     l_whence: libc::SEEK_SET as i16,

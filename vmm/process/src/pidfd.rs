@@ -1,12 +1,15 @@
-//! A handle on a process that cannot come to mean another one. nix has no pidfd calls.
+//! A handle on a process that cannot come to mean another one.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::Signal;
+use rustix::process::{
+    Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open, pidfd_send_signal,
+};
 
 /// A process.
 #[derive(Debug)]
@@ -15,8 +18,8 @@ pub struct PidFd(OwnedFd);
 impl PidFd {
     /// Opens whichever process has this id now.
     pub fn open(pid: u32) -> nix::Result<Self> {
-        // SAFETY: pidfd_open takes only integers, and returns a new descriptor or -1.
-        unsafe { own(libc::syscall(libc::SYS_pidfd_open, pid, 0)) }.map(Self)
+        let pid = Pid::from_raw(pid.try_into().unwrap_or(0)).ok_or(Errno::EINVAL)?;
+        (pidfd_open(pid, PidfdFlags::empty()).map(Self)).map_err(errno)
     }
 
     /// Another handle on the same process.
@@ -26,16 +29,13 @@ impl PidFd {
 
     /// Copies one of the process's descriptors.
     pub fn copy_descriptor(&self, fd: RawFd) -> nix::Result<OwnedFd> {
-        let pidfd = self.0.as_raw_fd();
-        // SAFETY: pidfd_getfd takes only integers, and returns a new descriptor or -1.
-        unsafe { own(libc::syscall(libc::SYS_pidfd_getfd, pidfd, fd, 0)) }
+        pidfd_getfd(self, fd, PidfdGetfdFlags::empty()).map_err(errno)
     }
 
     /// Sends a signal, unless the process is already gone.
     pub fn signal(&self, signal: Signal) {
-        let (pidfd, no_info) = (self.0.as_raw_fd(), std::ptr::null::<libc::siginfo_t>());
-        // SAFETY: the only pointer is null, which the call accepts.
-        unsafe { libc::syscall(libc::SYS_pidfd_send_signal, pidfd, signal, no_info, 0) };
+        let signal = rustix::process::Signal::from_named_raw(signal as i32);
+        let _ = signal.map(|signal| pidfd_send_signal(self, signal));
     }
 
     /// Kills the process, and returns once it has let go of its memory, files and locks.
@@ -68,11 +68,7 @@ impl From<OwnedFd> for PidFd {
     }
 }
 
-/// # Safety
-///
-/// `result` must be -1 or a descriptor that nothing else owns.
-unsafe fn own(result: libc::c_long) -> nix::Result<OwnedFd> {
-    let fd = Errno::result(result)? as RawFd;
-    // SAFETY: it is not -1, so by the caller's promise it is ours alone.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+/// The released signatures have nix's errors.
+fn errno(error: rustix::io::Errno) -> Errno {
+    Errno::from_raw(error.raw_os_error())
 }

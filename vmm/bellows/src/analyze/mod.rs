@@ -15,7 +15,8 @@ use bellows_pager::Format;
 use bellows_policy::PAGE_BYTES;
 use serde::Serialize;
 
-use self::sample::Sample;
+use crate::analyze::sample::Sample;
+
 pub use self::source::Source;
 
 const STORED: [(&str, Format); 3] = [
@@ -82,6 +83,7 @@ struct Tally {
 }
 
 impl Tally {
+    #[expect(clippy::cast_possible_truncation, reason = "it rounds down")]
     fn cost(&self, sample: &Sample, metadata_bytes: u64, nonzero_bytes: u64) -> Cost {
         let (payload_bytes, allocated) = (sample.scale(self.payload), sample.scale(self.allocated));
         Cost {
@@ -182,10 +184,10 @@ fn store(
         encoder.encode_with_first(format.codecs(), contents, &mut encoded);
         observe(contents, &encoded);
         if !encoded.is_incompressible() {
-            store.put(PageIndex(hashes.len() as u32), &encoded)?;
+            store.put(PageIndex(hashes.len().try_into()?), &encoded)?;
         }
         hashes.push(hasher.hash_one(contents));
-        let end = hashes.len() as u32;
+        let end = u32::try_from(hashes.len())?;
         if end.is_multiple_of(STRETCH) || end == pages {
             let mut pages = (cooled_to..end).map(PageIndex);
             while format == Format::Auto && pages.len() > 0 {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use bellows_compressor::{PAGE_SIZE, Page};
 use bellows_policy::PAGE_BYTES;
 
-use super::source::{RUN_BYTES, RUN_PAGES, Source};
+use super::source::{RUN_BYTES, RUN_PAGES, Source, runs};
 
 /// Standard errors in a 95% interval.
 const CONFIDENCE: f64 = 1.96;
@@ -26,12 +26,7 @@ fn pages(bytes: &Range<u64>) -> u64 {
 impl<'a> Sample<'a> {
     /// Cuts the source into equal parts and takes a run from each at random, `bytes` in all.
     pub fn take(source: &'a Source, bytes: u64) -> Self {
-        let all_runs = || {
-            source.extents.iter().flat_map(|extent| {
-                let starts = extent.clone().step_by(RUN_BYTES as usize);
-                starts.map(|start| start..extent.end.min(start + RUN_BYTES))
-            })
-        };
+        let all_runs = || source.extents.iter().flat_map(runs);
         let count = all_runs().count() as u64;
         let parts = count.min(bytes / RUN_BYTES);
         let mut rng = fastrand::Rng::with_seed(1);
@@ -51,7 +46,8 @@ impl<'a> Sample<'a> {
 
     /// Scales an amount in the sample up to the source.
     pub fn scale(&self, amount: u64) -> u64 {
-        (u128::from(amount) * u128::from(self.all_pages) / u128::from(self.pages)) as u64
+        let scaled = u128::from(amount) * u128::from(self.all_pages) / u128::from(self.pages);
+        scaled.try_into().unwrap_or(u64::MAX)
     }
 
     /// Shows each page to `cost`, and `progress` the share that is done. Returns the relative error

@@ -7,14 +7,14 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use bellows_compressor::Page;
+use bellows_api::{Size, check_file};
+use bellows_compressor::{PAGE_SIZE, Page};
 use bellows_policy::PAGE_BYTES;
 use elf::ElfStream;
 use elf::abi::{ELFMAGIC, ET_CORE, PT_LOAD};
 use elf::endian::AnyEndian;
-
-use crate::size::Size;
-use crate::{host, spec};
+use procfs_core::FromRead;
+use procfs_core::process::{MMPermissions, MemoryMap, MemoryMaps, VmFlags};
 
 /// Neighbours are read together, since the cold tier gains from what they have in common.
 pub const RUN_PAGES: usize = 64;
@@ -34,6 +34,12 @@ const FOREIGN: [(&[u8], &str); 10] = [
     (b"EMiL", "a LiME dump"),
 ];
 
+/// Cuts an extent into runs.
+pub fn runs(extent: &Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let starts = extent.clone().step_by(RUN_PAGES * PAGE_SIZE);
+    starts.map(|start| start..extent.end.min(start + RUN_BYTES))
+}
+
 pub struct Source {
     pub kind: &'static str,
     file: File,
@@ -46,7 +52,7 @@ pub struct Source {
 impl Source {
     /// With `raw`, the file is memory whatever it looks like.
     pub fn file(path: &Path, raw: bool) -> Result<Self> {
-        spec::check_file(path, File::options().read(true))?;
+        check_file(path, File::options().read(true))?;
         let mut file = File::open(path)?;
         let bytes = file.seek(SeekFrom::End(0))?;
         let mut start = [0; 16];
@@ -90,9 +96,9 @@ impl Source {
         let (file, pagemap) = (open("mem")?, open("pagemap")?);
         let smaps = fs::read(format!("/proc/{pid}/smaps")).map_err(explain)?;
         let mut extents: Vec<Range<u64>> = Vec::new();
-        for mapping in data_mappings(&String::from_utf8_lossy(&smaps)) {
-            for start in mapping.clone().step_by(RUN_BYTES as usize) {
-                let run = start..mapping.end.min(start + RUN_BYTES);
+        let mappings = MemoryMaps::from_read(String::from_utf8_lossy(&smaps).as_bytes())?;
+        for (start, end) in mappings.into_iter().filter(holds_data).map(|it| it.address) {
+            for run in runs(&(start..end)) {
                 if present(&pagemap, &run)? == 0 {
                     continue;
                 }
@@ -113,12 +119,12 @@ impl Source {
 
     /// Reads a run of an extent. What is not there reads as zeros.
     pub fn read<'a>(&self, run: &Range<u64>, out: &'a mut [Page]) -> Result<&'a [Page]> {
-        let len = run.end - run.start;
-        let pages = &mut out[..len.div_ceil(PAGE_BYTES) as usize];
+        let len = usize::try_from(run.end - run.start)?;
+        let pages = &mut out[..len.div_ceil(PAGE_SIZE)];
         let bytes = pages.as_flattened_mut();
         bytes.fill(0);
         let Some(pagemap) = &self.pagemap else {
-            let read = (self.file).read_exact_at(&mut bytes[..len as usize], run.start);
+            let read = (self.file).read_exact_at(&mut bytes[..len], run.start);
             read.context("it was cut short while it was being read")?;
             return Ok(pages);
         };
@@ -165,29 +171,21 @@ fn core_extents(file: &File, bytes: u64) -> Result<Vec<Range<u64>>> {
     Ok(segments)
 }
 
-/// The mappings that can be written and have pages in RAM, devices apart.
-fn data_mappings(smaps: &str) -> Vec<Range<u64>> {
-    let (mut found, mut mapping, mut in_ram) = (Vec::new(), None, false);
-    for line in smaps.lines() {
-        let mut words = line.split_whitespace();
-        let first = words.next().unwrap_or_default();
-        if let Some((start, end)) = first.split_once('-') {
-            let address = |hex| u64::from_str_radix(hex, 16).ok();
-            let writable = words.next().is_some_and(|mode| mode.starts_with("rw"));
-            (mapping, in_ram) = (address(start).zip(address(end)).filter(|_| writable), false);
-        } else if ["Rss:", "Shared_Hugetlb:", "Private_Hugetlb:"].contains(&first) {
-            in_ram |= host::bytes_field(line, first).is_some_and(|bytes| bytes > 0);
-        } else if first == "VmFlags:" && in_ram && !words.any(|flag| ["io", "pf"].contains(&flag)) {
-            found.extend(mapping.map(|(start, end)| start..end));
-        }
-    }
-    found
+/// Whether a mapping can be written and has pages in RAM, and is no device's.
+fn holds_data(mapping: &MemoryMap) -> bool {
+    let (sizes, flags) = (&mapping.extension.map, mapping.extension.vm_flags);
+    let in_ram = |key| sizes.get(key).is_some_and(|&bytes| bytes > 0);
+    (mapping.perms).contains(MMPermissions::READ | MMPermissions::WRITE)
+        && ["Rss", "Shared_Hugetlb", "Private_Hugetlb"]
+            .into_iter()
+            .any(in_ram)
+        && !flags.intersects(VmFlags::IO | VmFlags::PF)
 }
 
 /// One bit for each page of a run that is in RAM.
 fn present(pagemap: &File, run: &Range<u64>) -> Result<u64> {
     let mut entries = [[0; 8]; RUN_PAGES];
-    let entries = &mut entries[..((run.end - run.start) / PAGE_BYTES) as usize];
+    let entries = &mut entries[..usize::try_from(run.end - run.start)? / PAGE_SIZE];
     let read = pagemap.read_exact_at(entries.as_flattened_mut(), run.start / PAGE_BYTES * 8);
     read.context("the process has ended")?;
     let bits = entries.iter().map(|entry| u64::from_ne_bytes(*entry) >> 63);

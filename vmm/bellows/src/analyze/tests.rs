@@ -1,5 +1,6 @@
+use bellows_api::MIB;
+
 use super::*;
-use crate::size::MIB;
 
 fn analyze_bytes(bytes: &[u8], raw: bool, sample_bytes: u64) -> Result<Analysis> {
     let file = tempfile::NamedTempFile::new()?;
@@ -19,7 +20,7 @@ fn elf(kind: u16, segments: &[(u64, u64)], memory: &[u8]) -> Vec<u8> {
     file.resize(16, 0);
     file.extend([kind, 62, 1, 0].map(u16::to_le_bytes).concat());
     file.extend([0, 64, 0].map(u64::to_le_bytes).concat());
-    let count = segments.len() as u16;
+    let count = u16::try_from(segments.len()).unwrap();
     file.extend(
         [0, 0, 64, 56, count, 0, 0, 0]
             .map(u16::to_le_bytes)
@@ -64,7 +65,7 @@ fn auto_finds_what_pages_have_in_common() {
 #[test]
 fn a_sample_is_within_its_stated_error() {
     let mut rng = fastrand::Rng::with_seed(7);
-    let mut image = noise(32 * MIB as usize);
+    let mut image = noise(32 << 20);
     for run in image.chunks_mut(64 * PAGE_SIZE) {
         run[rng.usize(..64) * PAGE_SIZE..].fill(0);
     }

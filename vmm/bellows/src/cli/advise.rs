@@ -3,13 +3,12 @@
 use std::io::{self, IsTerminal};
 
 use anyhow::Result;
+use bellows_api::{Advice, Question};
 
 use super::client::Route;
 use super::output::Column::{Left, Right};
-use super::output::{self, bar, size};
-use super::say;
+use super::output::{self, bar, say, size};
 use super::vms::One;
-use crate::model::{Advice, Question};
 
 #[derive(clap::Args)]
 pub(super) struct Args {

@@ -4,11 +4,11 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use bellows_api::{MIB, Size};
 
 use super::output::Column::{Left, Right};
 use super::output::{self, bar, size};
 use crate::analyze::{Analysis, Source, analyze};
-use crate::size::{MIB, Size};
 
 const MIN_SAMPLE: Size = Size(8 * MIB);
 

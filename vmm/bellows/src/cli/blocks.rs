@@ -1,6 +1,7 @@
 //! `bellows block`, and `bellows set`, which also finds a block by its VM.
 
 use anyhow::{Context, Result, bail, ensure};
+use bellows_api::{BlockPatch, IMPLICIT_BLOCK, Name, NewBlock, Size};
 use clap::ArgGroup;
 
 use super::client::{Client, Reply, Route};
@@ -9,9 +10,6 @@ use super::output::{self, Output, size};
 use super::view::{Block, Vm};
 use super::vms::{All, One, Several};
 use crate::cost;
-use crate::model::{BlockPatch, IMPLICIT_BLOCK, NewBlock};
-use crate::size::Size;
-use crate::spec::Name;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

@@ -1,22 +1,20 @@
 //! Requests to a daemon's REST API.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::ErrorKind;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
+use bellows_api::http::{self, Error};
+use bellows_api::{DEFAULT_SOCKET, Name};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tungstenite::{HandshakeError, WebSocket};
 
-use super::DEFAULT_SOCKET;
-use crate::spec::Name;
-
 /// For reading only: a change may wait for an image to be built or for DRAM to come back.
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_RESPONSE_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, clap::Args)]
 pub(super) struct Client {
@@ -90,7 +88,7 @@ impl Refused {
 
 impl Client {
     pub(super) fn get(&self, route: Route) -> Result<Reply> {
-        self.call("GET", route, "")
+        self.call("GET", route, String::new())
     }
 
     /// Like [`Self::get`], for something that need not exist.
@@ -104,20 +102,20 @@ impl Client {
     }
 
     pub(super) fn post(&self, route: Route, body: &impl Serialize) -> Result<Reply> {
-        self.call("POST", route, &serde_json::to_string(body)?)
+        self.call("POST", route, serde_json::to_string(body)?)
     }
 
     /// A POST with no body.
     pub(super) fn trigger(&self, route: Route) -> Result<Reply> {
-        self.call("POST", route, "")
+        self.call("POST", route, String::new())
     }
 
     pub(super) fn patch(&self, route: Route, body: &impl Serialize) -> Result<Reply> {
-        self.call("PATCH", route, &serde_json::to_string(body)?)
+        self.call("PATCH", route, serde_json::to_string(body)?)
     }
 
     pub(super) fn delete(&self, route: Route) -> Result<()> {
-        self.call("DELETE", route, "").map(drop)
+        self.call("DELETE", route, String::new()).map(drop)
     }
 
     pub(super) fn upgrade(&self, route: Route) -> Result<WebSocket<UnixStream>> {
@@ -153,50 +151,15 @@ impl Client {
         anyhow!("the daemon on {path:?} did not answer within {seconds} s")
     }
 
-    fn call(&self, method: &str, route: Route, body: &str) -> Result<Reply> {
-        let mut stream = self.connect()?;
-        stream.set_read_timeout((method == "GET").then_some(READ_TIMEOUT))?;
-        let request = format!(
-            "{method} {} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\
-             Content-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
-            route.path(),
-            body.len()
-        );
-        // A daemon may refuse a request and hang up before it has read all of it, so a failure
-        // here matters only if no whole answer came.
-        let _ = stream.write_all(request.as_bytes());
-        let mut response = Vec::new();
-        let read = stream.take(MAX_RESPONSE_BYTES).read_to_end(&mut response);
-        let path = &self.socket;
-        match parse(&response).with_context(|| format!("{path:?} is not a Bellows daemon"))? {
-            Some((200..300, body)) => Ok(Reply(String::from_utf8_lossy(body).into_owned())),
-            Some((status, body)) => bail!(Refused::new(status, body)),
-            None if read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) => {
-                Err(self.silent())
-            }
-            None => bail!("the daemon on {path:?} hung up before it had answered"),
+    fn call(&self, method: &str, route: Route, body: String) -> Result<Reply> {
+        let (path, timeout) = (&self.socket, (method == "GET").then_some(READ_TIMEOUT));
+        match http::call(self.connect()?, (method, &route.path()), body, timeout) {
+            Ok((200..300, body)) => Ok(Reply(String::from_utf8_lossy(&body).into_owned())),
+            Ok((status, body)) => bail!(Refused::new(status, &body)),
+            Err(Error::Silent) => Err(self.silent()),
+            Err(Error::HungUp) => bail!("the daemon on {path:?} hung up before it had answered"),
+            Err(Error::NotHttp(error)) => bail!("{path:?} is not a Bellows daemon: {error}"),
+            Err(Error::Local(error)) => bail!("cannot ask the daemon on {path:?}: {error}"),
         }
     }
-}
-
-/// The status and body of a response, unless it was cut short.
-fn parse(bytes: &[u8]) -> Result<Option<(u16, &[u8])>> {
-    let mut headers = [httparse::EMPTY_HEADER; 64];
-    let mut response = httparse::Response::new(&mut headers);
-    let httparse::Status::Complete(start) = response.parse(bytes)? else {
-        return Ok(None);
-    };
-    let header = |name| {
-        let mut headers = response.headers.iter();
-        headers.find(|header| header.name.eq_ignore_ascii_case(name))
-    };
-    ensure!(
-        header("transfer-encoding").is_none(),
-        "its answer is chunked"
-    );
-    let body = &bytes[start..];
-    let length = header("content-length").map_or(Ok(body.len()), |header| {
-        String::from_utf8_lossy(header.value).parse()
-    })?;
-    Ok(response.code.zip(body.get(..length)))
 }

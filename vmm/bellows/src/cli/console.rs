@@ -8,15 +8,16 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use bellows_api::Name;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use tungstenite::{Message, WebSocket};
 
 use super::client::{Client, Route};
+use super::output::{self, say};
+use super::signals;
 use super::terminal::{self, CtrlC, RawTerminal};
 use super::view::Vm;
-use super::{output, say, signals};
-use crate::spec::Name;
 
 /// Ctrl-].
 const DETACH_KEY: u8 = 0x1d;

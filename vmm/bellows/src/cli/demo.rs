@@ -6,22 +6,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use bellows_pager::VmOptions;
+use bellows_api::{
+    DEFAULT_CMDLINE, MIB, Name, NewVm, Size, VmSpec, VmStatus, VmmChoice, guest_memory,
+};
+use bellows_drivers::{Needs, select};
 use bellows_policy::GRACE_BYTES;
+use bellows_runtime::{Lines, Site, Wording, check_spill_dir, first_status, launch, purchase};
 use bellows_workload::{Event, Record, StepKind};
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::foreground::{self, Foreground, Purchase};
+use super::machine::DEFAULT_SPILL_DIR;
+use super::output::say;
 use super::progress::{Frame, Progress, mib, print};
 use super::report::Report;
-use super::{DEFAULT_SPILL_DIR, say, signals};
-use crate::console::Lines;
-use crate::driver::{self, Needs, VmmChoice};
-use crate::size::{MIB, Size};
-use crate::spec::{DEFAULT_CMDLINE, Name, VmSpec};
-use crate::status::VmStatus;
-use crate::vm::Backing;
+use super::{foreground, signals};
+use crate::image;
 
 const MIN_MEMORY: Size = Size(192 * MIB);
 /// Memory that the workload leaves to the guest's kernel and initrd.
@@ -96,7 +96,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
         .map(|path| Report::prepare(path, []))
         .transpose()?;
     let name: Name = "demo".parse()?;
-    let mut status = VmStatus::new(name.as_str(), args.memory.0, args.dram.0);
+    let mut status = first_status(name.as_str(), args.memory.0, args.dram.0);
     let mut verdict = Verdict::default();
     let result = demonstrate(args, name, &mut status, &mut verdict);
     foreground::conclude(result, &mut status, |status| {
@@ -120,22 +120,20 @@ fn demonstrate(
         memory.0 >= MIN_MEMORY.0,
         "--memory {memory} is below the demo's minimum of {MIN_MEMORY}"
     );
-    let purchase = Purchase::new(memory, dram, None)?;
+    let memory_bytes = guest_memory(memory)?;
+    let objectives = purchase(memory_bytes, dram, None, Wording::Flags)?;
     let (needs, title) = match args.guest {
         Guest::Linux => (Needs::HardwareKvm, "Linux"),
         Guest::Bare => (Needs::AnyKvm, "bare-metal"),
     };
-    let driver = driver::select(args.vmm, needs)?;
-    let workload = workload_bytes(purchase.memory_bytes, dram.0);
+    let driver = select(args.vmm, needs)?;
+    let workload = workload_bytes(memory_bytes, dram.0);
     verdict.workload_bytes = workload;
-    let mut spec = VmSpec {
-        cmdline: cmdline(workload),
-        ..VmSpec::new(name, purchase.memory_bytes)
-    };
-    let backing = Backing::create(&spec, &args.spill_dir, VmOptions::default())?;
-    let files = backing.memory();
+    let mut spec = VmSpec::of(&NewVm::new(&name, memory))?;
+    spec.cmdline = cmdline(workload);
+    check_spill_dir(&args.spill_dir)?;
     match args.guest {
-        Guest::Linux => spec.fill_in_default_image()?,
+        Guest::Linux => image::fill_in_default(&mut spec)?,
         Guest::Bare => spec.kernel = Some(bellows_images::bare_image()?),
     }
 
@@ -144,7 +142,9 @@ fn demonstrate(
         lines: Lines::default(),
         heard: Arc::clone(&heard),
     };
-    let foreground = Foreground::start(&*driver, &spec, backing, &purchase, listener)?;
+    signals::check()?;
+    let site = Site::alone(&*driver, objectives, &args.spill_dir, listener)?;
+    let launched = launch(&*driver, &spec, site)?;
     if let Some(notice) = driver.notice() {
         say(notice);
     }
@@ -154,8 +154,8 @@ fn demonstrate(
     ));
     let (started, mut progress) = (Instant::now(), Progress::new());
     let timeout = Duration::from_secs(300 + workload / MIB);
-    let result = foreground.watch(status, |status| {
-        let measured = files.kernel_bytes()?;
+    let result = foreground::watch(launched.vm, status, |status| {
+        let measured = launched.memory.kernel_bytes()?;
         verdict.peak_measured_bytes = verdict.peak_measured_bytes.max(measured);
         let Heard { record, at, .. } = *heard.lock();
         let elapsed = started.elapsed();
@@ -185,7 +185,7 @@ fn demonstrate(
 
     let heard = heard.lock();
     let last_event = heard.record.map(|record| record.event);
-    let limit = purchase.objectives.dram_bytes + GRACE_BYTES;
+    let limit = objectives.dram_bytes + GRACE_BYTES;
     let peak = verdict.peak_measured_bytes.max(status.peak_used_bytes);
     verdict.peak_guest_used_bytes = heard.peak_guest_used_bytes;
     verdict.data_intact = last_event == Some(Event::Intact);

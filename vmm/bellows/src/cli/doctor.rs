@@ -1,23 +1,22 @@
 //! `bellows doctor`. Where it can, it tries the real thing instead of reading a setting.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Result, bail, ensure};
-use bellows_pager::{AddressSpace, GuestMemory};
+use bellows_api::{Size, VmmChoice};
+use bellows_drivers::{Needs, hardware_kvm, probe, select};
+use bellows_pager::AddressSpace;
 use bellows_policy::Objectives;
+use bellows_process::cgroup::{self, Cgroup};
+use bellows_process::trace::TraceError;
+use bellows_runtime::{Program, check_spill_dir};
+use procfs_core::{FromRead, Meminfo};
+use rustix::thread::{CapabilitySet, capabilities};
 
-use super::DEFAULT_SPILL_DIR;
+use super::machine::DEFAULT_SPILL_DIR;
 use super::progress::print;
-use crate::block::Program;
-use crate::cgroup::{self, Cgroup};
-use crate::driver::{self, Needs, VmmChoice};
-use crate::host;
-use crate::process::{self, TraceError};
-use crate::size::{MIB, Size};
 
-const CAP_SYS_NICE: u64 = 1 << 23;
 const MIN_KERNEL: (u32, u32) = (6, 1);
 /// The first with `--no-shutdown`.
 const MIN_CLOUD_HYPERVISOR: u32 = 52;
@@ -47,22 +46,14 @@ pub(super) fn run(args: &Args) -> Result<()> {
         .to_string_lossy()
         .into_owned();
     let (ptrace, userfaultfd) = traced_launch();
+    let swap_bytes = Meminfo::from_file("/proc/meminfo").map_or(0, |memory| memory.swap_total);
     let findings = [
         ("kernel", kernel(&release)),
         ("ptrace", ptrace),
         ("userfaultfd", userfaultfd),
         ("KVM", kvm()),
-        (
-            "swap",
-            swap(
-                &fs::read_to_string("/proc/meminfo").unwrap_or_default(),
-                shield,
-            ),
-        ),
-        (
-            "tracking",
-            tracking(&fs::read_to_string("/proc/self/status").unwrap_or_default()),
-        ),
+        ("swap", swap(swap_bytes, shield)),
+        ("tracking", tracking()),
         ("pinned pages", pinned_pages()),
         ("spill", spill(&args.spill_dir)),
         ("QEMU", qemu()),
@@ -105,7 +96,7 @@ fn kernel(release: &str) -> Finding {
 /// Starts a program as a VMM is started, and returns the findings on ptrace and on userfaultfd.
 fn traced_launch() -> (Finding, Finding) {
     let traced = || Finding::Ok("a VMM can be started traced".into());
-    let handshake = process::probe(|pid, userfaultfd| {
+    let handshake = probe(|pid, userfaultfd| {
         AddressSpace::new(pid, userfaultfd)?;
         Ok(())
     });
@@ -126,7 +117,7 @@ fn traced_launch() -> (Finding, Finding) {
 }
 
 fn kvm() -> Finding {
-    match host::hardware_kvm() {
+    match hardware_kvm() {
         Ok(()) => Finding::Ok("hardware virtualization through /dev/kvm".into()),
         Err(error) => Finding::Warn(format!(
             "{error:#}, so guests are emulated; turn on VT-x or AMD-V (in a VM, nested \
@@ -144,8 +135,7 @@ fn shield() -> Result<()> {
     }
 }
 
-fn swap(meminfo: &str, shield: impl FnOnce() -> Result<()>) -> Finding {
-    let bytes = host::bytes_field(meminfo, "SwapTotal:").unwrap_or(0);
+fn swap(bytes: u64, shield: impl FnOnce() -> Result<()>) -> Finding {
     if bytes == 0 {
         return Finding::Ok("none".into());
     }
@@ -162,12 +152,8 @@ fn swap(meminfo: &str, shield: impl FnOnce() -> Result<()>) -> Finding {
     }
 }
 
-fn tracking(status: &str) -> Finding {
-    let mask = status
-        .lines()
-        .find_map(|line| line.strip_prefix("CapEff:"))
-        .unwrap_or_default();
-    if u64::from_str_radix(mask.trim(), 16).is_ok_and(|mask| mask & CAP_SYS_NICE != 0) {
+fn tracking() -> Finding {
+    if capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_NICE)) {
         Finding::Ok("CAP_SYS_NICE lets the pager see reads".into())
     } else {
         Finding::Warn("the pager sees only writes; run as root, or with CAP_SYS_NICE".into())
@@ -189,9 +175,9 @@ fn pinned_pages() -> Finding {
 }
 
 fn spill(dir: &Path) -> Finding {
-    match GuestMemory::create("doctor", 64 * MIB, dir) {
-        Ok(_) => Finding::Ok(format!("{dir:?} takes unlinked O_DIRECT files")),
-        Err(error) => Finding::Fail(format!("{error} (set it with --spill-dir)")),
+    match check_spill_dir(dir) {
+        Ok(()) => Finding::Ok(format!("{dir:?} takes unlinked O_DIRECT files")),
+        Err(error) => Finding::Fail(error.to_string()),
     }
 }
 
@@ -199,7 +185,7 @@ fn spill(dir: &Path) -> Finding {
 fn qemu() -> Finding {
     match version(VmmChoice::Qemu) {
         Ok(text) => Finding::Ok(text),
-        Err(error) if host::hardware_kvm().is_ok() => {
+        Err(error) if hardware_kvm().is_ok() => {
             Finding::Warn(format!("{error:#}; only --vmm qemu needs it"))
         }
         Err(error) => Finding::Fail(format!("{error:#}")),
@@ -226,7 +212,7 @@ fn judge_cloud_hypervisor(text: String) -> Finding {
 }
 
 fn version(vmm: VmmChoice) -> Result<String> {
-    let program = driver::select(vmm, Needs::AnyKvm)?.program();
+    let program = select(vmm, Needs::AnyKvm)?.program();
     let output = Command::new(&program)
         .arg("--version")
         .stdin(Stdio::null())
@@ -273,16 +259,10 @@ mod tests {
     #[test]
     fn swap_is_a_warning_with_a_fix() {
         let no_cgroup = || bail!("no cgroup");
-        assert!(matches!(
-            swap("SwapTotal:  0 kB\n", no_cgroup),
-            Finding::Ok(_)
-        ));
-        assert!(matches!(
-            swap("SwapTotal:  1024 kB\n", || Ok(())),
-            Finding::Ok(_)
-        ));
+        assert!(matches!(swap(0, no_cgroup), Finding::Ok(_)));
+        assert!(matches!(swap(1 << 20, || Ok(())), Finding::Ok(_)));
         assert!(
-            matches!(swap("SwapTotal:  1024 kB\n", no_cgroup), Finding::Warn(text) if text.contains("swapoff"))
+            matches!(swap(1 << 20, no_cgroup), Finding::Warn(text) if text.contains("swapoff"))
         );
     }
 }

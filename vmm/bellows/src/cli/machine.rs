@@ -4,12 +4,10 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bellows_pager::Format;
+use bellows_api::{DEFAULT_CMDLINE, Disk, Format, Size, Tap, VmmChoice};
 
-use crate::disk::Disk;
-use crate::driver::VmmChoice;
-use crate::size::Size;
-use crate::spec::{DEFAULT_CMDLINE, Tap};
+/// On a disk on most hosts, unlike `/tmp`.
+pub(super) const DEFAULT_SPILL_DIR: &str = "/var/tmp";
 
 #[derive(clap::Args)]
 pub(super) struct Machine {
@@ -42,8 +40,8 @@ pub(super) struct Machine {
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     pub min_uncompressed: Option<Size>,
     /// How pages are compressed
-    #[arg(long, value_enum, default_value_t = FormatChoice::Auto)]
-    pub format: FormatChoice,
+    #[arg(long, value_enum, default_value_t = Format::Auto)]
+    pub format: Format,
     /// The most that the spill file may hold, beyond which the VM pauses [default: its memory]
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     pub spill_quota: Option<Size>,
@@ -52,31 +50,5 @@ pub(super) struct Machine {
 impl Machine {
     pub(super) fn disks(&self) -> Result<Vec<Disk>> {
         self.disk.iter().map(|text| Disk::parse(text)).collect()
-    }
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub(super) enum FormatChoice {
-    /// Fast at first, and the densest for what stays cold
-    Auto,
-    /// The fastest
-    Lz4,
-    /// Denser, page by page
-    Zstd,
-    /// As IBM's MXT would store them
-    Mxt,
-    /// As Compresso would store them
-    Compresso,
-}
-
-impl From<FormatChoice> for Format {
-    fn from(choice: FormatChoice) -> Self {
-        match choice {
-            FormatChoice::Auto => Self::Auto,
-            FormatChoice::Lz4 => Self::Lz4,
-            FormatChoice::Zstd => Self::Zstd,
-            FormatChoice::Mxt => Self::Mxt,
-            FormatChoice::Compresso => Self::Compresso,
-        }
     }
 }

@@ -14,7 +14,6 @@ mod output;
 mod progress;
 mod report;
 mod run;
-mod serve;
 mod signals;
 mod terminal;
 mod top;
@@ -23,8 +22,6 @@ mod view;
 mod vms;
 mod wrap;
 
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -32,9 +29,8 @@ use anyhow::{Context, Result};
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 
-/// On a disk on most hosts, unlike `/tmp`.
-const DEFAULT_SPILL_DIR: &str = "/var/tmp";
-const DEFAULT_SOCKET: &str = "/run/bellows/bellows.sock";
+use self::output::{complain, say};
+
 const USAGE_EXIT_CODE: u8 = 2;
 
 #[derive(Parser)]
@@ -61,7 +57,7 @@ enum Command {
     /// Compare this host's compression with buying more DRAM, in money and carbon
     Cost(cost::Args),
     /// Run the host daemon, which manages many VMs through a REST API
-    Serve(serve::Args),
+    Serve(Box<bellows_daemon::Options>),
     /// Start a VM on the daemon's host
     Create(Box<vms::Create>),
     /// List the VMs, and sum up the host's DRAM
@@ -120,7 +116,11 @@ fn dispatch(cli: Cli) -> Result<()> {
         Command::Advise(args) => advise::run(&args),
         Command::Cost(args) => cost::run(&args),
         Command::Doctor(args) => doctor::run(&args),
-        Command::Serve(args) => serve::run(&args),
+        Command::Serve(options) => {
+            signals::catch()?;
+            let stopping = || signals::check().is_err();
+            bellows_daemon::serve(*options, crate::image::fill_in_default, stopping)
+        }
         Command::Create(args) => vms::create(&args),
         Command::Ls(args) => vms::list(&args),
         Command::Show(args) => vms::show(&args),
@@ -152,7 +152,7 @@ fn conclude(result: Result<()>) -> ExitCode {
         say(interrupted);
         return interrupted.exit_code().into();
     }
-    say(format_args!("error: {error:#}"));
+    complain(error);
     ExitCode::FAILURE
 }
 
@@ -176,11 +176,4 @@ fn usage(error: &clap::Error) -> ExitCode {
         .collect();
     say(paragraphs.join("; "));
     USAGE_EXIT_CODE.into()
-}
-
-/// Prints one line on standard error. Parts of it may come from a guest or a VMM.
-pub(crate) fn say(message: impl Display) {
-    let line = message.to_string().replace(char::is_control, " ");
-    // With standard error gone there is nobody left to tell.
-    let _ = io::stderr().write_all(format!("bellows: {line}\n").as_bytes());
 }

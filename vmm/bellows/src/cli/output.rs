@@ -1,13 +1,14 @@
-//! Standard output for the commands that talk to a daemon.
+//! What commands print.
 
+use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 
 use anyhow::{Context, Result};
+use bellows_api::Size;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Map, Value};
 
 use super::client::Reply;
-use crate::size::Size;
 
 /// Nobody reads standard output any more, which ends a command without being a failure.
 #[derive(Debug, thiserror::Error)]
@@ -48,6 +49,17 @@ pub(super) fn write(bytes: &[u8]) -> Result<()> {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(Closed.into()),
         result => result.context("cannot write to standard output"),
     }
+}
+
+/// Prints one line on standard error. Parts of it may come from a guest or a VMM.
+pub(super) fn say(message: impl Display) {
+    let line = printable(&message.to_string());
+    // With standard error gone there is nobody left to tell.
+    let _ = io::stderr().write_all(format!("bellows: {line}\n").as_bytes());
+}
+
+pub(super) fn complain(error: anyhow::Error) {
+    say(format_args!("error: {error:#}"));
 }
 
 pub(super) fn printable(text: &str) -> String {

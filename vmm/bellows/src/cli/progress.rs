@@ -1,10 +1,11 @@
 //! The demo's live display: bars redrawn in place on a terminal, plain lines elsewhere.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
-use crate::size::MIB;
-use crate::status::VmStatus;
+use bellows_api::{MIB, VmStatus};
+
+use super::output;
 
 const BAR_WIDTH: u64 = 32;
 const REDRAW_INTERVAL: Duration = Duration::from_millis(100);
@@ -63,10 +64,7 @@ impl Progress {
 
 /// Writes to standard output. A reader that has gone away does not change the verdict.
 pub(super) fn print(text: &str) {
-    let mut stdout = io::stdout().lock();
-    let _ = stdout
-        .write_all(text.as_bytes())
-        .and_then(|()| stdout.flush());
+    let _ = output::write(text.as_bytes());
 }
 
 /// Whole MiB, to the nearest.
@@ -74,19 +72,13 @@ pub(super) fn mib(bytes: u64) -> u64 {
     bytes.saturating_add(MIB / 2) / MIB
 }
 
-fn line(
-    Frame {
-        elapsed,
-        phase,
-        guest_used_bytes,
-        status,
-    }: &Frame<'_>,
-) -> String {
+fn line(frame: &Frame<'_>) -> String {
+    let (elapsed, phase, status) = (frame.elapsed, frame.phase, frame.status);
     format!(
         "{:3}s {phase:<6}  guest {:4}  resident {:3}  compressed {:3}  balloon {:3}  \
          spilled {:3}  DRAM {:3} of {} MiB\n",
         elapsed.as_secs(),
-        mib(*guest_used_bytes),
+        mib(frame.guest_used_bytes),
         mib(status.resident_bytes),
         mib(status.compressed_bytes),
         mib(status.balloon_bytes),
@@ -96,14 +88,8 @@ fn line(
     )
 }
 
-fn rows(
-    Frame {
-        elapsed,
-        phase,
-        guest_used_bytes,
-        status,
-    }: &Frame<'_>,
-) -> Vec<String> {
+fn rows(frame: &Frame<'_>) -> Vec<String> {
+    let (elapsed, phase, status) = (frame.elapsed, frame.phase, frame.status);
     let (memory, dram) = (status.memory_bytes, status.dram_bytes);
     let row = |label: &str, bytes: u64, whole: u64, note: &str| {
         format!(
@@ -117,7 +103,7 @@ fn rows(
         format!("  {phase}, {:.1} s", elapsed.as_secs_f64()),
         row(
             "guest uses",
-            *guest_used_bytes,
+            frame.guest_used_bytes,
             memory,
             &format!(" of {}", mib(memory)),
         ),

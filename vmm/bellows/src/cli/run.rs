@@ -4,19 +4,16 @@ use std::io;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bellows_pager::VmOptions;
+use bellows_api::{Disk, Name, Size, State, VmSpec, VmStatus, guest_memory};
+use bellows_daemon::{Socket, serve_status};
+use bellows_drivers::select_for;
+use bellows_runtime::{Site, Wording, check_spill_dir, first_status, launch, purchase};
 
-use super::foreground::{self, Foreground, Purchase};
-use super::machine::Machine;
+use super::machine::{DEFAULT_SPILL_DIR, Machine};
+use super::output::say;
 use super::report::Report;
-use super::{DEFAULT_SPILL_DIR, say, signals, terminal};
-use crate::api::Socket;
-use crate::disk::Disk;
-use crate::driver;
-use crate::size::Size;
-use crate::spec::{Name, VmSpec};
-use crate::status::{State, VmStatus};
-use crate::vm::Backing;
+use super::{foreground, signals, terminal};
+use crate::image;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -52,7 +49,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
         .as_deref()
         .map(|path| Report::prepare(path, inputs))
         .transpose()?;
-    let mut status = VmStatus::new(args.name.as_str(), args.machine.memory.0, args.dram.0);
+    let mut status = first_status(args.name.as_str(), args.machine.memory.0, args.dram.0);
     let result = boot(args, disks, &mut status);
     foreground::conclude(result, &mut status, |status| {
         report.map_or(Ok(()), |report| report.write(status))
@@ -60,40 +57,41 @@ pub(super) fn run(args: &Args) -> Result<()> {
 }
 
 fn boot(args: &Args, disks: Vec<Disk>, status: &mut VmStatus) -> Result<()> {
-    let purchase = Purchase::new(
-        args.machine.memory,
-        args.dram,
-        args.machine.min_uncompressed,
-    )?;
-    let mut options = VmOptions::default();
-    options.format = args.machine.format.into();
-    options.spill_quota_bytes = args.machine.spill_quota.map(|size| size.0);
-    let driver = driver::select_for(args.machine.vmm, &disks)?;
-    // The default image can take a minute to build, so it comes after every other check.
+    let (machine, memory_bytes) = (&args.machine, guest_memory(args.machine.memory)?);
+    let floor = machine.min_uncompressed;
+    let objectives = purchase(memory_bytes, args.dram, floor, Wording::Flags)?;
+    let driver = select_for(machine.vmm, &disks)?;
     let mut spec = VmSpec {
         name: args.name.clone(),
-        memory_bytes: purchase.memory_bytes,
-        cpus: args.machine.cpus,
-        kernel: args.machine.kernel.clone(),
-        initrd: args.machine.initrd.clone(),
-        cmdline: args.machine.cmdline.clone(),
+        memory_bytes,
+        cpus: machine.cpus,
+        kernel: machine.kernel.clone(),
+        initrd: machine.initrd.clone(),
+        cmdline: machine.cmdline.clone(),
         disks,
-        tap: args.machine.net.clone(),
+        tap: machine.net.clone(),
+        format: machine.format,
+        spill_quota: machine.spill_quota,
     };
     spec.check()?;
-    let backing = Backing::create(&spec, &args.spill_dir, options)?;
+    check_spill_dir(&args.spill_dir)?;
     let socket = args.socket.as_deref().map(Socket::bind).transpose()?;
-    spec.fill_in_default_image()?;
+    // The default image can take a minute to build, so it comes after every other check.
+    image::fill_in_default(&mut spec)?;
+    signals::check()?;
 
-    let foreground = Foreground::start(&*driver, &spec, backing, &purchase, io::stdout())?;
+    let site = Site::alone(&*driver, objectives, &args.spill_dir, io::stdout())?;
+    let vm = launch(&*driver, &spec, site)?.vm;
     if let Some(socket) = &socket {
-        let status = foreground.vm.status_reader();
-        socket.serve(move || vec![status.read()])?;
+        // The server's own pages need the room in the VM's overhead.
+        image::release_programs();
+        let status = vm.status_reader();
+        serve_status(socket, move || vec![status.read()])?;
     }
-    let _raw = terminal::forward_input(foreground.vm.console_input()?)?;
+    let _raw = terminal::forward_input(vm.console_input()?)?;
     let mut notice = driver.notice();
     let mut paused = false;
-    foreground.watch(status, |status| {
+    foreground::watch(vm, status, |status| {
         // Held back until the VMM has accepted its input, so that a refusal is the only line.
         if let Some(notice) = notice.take_if(|_| status.state == State::Running) {
             say(notice);

@@ -1,11 +1,15 @@
 //! Turns the signals that ask a process to end into a flag, so that it can clean up first.
 
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use anyhow::Result;
-use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use nix::sys::signal::Signal;
+use procfs_core::FromRead;
+use procfs_core::process::Status;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
-static RECEIVED: AtomicI32 = AtomicI32::new(0);
+static RECEIVED: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
 
 /// The error of a command that was ended by a signal.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -19,27 +23,12 @@ impl Interrupted {
     }
 }
 
-extern "C" fn record(signal: libc::c_int) {
-    RECEIVED.store(signal, Ordering::Relaxed);
-}
-
 pub(super) fn catch() -> Result<()> {
-    let action = SigAction::new(
-        SigHandler::Handler(record),
-        SaFlags::SA_RESTART,
-        SigSet::empty(),
-    );
-    for signal in [
-        Signal::SIGINT,
-        Signal::SIGTERM,
-        Signal::SIGQUIT,
-        Signal::SIGHUP,
-    ] {
-        // SAFETY: the handler only stores to an atomic, which is async-signal-safe.
-        let previous = unsafe { sigaction(signal, &action) }?;
-        if signal == Signal::SIGHUP && matches!(previous.handler(), SigHandler::SigIgn) {
-            // SAFETY: this puts back nohup's SIG_IGN, which runs no code.
-            unsafe { sigaction(signal, &previous) }?;
+    let ignored = Status::from_file("/proc/self/status")?.sigign;
+    let under_nohup = ignored >> (SIGHUP - 1) & 1 == 1;
+    for signal in [SIGINT, SIGTERM, SIGQUIT, SIGHUP] {
+        if signal != SIGHUP || !under_nohup {
+            signal_hook::flag::register_usize(signal, RECEIVED.clone(), signal.try_into()?)?;
         }
     }
     Ok(())
@@ -47,8 +36,6 @@ pub(super) fn catch() -> Result<()> {
 
 /// Fails once a signal has arrived.
 pub(super) fn check() -> Result<(), Interrupted> {
-    match Signal::try_from(RECEIVED.load(Ordering::Relaxed)) {
-        Ok(signal) => Err(Interrupted(signal)),
-        Err(_) => Ok(()),
-    }
+    let number = i32::try_from(RECEIVED.load(Ordering::Relaxed)).unwrap_or(0);
+    Signal::try_from(number).map_or(Ok(()), |signal| Err(Interrupted(signal)))
 }

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use bellows_api::{Upgrade, Upgraded};
 
 use super::client::{Client, Route};
 use super::output::Output;
 use super::vms::absolute;
-use crate::model::{Upgrade, Upgraded};
 
 #[derive(clap::Args)]
 pub(super) struct Args {

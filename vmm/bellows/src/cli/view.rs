@@ -4,10 +4,10 @@
 use std::fmt;
 
 use anyhow::Result;
+use bellows_api::Size;
 use serde::Deserialize;
 
 use super::client::{Client, Route};
-use crate::size::Size;
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]

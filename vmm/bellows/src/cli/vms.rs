@@ -3,16 +3,13 @@
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use bellows_api::{Disk, Name, NewVm, Size};
 
 use super::client::{Client, Refused, Reply, Route};
 use super::machine::Machine;
 use super::output::Column::{Left, Right};
 use super::output::{self, Output, size};
 use super::view::{Host, Vm};
-use crate::disk::Disk;
-use crate::model::NewVm;
-use crate::size::Size;
-use crate::spec::Name;
 
 #[derive(clap::Args)]
 pub(super) struct Create {
@@ -110,7 +107,7 @@ pub(super) fn create(args: &Create) -> Result<()> {
             .net
             .as_ref()
             .map(|tap| format!("tap={}", tap.interface())),
-        format: Some(machine.format.into()),
+        format: Some(machine.format),
         spill_quota: machine.spill_quota,
     };
     print_state(&args.output, &args.client.post(Route::Vms, &request)?)

@@ -6,28 +6,20 @@ use std::io::{self, ErrorKind};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
+use bellows_api::{DEFAULT_SOCKET, Format, Name, NewVm, Size, State, VmSpec};
+use bellows_drivers::{Kind, Line};
+use bellows_policy::Objectives;
+use bellows_runtime::wrap::{self, Host, Request, Wrapped};
+use bellows_runtime::{Site, Wording, launch, purchase};
 use clap::Parser;
 
-use super::foreground::{PagerDeaths, Purchase};
-use super::machine::FormatChoice;
-use super::{DEFAULT_SOCKET, DEFAULT_SPILL_DIR, say};
-use crate::block::{Afterlife, Block, Nursery};
-use crate::driver::Wrapped;
-use crate::host;
-use crate::model::NewVm;
-use crate::size::Size;
-use crate::spec::{Name, VmSpec};
-use crate::status::State;
-use crate::vm::{Backing, Vm};
-use crate::wrap::line::{Kind, Line};
-use crate::wrap::protocol::{self, Request};
-use crate::wrap::{self, Host};
+use super::foreground::PagerDeaths;
+use super::machine::DEFAULT_SPILL_DIR;
+use super::output::{complain, say};
 
 /// Under this name the program is an emulator for libvirt.
 pub(super) const EMULATOR_NAME: &str = "bellows-qemu";
@@ -70,8 +62,8 @@ struct Settings {
     )]
     min_uncompressed: Option<Size>,
     /// How pages are compressed
-    #[arg(long, value_enum, env = "BELLOWS_FORMAT", default_value_t = FormatChoice::Auto)]
-    format: FormatChoice,
+    #[arg(long, value_enum, env = "BELLOWS_FORMAT", default_value_t = Format::Auto)]
+    format: Format,
     /// The most that the spill file may hold, beyond which the guest waits [default: its memory]
     #[arg(
         long,
@@ -98,8 +90,7 @@ pub(super) fn run(args: Args) -> Result<()> {
 
 /// Stands in for QEMU, whose arguments these are.
 pub(super) fn emulate(arguments: &[OsString]) -> Result<()> {
-    let Err(refusal) = host::find_program("qemu-system-x86_64", "BELLOWS_QEMU")
-        .and_then(|qemu| Line::new(qemu.as_os_str(), arguments, Some(Kind::Qemu)))
+    let Err(refusal) = Line::of_qemu(arguments)
         .and_then(|line| become_vmm(&line, || Ok(Settings::try_parse_from([EMULATOR_NAME])?)));
     await_libvirt(arguments);
     Err(refusal)
@@ -125,9 +116,8 @@ fn await_libvirt(arguments: &[OsString]) {
 
 fn become_vmm(line: &Line, settings: impl FnOnce() -> Result<Settings>) -> Result<Infallible> {
     if line.is_probe() {
-        let mut command = Command::new(&line.program);
-        let error = command.arg0(&line.name).args(&line.arguments).exec();
-        return Err(error).with_context(|| format!("cannot start {:?}", line.program));
+        let mut command = line.unchanged();
+        return Err(command.exec()).context(format!("cannot start {:?}", command.get_program()));
     }
     let settings = settings()?;
     let dram = settings.dram.context(
@@ -136,21 +126,21 @@ fn become_vmm(line: &Line, settings: impl FnOnce() -> Result<Settings>) -> Resul
     )?;
     let plan = line.plan().context("cannot wrap this VM")?;
     let memory = Size(plan.memory_bytes);
-    let purchase = Purchase::new(memory, dram, settings.min_uncompressed)?;
+    let objectives = purchase(memory.0, dram, settings.min_uncompressed, Wording::Flags)?;
     let name = (settings.name.clone()).unwrap_or_else(|| fit_name(plan.name.as_deref()));
     let vm = NewVm {
         dram: Some(dram),
         min_uncompressed: settings.min_uncompressed,
         vmm: Some(line.kind.into()),
-        format: Some(settings.format.into()),
+        format: Some(settings.format),
         spill_quota: settings.spill_quota,
         ..NewVm::new(&name, memory)
     };
     let host = match find_daemon(&settings)? {
         Some(link) => Host::Daemon(link),
-        None => Host::Escort(move |link| host_alone(link, &purchase, &settings.spill_dir)),
+        None => Host::Tracer(move |link| host_alone(link, objectives, &settings.spill_dir)),
     };
-    wrap::exec(line, &plan, vm, host)
+    wrap::exec(line, &plan, vm, host, complain)
 }
 
 /// A guest's own name if that will do, and else one that no other VM has.
@@ -166,7 +156,7 @@ fn fit_name(guest: Option<&str>) -> Name {
 }
 
 fn find_daemon(settings: &Settings) -> Result<Option<UnixStream>> {
-    let (socket, path) = (&settings.socket, protocol::socket_beside(&settings.socket));
+    let (socket, path) = (&settings.socket, wrap::socket_beside(&settings.socket));
     match UnixStream::connect(&path).map_err(|error| (error.kind(), error)) {
         Ok(link) => Ok(Some(link)),
         Err((ErrorKind::NotFound | ErrorKind::ConnectionRefused, _)) => {
@@ -187,9 +177,16 @@ fn find_daemon(settings: &Settings) -> Result<Option<UnixStream>> {
 }
 
 /// Does a daemon's part for one VM, until it ends.
-fn host_alone(link: UnixStream, purchase: &Purchase, spill_dir: &Path) {
-    let started = start_alone(&link, purchase, spill_dir);
-    protocol::conclude(&link, &started);
+fn host_alone(link: UnixStream, objectives: Objectives, spill_dir: &Path) {
+    let start = || {
+        let (link, request) = (&link, &Request::receive(&link)?);
+        let (driver, spec) = (Wrapped { link, request }, VmSpec::of(&request.vm)?);
+        let site = Site::alone(&driver, objectives, spill_dir, io::sink())?;
+        let vm = launch(&driver, &spec, site)?.vm;
+        vm.wait_until_started().map(|()| vm)
+    };
+    let started = start();
+    wrap::conclude(&link, &started);
     let Ok(vm) = started else { return };
     let status = vm.status_reader();
     let mut deaths = PagerDeaths::default();
@@ -198,22 +195,8 @@ fn host_alone(link: UnixStream, purchase: &Purchase, spill_dir: &Path) {
         thread::sleep(WATCH_INTERVAL);
     }
     if status.state() == State::Failed {
-        say(format_args!(
-            "error: {}",
-            status.read().reason.unwrap_or_default()
-        ));
+        complain(anyhow!(status.read().reason.unwrap_or_default()));
     }
-}
-
-fn start_alone(link: &UnixStream, purchase: &Purchase, spill_dir: &Path) -> Result<Vm> {
-    let request = &Request::receive(link)?;
-    let spec = VmSpec::new(request.vm.name.parse()?, purchase.memory_bytes);
-    let backing = Backing::create(&spec, spill_dir, request.vm.options())?;
-    let nursery = Nursery::new(Afterlife::Alone, None)?;
-    let block = Arc::new(Block::start_in_place(nursery, purchase.objectives)?);
-    let driver = Wrapped { link, request };
-    let vm = Vm::start(&driver, &spec, backing, block, Box::new(io::sink()), None)?;
-    vm.wait_until_started().map(|()| vm)
 }
 
 #[cfg(test)]

@@ -1,0 +1,25 @@
+//! What Bellows says to the world: the API's types and errors, sizes and names as people write
+//! them, and the HTTP client. It starts no process, and knows no VMM and no pager.
+
+mod choice;
+mod disk;
+pub mod http;
+mod model;
+mod name;
+mod refusal;
+mod schema;
+mod size;
+mod spec;
+mod status;
+
+pub use choice::{Format, VmmChoice};
+pub use disk::{Aio, DIRECT_IO, Disk};
+pub use model::*;
+pub use name::{Name, Tap};
+pub use refusal::{Refusal, conflict, failed, invalid};
+pub use size::{MIB, Size};
+pub use spec::{DEFAULT_CMDLINE, VmSpec, check_absolute, check_file, guest_memory};
+pub use status::{FaultLatency, State, Tracking, VmStatus};
+
+/// Where the daemon listens, unless it is told otherwise.
+pub const DEFAULT_SOCKET: &str = "/run/bellows/bellows.sock";

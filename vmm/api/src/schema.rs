@@ -1,0 +1,55 @@
+//! OpenAPI schemas for the types that cannot derive one: those of other crates, and those with
+//! parsers of their own.
+
+use serde_json::json;
+use utoipa::openapi::schema::{ObjectBuilder, OneOfBuilder};
+use utoipa::openapi::{RefOr, Schema, Type};
+use utoipa::{PartialSchema, ToSchema};
+
+use crate::size::Size;
+
+macro_rules! schema {
+    ($name:ident, $builder:expr) => {
+        impl PartialSchema for $name {
+            fn schema() -> RefOr<Schema> {
+                $builder.into()
+            }
+        }
+        impl ToSchema for $name {}
+    };
+}
+
+pub enum Rung {}
+schema!(Rung, {
+    use bellows_policy::Rung::{Ballooning, Spilling, Within};
+    string().enum_values(Some([Within, Ballooning, Spilling].map(|it| json!(it))))
+});
+
+pub enum Name {}
+schema!(
+    Name,
+    string().pattern(Some("^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"))
+);
+
+schema!(
+    Size,
+    Schema::OneOf(
+        OneOfBuilder::new()
+            .description(Some(
+                "Bytes, or a number and a binary unit such as \"512M\" or \"1.5 GiB\"."
+            ))
+            .item(
+                ObjectBuilder::new()
+                    .schema_type(Type::Integer)
+                    .minimum(Some(0))
+            )
+            .item(string().pattern(Some(
+                r"^\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*([bB]|[kKmMgGtT][iI]?[bB]?)\s*$"
+            )))
+            .build()
+    )
+);
+
+fn string() -> ObjectBuilder {
+    ObjectBuilder::new().schema_type(Type::String)
+}

@@ -1,0 +1,187 @@
+//! Puts VMs on the books, and takes them off again.
+
+use bellows_api::{IMPLICIT_BLOCK, MIB, NewVm, Refusal, Size, VmSpec, conflict, invalid};
+use bellows_pager::minimum_dram;
+use bellows_policy::Claim;
+use bellows_runtime::{Wording, purchase};
+
+use crate::books::{Books, short_of};
+use crate::daemon::Daemon;
+use crate::entries::BlockEntry;
+use crate::terms::Terms;
+
+/// Where a new VM's DRAM comes from.
+pub enum Source {
+    Purchase(Terms),
+    Block(String),
+}
+
+/// Checks a request for a VM, before anything is booked.
+pub fn check(request: &NewVm) -> Result<(VmSpec, Source), Refusal> {
+    let (spec, floor) = (VmSpec::of(request)?, request.min_uncompressed);
+    let source = match (request.dram, &request.block) {
+        (Some(_), Some(_)) => return Err(invalid("block", "give dram or block, not both")),
+        (Some(dram), None) => Source::Purchase(Terms {
+            objectives: purchase(spec.memory_bytes, dram, floor, Wording::Fields)?,
+            ..Terms::default()
+        }),
+        (None, _) if floor.is_some() => {
+            let detail = "min_uncompressed goes with dram; otherwise set it on the block";
+            return Err(invalid("min_uncompressed", detail));
+        }
+        (None, block) => Source::Block(block.clone().unwrap_or_else(|| IMPLICIT_BLOCK.to_owned())),
+    };
+    Ok((spec, source))
+}
+
+/// Keeps room for a VM's metadata free in a running block, until dropped.
+pub struct Joining<'a> {
+    daemon: &'a Daemon,
+    block: &'a str,
+    bytes: u64,
+}
+
+impl<'a> Joining<'a> {
+    pub fn new(daemon: &'a Daemon, block: &'a str, spec: &VmSpec) -> Self {
+        let metadata = minimum_dram(spec.memory_bytes) - minimum_dram(0);
+        let running = daemon.books.lock().active.contains_key(block);
+        let joining = Self {
+            daemon,
+            block,
+            bytes: if running { metadata + MIB } else { 0 },
+        };
+        joining.book(u64::saturating_add);
+        joining
+    }
+
+    fn book(&self, change: fn(u64, u64) -> u64) {
+        let mut books = self.daemon.books.lock();
+        if let Some(entry) = books.blocks.get_mut(self.block) {
+            entry.joining = change(entry.joining, self.bytes);
+        }
+        books.push_objectives(self.block);
+    }
+}
+
+impl Drop for Joining<'_> {
+    fn drop(&mut self) {
+        self.book(u64::saturating_sub);
+    }
+}
+
+impl Books {
+    /// Books a VM into its block, and returns the block's name.
+    pub fn admit(
+        &mut self,
+        name: &str,
+        memory_bytes: u64,
+        source: &Source,
+        reserve: u64,
+    ) -> Result<String, Refusal> {
+        if self.closing {
+            return Err(conflict(None, "the daemon is shutting down"));
+        }
+        if self.vms.contains_key(name) {
+            return Err(conflict(
+                "name",
+                format!("there is a VM named {name:?} already"),
+            ));
+        }
+        let mut new = BlockEntry::default();
+        let (block, field, entry) = match source {
+            Source::Purchase(_) if self.blocks.contains_key(name) => {
+                return Err(conflict(
+                    "name",
+                    format!(
+                        "there is a block named {name:?} already; join it with block, or choose another name"
+                    ),
+                ));
+            }
+            Source::Purchase(terms) => {
+                (new.terms, new.ephemeral) = (*terms, true);
+                (name, "dram", &mut new)
+            }
+            Source::Block(block) => {
+                let entry = self.blocks.get_mut(block).ok_or_else(|| {
+                    invalid("block", format!("there is no block named {block:?}"))
+                })?;
+                (block.as_str(), "block", entry)
+            }
+        };
+        let (sold, own_minimum) = (
+            entry.terms.objectives.dram_bytes,
+            minimum_dram(memory_bytes),
+        );
+        let minimum = entry.minimum_dram + own_minimum;
+        if block != IMPLICIT_BLOCK && sold < minimum {
+            let (dram, minimum) = (Size(sold), Size(minimum));
+            return Err(conflict(
+                "block",
+                format!("block {block:?} has {dram}, and with this VM would need {minimum}"),
+            ));
+        }
+        let unsellable = if block == IMPLICIT_BLOCK { minimum } else { 0 };
+        let wanted = Claim {
+            sold,
+            reserved: entry.claim.reserved + reserve,
+            unsellable,
+            ..entry.claim
+        };
+        self.ledger
+            .amend(&mut entry.claim, wanted)
+            .map_err(|shortage| short_of(field, shortage))?;
+        entry.vms.insert(name.to_owned(), own_minimum);
+        entry.minimum_dram = minimum;
+        if new.ephemeral {
+            self.blocks.insert(name.to_owned(), new);
+        }
+        self.push_objectives(block);
+        Ok(block.to_owned())
+    }
+}
+
+impl Daemon {
+    /// Takes a VM that has no process off the books. Returns its block if that went with it.
+    pub fn release(&self, name: &str) -> Option<String> {
+        let (block, pager) = {
+            let books = self.books.lock();
+            let block = books.vms.get(name)?.block.clone();
+            let pager = books.active.get(&block).cloned();
+            (block, pager)
+        };
+        // The pager has let go of the VM's files by the time that it answers.
+        pager.iter().for_each(|pager| pager.refresh());
+        let mut state = self.state.lock();
+        // The next daemon clears away whatever cannot be removed now.
+        let _ = state.remove_lease(name);
+        let mut guard = self.books.lock();
+        let books = &mut *guard;
+        let reserved = books.vms.remove(name)?.reserved_bytes;
+        let entry = books.blocks.get_mut(&block)?;
+        let minimum = entry.vms.remove(name)?;
+        entry.minimum_dram -= minimum;
+        let claim = entry.claim;
+        let wanted = Claim {
+            reserved: claim.reserved - reserved,
+            unsellable: claim.unsellable.saturating_sub(minimum),
+            ..claim
+        };
+        books
+            .ledger
+            .amend(&mut entry.claim, wanted)
+            .expect("a smaller claim is always granted");
+        let closing = entry.ephemeral && entry.vms.is_empty();
+        let _last = if closing {
+            books.close_block(&block)
+        } else {
+            None
+        };
+        books.push_objectives(&block);
+        drop(guard);
+        if closing {
+            let _ = state.remove_block(&block);
+        }
+        drop(state);
+        closing.then_some(block)
+    }
+}

@@ -1,0 +1,207 @@
+//! Carries on from the records of the last daemon, and adopts the VMs that still run.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use bellows_api::{IMPLICIT_BLOCK, Size, State, VmStatus, guest_memory};
+use bellows_drivers::{kill_vmm, known_name};
+use bellows_pager::VmOptions;
+use bellows_policy::Claim;
+use bellows_process::lock;
+use bellows_runtime::{Adoptee, Block, Orphan, StatusReader, first_status, pager_options};
+
+use crate::admission::Source;
+use crate::books::Books;
+use crate::daemon::Daemon;
+use crate::entries::{Handle, VmEntry};
+use crate::serial::Serial;
+use crate::state::{Ending, Records, StateDir, VmRecord};
+use crate::terms::Terms;
+
+const ENDED_UNSEEN: &str = "the VMM ended while no daemon was running";
+
+/// The status of a VM if it no longer runs, and what its pager needs to know if it does.
+fn recall(name: &str, record: &VmRecord) -> (VmStatus, VmOptions) {
+    let (state, reason) = match &record.ending {
+        Some(Ending {
+            failed: false,
+            reason,
+        }) => (State::Stopped, reason.as_str()),
+        Some(Ending { reason, .. }) => (State::Failed, reason.as_str()),
+        None => (State::Failed, ENDED_UNSEEN),
+    };
+    let mut status = first_status(name, record.memory_bytes, 0);
+    (status.state, status.reason) = (state, Some(reason.to_owned()));
+    status.vmm = known_name(&record.vmm);
+    status.wrapped = record.wrapped;
+    let mut options = pager_options(&mut status, record.format, record.spill_quota_bytes);
+    options.direct_io = record.direct_io;
+    (status, options)
+}
+
+impl Books {
+    /// Sells again what was sold, and books every VM as ended.
+    fn restore(&mut self, records: &Records, reserve: u64) -> Result<()> {
+        let cannot = |kind: &str, name: &str, why: &dyn std::fmt::Display| {
+            anyhow!("cannot restore {kind} {name:?}: {why:#}")
+        };
+        for (name, record) in &records.blocks {
+            if record.ephemeral && !records.vms.values().any(|vm| vm.block == *name) {
+                continue;
+            }
+            self.blocks.entry(name.clone()).or_default().ephemeral = record.ephemeral;
+            Terms::restore(record)
+                .and_then(|terms| self.set_terms(name, terms))
+                .map_err(|refusal| cannot("block", name, &refusal))?;
+        }
+        for (name, record) in &records.vms {
+            guest_memory(Size(record.memory_bytes)).map_err(|e| cannot("VM", name, &e))?;
+            let source = Source::Block(record.block.clone());
+            self.admit(name, record.memory_bytes, &source, reserve)
+                .map_err(|refusal| cannot("VM", name, &refusal))?;
+            let (mut status, _) = recall(name, record);
+            status.dram_bytes = self.objectives(&record.block).map_or(0, |o| o.dram_bytes);
+            let entry = VmEntry {
+                block: record.block.clone(),
+                reserved_bytes: reserve,
+                announced: status.state,
+                status: StatusReader::new(status),
+                serial: Serial::new().0,
+                handle: Handle::Gone,
+                record: Some(record.clone()),
+            };
+            self.vms.insert(name.clone(), entry);
+        }
+        Ok(())
+    }
+
+    /// Raises what is set aside for a VM to `bytes`, as far as the host has DRAM for sale. A host that
+    /// was sold out with less set aside must still get its VMs back.
+    fn raise_reserve(&mut self, name: &str, bytes: u64) {
+        let vm = self.vms.get_mut(name).expect("it was restored");
+        let block = self.blocks.get_mut(&vm.block).expect("it was admitted");
+        let more = (bytes - vm.reserved_bytes).min(self.ledger.available());
+        let wanted = Claim {
+            reserved: block.claim.reserved + more,
+            ..block.claim
+        };
+        self.ledger
+            .amend(&mut block.claim, wanted)
+            .expect("it takes no more than is available");
+        vm.reserved_bytes += more;
+        if vm.reserved_bytes < bytes {
+            let short_bytes = bytes - vm.reserved_bytes;
+            tracing::warn!(
+                vm = name,
+                short_bytes,
+                "no DRAM is left for the kernel's tables"
+            );
+        }
+    }
+
+    /// Books what an adopted block still holds above a purchase that was lowered.
+    fn book_returning(&mut self, name: &str, held_bytes: u64) {
+        if let Some(entry) = self.blocks.get_mut(name).filter(|_| name != IMPLICIT_BLOCK) {
+            let excess = held_bytes.saturating_sub(entry.claim.sold);
+            let wanted = Claim {
+                returning: excess.min(self.ledger.available()),
+                ..entry.claim
+            };
+            self.ledger
+                .amend(&mut entry.claim, wanted)
+                .expect("it takes no more than is available");
+        }
+    }
+}
+
+impl Daemon {
+    /// Nothing is changed, on the disk or in a VM, until all is known to be readable and to fit.
+    pub fn carry_on(&self, records: &Records) -> Result<()> {
+        let mut state = self.state.lock();
+        self.books
+            .lock()
+            .restore(records, self.reserved_per_vm())
+            .context("the state directory does not fit these settings")?;
+        for (name, record) in &records.vms {
+            (self.books.lock()).raise_reserve(name, self.reserve_for(record.memory_bytes));
+        }
+        let mut by_block: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (name, record) in &records.vms {
+            let found = state.lease(name).and_then(|lease| {
+                known_name(&record.vmm).context("its VMM is of an unknown kind")?;
+                Orphan::find(&lease, record.store_fd)
+            });
+            if let Some(orphan) = found.with_context(|| format!("cannot adopt VM {name:?}"))? {
+                // The implicit block comes last, since it has what the others leave.
+                let order = (record.block == IMPLICIT_BLOCK, record.block.as_str());
+                by_block
+                    .entry(order)
+                    .or_default()
+                    .push((name, record, orphan));
+            }
+        }
+
+        self.clear_away(&mut state, records)?;
+        for ((_, block), orphans) in by_block {
+            self.adopt_block(block, orphans)
+                .with_context(|| format!("cannot adopt block {block:?}"))?;
+        }
+        let books = self.books.lock();
+        let pagers = books.active.values().map(|block| block.summary().pager_pid);
+        self.launcher.forget_all_but(&pagers.collect::<Vec<_>>());
+        Ok(())
+    }
+
+    /// Ends the VMs whose creation was never confirmed or whose deletion had begun, and their blocks.
+    fn clear_away(&self, state: &mut StateDir, records: &Records) -> Result<()> {
+        for name in &records.leases {
+            if !records.vms.contains_key(name) {
+                if let Some((pid, vmm)) = lock::holder(state.lease(name)?)? {
+                    kill_vmm(pid, &vmm, None);
+                }
+                state.remove_lease(name)?;
+            }
+        }
+        let books = self.books.lock();
+        let mut names = records.blocks.keys();
+        names.try_for_each(|name| match books.blocks.contains_key(name) {
+            true => Ok(()),
+            false => state.remove_block(name),
+        })
+    }
+
+    fn adopt_block(&self, name: &str, orphans: Vec<(&String, &VmRecord, Orphan)>) -> Result<()> {
+        let cgroup = orphans[0].1.cgroup.clone();
+        let (mut members, mut adoptees) = (Vec::new(), Vec::new());
+        for (vm, record, orphan) in orphans {
+            let (mut status, options) = recall(vm, record);
+            status.block = Some(name.to_owned());
+            let (serial, output) = Serial::new();
+            let (adoptee, member) = Adoptee::new(orphan, status, options, Box::new(output))?;
+            members.push(member);
+            adoptees.push((vm, serial, adoptee));
+        }
+        let objectives = self.books.lock().objectives(name);
+        let objectives = objectives.expect("a VM was admitted to it");
+        let launcher = Arc::clone(&self.launcher);
+        let block = Arc::new(Block::adopt(
+            launcher,
+            objectives,
+            cgroup.as_deref(),
+            members,
+        )?);
+        block.refresh();
+        let mut books = self.books.lock();
+        books.active.insert(name.to_owned(), Arc::clone(&block));
+        books.book_returning(name, block.held_bytes());
+        for (name, serial, adoptee) in adoptees {
+            let vm = adoptee.supervise(Arc::clone(&block))?;
+            serial.connect(vm.console_input()?);
+            let entry = books.vms.get_mut(name).expect("it was restored");
+            (entry.status, entry.serial) = (vm.status_reader(), serial);
+            (entry.announced, entry.handle) = (entry.state(), Handle::Live(vm));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,220 @@
+//! The books: every block and VM, and what each has of the host's DRAM.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use bellows_api::{BlockStatus, HostStatus, IMPLICIT_BLOCK, Refusal, Size, conflict};
+use bellows_policy::{Claim, Ledger, Objectives, Reclaimer, Shortage};
+use bellows_runtime::Block;
+
+use crate::entries::{BlockEntry, VmEntry};
+use crate::terms::Terms;
+
+pub struct Books {
+    pub ledger: Ledger,
+    pub blocks: HashMap<String, BlockEntry>,
+    /// The blocks that have a pager. Periodic work covers these alone.
+    pub active: HashMap<String, Arc<Block>>,
+    pub vms: BTreeMap<String, VmEntry>,
+    /// The host's counters, and its sums over the active blocks as of the last look.
+    pub tally: HostStatus,
+    pub closing: bool,
+}
+
+pub fn short_of(field: &'static str, shortage: Shortage) -> Refusal {
+    let Shortage {
+        needed_bytes,
+        available_bytes,
+    } = shortage;
+    let (needed, available) = (Size(needed_bytes), Size(available_bytes));
+    conflict(
+        field,
+        format!(
+            "this takes {needed} more DRAM, overhead and grace included, and the host has {available} for sale"
+        ),
+    )
+}
+
+pub fn no_such_block(name: &str) -> Refusal {
+    Refusal::NotFound(format!("there is no block named {name:?}"))
+}
+
+impl Books {
+    pub fn new(dram_bytes: u64) -> Self {
+        Self {
+            ledger: Ledger::new(dram_bytes),
+            blocks: HashMap::from([(IMPLICIT_BLOCK.to_owned(), BlockEntry::default())]),
+            active: HashMap::new(),
+            vms: BTreeMap::new(),
+            tally: HostStatus::default(),
+            closing: false,
+        }
+    }
+
+    /// What a block's pager should enforce.
+    pub fn objectives(&self, name: &str) -> Option<Objectives> {
+        let mut objectives = self.blocks.get(name)?.terms.objectives;
+        if name == IMPLICIT_BLOCK {
+            objectives.dram_bytes = self.ledger.unallocated();
+        }
+        Some(objectives)
+    }
+
+    /// Tells a block's pager of a change, and the implicit block's, which every change affects.
+    pub fn push_objectives(&self, name: &str) {
+        for name in [IMPLICIT_BLOCK, name] {
+            let (Some(block), Some(mut objectives)) =
+                (self.active.get(name), self.objectives(name))
+            else {
+                continue;
+            };
+            let reclaimed = self.blocks[name].reclaimer.keep_unused();
+            objectives.keep_unused_bytes = objectives.keep_unused_bytes.max(reclaimed);
+            let target = objectives
+                .dram_bytes
+                .saturating_sub(self.blocks[name].joining);
+            // A purchase grows only as the implicit block's VMs leave the DRAM.
+            let occupied = if name == IMPLICIT_BLOCK {
+                0
+            } else {
+                self.implicit_excess()
+            };
+            objectives.dram_bytes = target.min(
+                target
+                    .saturating_sub(occupied)
+                    .max(block.summary().dram_bytes),
+            );
+            block.set_objectives(objectives);
+        }
+    }
+
+    /// What the implicit block still holds of DRAM that has been sold.
+    pub fn implicit_excess(&self) -> u64 {
+        self.active.get(IMPLICIT_BLOCK).map_or(0, |block| {
+            block.held_bytes().saturating_sub(self.ledger.unallocated())
+        })
+    }
+
+    /// Whether a block's VMs have made room for the metadata of those that are joining.
+    pub fn has_room_to_join(&self, name: &str) -> bool {
+        let (Some(block), Some(objectives)) = (self.active.get(name), self.objectives(name)) else {
+            return true;
+        };
+        block.held_bytes() + self.blocks[name].joining <= objectives.dram_bytes
+    }
+
+    /// Takes note of what a shrinking block has given back.
+    pub fn collect_returns(&mut self, name: &str) {
+        let held = self.active.get(name).map_or(0, |block| block.held_bytes());
+        let Some(entry) = self.blocks.get_mut(name) else {
+            return;
+        };
+        let returning = entry
+            .claim
+            .returning
+            .min(held.saturating_sub(entry.claim.sold));
+        if returning < entry.claim.returning {
+            let wanted = Claim {
+                returning,
+                ..entry.claim
+            };
+            self.ledger
+                .amend(&mut entry.claim, wanted)
+                .expect("a smaller claim is always granted");
+            self.push_objectives(IMPLICIT_BLOCK);
+        }
+    }
+
+    /// Takes out the pagers that no VM holds any more. Drop them after the lock.
+    pub fn retire_idle_pagers(&mut self) -> Vec<Arc<Block>> {
+        let idle: Vec<_> = self
+            .active
+            .extract_if(|_, block| Arc::strong_count(block) == 1)
+            .collect();
+        idle.into_iter()
+            .map(|(name, block)| {
+                self.collect_returns(&name);
+                if let Some(entry) = self.blocks.get_mut(&name) {
+                    entry.reclaimer = Reclaimer::default();
+                }
+                block
+            })
+            .collect()
+    }
+
+    /// Takes a block with no VMs off the books. Drop its pager after the lock.
+    pub fn close_block(&mut self, name: &str) -> Option<Arc<Block>> {
+        if let Some(mut entry) = self.blocks.remove(name) {
+            self.ledger
+                .amend(&mut entry.claim, Claim::default())
+                .expect("a smaller claim is always granted");
+        }
+        self.push_objectives(IMPLICIT_BLOCK);
+        self.active.remove(name)
+    }
+
+    pub fn set_terms(&mut self, name: &str, terms: Terms) -> Result<(), Refusal> {
+        let running = self.active.contains_key(name);
+        let entry = self
+            .blocks
+            .get_mut(name)
+            .ok_or_else(|| no_such_block(name))?;
+        let sold = terms.objectives.dram_bytes;
+        if name != IMPLICIT_BLOCK && sold < entry.minimum_dram {
+            let (dram, minimum) = (Size(sold), Size(entry.minimum_dram));
+            return Err(conflict(
+                "dram",
+                format!("dram of {dram} is below the minimum of {minimum} for the block's VMs"),
+            ));
+        }
+        // Until its pager says otherwise, a running block holds all that it could have taken.
+        let held = if running {
+            entry.claim.sold + entry.claim.returning
+        } else {
+            0
+        };
+        let wanted = Claim {
+            sold,
+            returning: held.saturating_sub(sold),
+            ..entry.claim
+        };
+        self.ledger
+            .amend(&mut entry.claim, wanted)
+            .map_err(|shortage| short_of("dram", shortage))?;
+        entry.terms = terms;
+        self.push_objectives(name);
+        Ok(())
+    }
+
+    pub fn block_status(&self, name: &str) -> Option<BlockStatus> {
+        let (entry, objectives) = (self.blocks.get(name)?, self.objectives(name)?);
+        let summary = self
+            .active
+            .get(name)
+            .map(|block| block.summary())
+            .unwrap_or_default();
+        Some(BlockStatus {
+            name: name.to_owned(),
+            dram_bytes: objectives.dram_bytes,
+            keep_unused_bytes: objectives.keep_unused_bytes,
+            min_uncompressed_bytes: objectives.min_uncompressed_bytes,
+            pages_per_visit: entry.terms.pages_per_visit,
+            promotion_target_percent: entry.terms.promotion_target_percent,
+            reclaimed_bytes: entry.reclaimed_bytes(&summary),
+            used_bytes: summary.used_bytes,
+            unused_bytes: (objectives.dram_bytes + summary.grace_bytes).cast_signed()
+                - summary.used_bytes.cast_signed(),
+            borrowed_bytes: summary.used_bytes.saturating_sub(objectives.dram_bytes),
+            grace_bytes: summary.grace_bytes,
+            rung: summary.rung,
+            compressed_page_accesses: summary.compressed_page_accesses,
+            compressed_memory_faults: summary.compressed_memory_faults,
+            promoted_pages: summary.work.promoted_pages,
+            passed_over_pages: summary.work.passed_over_pages,
+            offloaded_batches: summary.work.offloaded_batches,
+            offload_fallbacks: summary.work.offload_fallbacks,
+            pager_cpu_seconds: summary.work.cpu.as_secs_f64(),
+            vms: entry.vms.keys().cloned().collect(),
+        })
+    }
+}

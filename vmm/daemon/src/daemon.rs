@@ -1,0 +1,133 @@
+//! What the parts of a daemon share. Each kind of request has a module of its own.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use anyhow::Result;
+use bellows_api::{Event, HostStatus, Refusal, VmSpec, failed};
+use bellows_policy::GRACE_BYTES;
+use bellows_runtime::{Cores, PagerLauncher, PagerLifetime, kernel_table_bytes};
+use nix::sys::resource::{Resource, getrlimit};
+use parking_lot::Mutex;
+use tokio::sync::broadcast;
+
+use crate::books::Books;
+use crate::state::StateDir;
+
+/// Events that a slow listener may fall behind by.
+const EVENT_BACKLOG: usize = 1024;
+/// More than the start of a VM has open at any time.
+const FILES_TO_START: u64 = 64;
+/// A VM's overhead covers the kernel's tables for this much of its memory.
+const MEMORY_IN_OVERHEAD: u64 = 1 << 30;
+
+/// What the operator has decided.
+pub struct Settings {
+    /// The DRAM to sell.
+    pub dram_bytes: u64,
+    /// Set aside for each VM's processes, on top of its grace.
+    pub vm_overhead_bytes: u64,
+    /// The share of one core that the ring may use, from 1 to 100.
+    pub ring_cpu_percent: u32,
+    /// The cores for background work, if any are set aside.
+    pub offload_cpus: Option<Cores>,
+    /// Where spill files go.
+    pub spill_dir: PathBuf,
+    /// Whether VMs end with the daemon, instead of waiting for the next.
+    pub stop_vms_on_exit: bool,
+    /// Where this program was when it started.
+    pub program: PathBuf,
+    /// Gives a VM that has no kernel the default image.
+    pub default_image: fn(&mut VmSpec) -> Result<()>,
+}
+
+pub struct Daemon {
+    pub settings: Settings,
+    /// Taken before the books.
+    pub state: Mutex<StateDir>,
+    pub books: Mutex<Books>,
+    pub launcher: Arc<PagerLauncher>,
+    pub upgrading: Mutex<()>,
+    /// The VMs that advice is being gathered for.
+    pub surveyed: Mutex<HashSet<String>>,
+    pub events: broadcast::Sender<Event>,
+    /// The threads that keep watch, which end once the books are closing.
+    pub watchers: Mutex<Vec<JoinHandle<()>>>,
+}
+
+impl Daemon {
+    /// A host that has sold nothing yet.
+    pub fn new(settings: Settings, state: StateDir) -> Result<Arc<Self>> {
+        let lifetime = match settings.stop_vms_on_exit {
+            true => PagerLifetime::Parent,
+            false => PagerLifetime::Adoptable(File::open(state.pager_sockets())?),
+        };
+        Ok(Arc::new(Self {
+            launcher: PagerLauncher::new(lifetime, settings.offload_cpus)?,
+            books: Mutex::new(Books::new(settings.dram_bytes)),
+            settings,
+            surveyed: Mutex::default(),
+            upgrading: Mutex::default(),
+            state: Mutex::new(state),
+            events: broadcast::Sender::new(EVENT_BACKLOG),
+            watchers: Mutex::default(),
+        }))
+    }
+
+    pub fn host(&self) -> HostStatus {
+        let books = self.books.lock();
+        let claimed = books.ledger.claimed();
+        HostStatus {
+            dram_bytes: books.ledger.dram(),
+            sold_bytes: claimed.sold,
+            reserved_bytes: claimed.reserved,
+            returning_bytes: claimed.returning,
+            unallocated_bytes: books.ledger.unallocated(),
+            available_bytes: books.ledger.available(),
+            reserved_per_vm_bytes: self.reserved_per_vm(),
+            vms: books.vms.len() as u64,
+            blocks: books.blocks.len() as u64 - 1,
+            ..books.tally
+        }
+    }
+
+    /// Events from now on.
+    pub fn subscribe(&self) -> broadcast::Receiver<Event> {
+        self.events.subscribe()
+    }
+
+    pub fn reserved_per_vm(&self) -> u64 {
+        self.settings.vm_overhead_bytes + GRACE_BYTES
+    }
+
+    /// What is set aside for a VM beside its purchase.
+    pub fn reserve_for(&self, memory_bytes: u64) -> u64 {
+        let tables = kernel_table_bytes(memory_bytes.saturating_sub(MEMORY_IN_OVERHEAD));
+        self.reserved_per_vm() + tables
+    }
+
+    pub fn announce(&self, event: Event) {
+        // This fails only when nobody is listening.
+        let _ = self.events.send(event);
+    }
+}
+
+/// Without descriptors any step can fail, and seem to be the request's fault.
+pub fn unless_out_of_files(refusal: Refusal) -> Refusal {
+    let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((u64::MAX, 0));
+    let open = fs::read_dir("/proc/self/fd").map_or(limit, |entries| entries.count() as u64);
+    match refusal {
+        Refusal::Invalid(..) | Refusal::Failed(_)
+            if open > limit.saturating_sub(FILES_TO_START) =>
+        {
+            failed(format_args!(
+                "the daemon is at its limit of {limit} open files; raise LimitNOFILE or \
+                 `ulimit -n` ({refusal})"
+            ))
+        }
+        refusal => refusal,
+    }
+}

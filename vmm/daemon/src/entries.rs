@@ -1,0 +1,82 @@
+//! What the books hold of one block, and of one VM.
+
+use std::collections::BTreeMap;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use bellows_api::{State, VmStatus};
+use bellows_policy::{Claim, Reclaimer};
+use bellows_runtime::{StatusReader, Summary, Vm};
+
+use crate::serial::Serial;
+use crate::state::VmRecord;
+use crate::terms::Terms;
+
+#[derive(Default)]
+pub struct BlockEntry {
+    pub terms: Terms,
+    pub claim: Claim,
+    pub reclaimer: Reclaimer,
+    /// Its VMs, each with the least DRAM that it can run in.
+    pub vms: BTreeMap<String, u64>,
+    /// The sum of those.
+    pub minimum_dram: u64,
+    /// The metadata of VMs that are about to join, for which those already there make room.
+    pub joining: u64,
+    /// It was made for a VM, and goes with its last one.
+    pub ephemeral: bool,
+}
+
+impl BlockEntry {
+    /// As much of what the host asks for as the block has left unused.
+    pub fn reclaimed_bytes(&self, summary: &Summary) -> u64 {
+        let unused = summary.dram_bytes.saturating_sub(summary.used_bytes);
+        unused.min(self.reclaimer.keep_unused())
+    }
+}
+
+pub enum Handle {
+    /// The request that creates or deletes the VM is under way.
+    Busy,
+    /// The same, and its VMM has yet to be heard of on this link to its wrapper.
+    Awaited(UnixStream),
+    Live(Vm),
+    /// It had ended before this daemon started.
+    Gone,
+}
+
+pub struct VmEntry {
+    pub block: String,
+    /// Its part of what its block has reserved.
+    pub reserved_bytes: u64,
+    pub status: StatusReader,
+    pub serial: Arc<Serial>,
+    pub handle: Handle,
+    /// What the state directory has.
+    pub record: Option<VmRecord>,
+    /// The state that listeners last heard of.
+    pub announced: State,
+}
+
+impl VmEntry {
+    pub fn status(&self) -> VmStatus {
+        VmStatus {
+            block: Some(self.block.clone()),
+            reserved_bytes: self.reserved_bytes,
+            ..self.status.read()
+        }
+    }
+
+    /// Whether no request is creating or deleting it.
+    pub fn is_settled(&self) -> bool {
+        !matches!(self.handle, Handle::Busy | Handle::Awaited(_))
+    }
+
+    pub fn is_wrapped(&self) -> bool {
+        self.record.as_ref().is_some_and(|record| record.wrapped)
+    }
+
+    pub fn state(&self) -> State {
+        self.status.state()
+    }
+}

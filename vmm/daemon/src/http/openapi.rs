@@ -1,0 +1,82 @@
+//! The parts of the OpenAPI document that the routes share.
+
+use bellows_api::Event;
+use utoipa::openapi::path::Operation;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa::openapi::{Content, OpenApi, Ref, ResponseBuilder};
+
+use super::problem::{MEDIA_TYPE, Problem};
+
+#[derive(utoipa::OpenApi)]
+#[openapi(
+    info(title = "Bellows", description = "A memory manager that keeps each VM inside the DRAM it bought"),
+    components(schemas(Problem, Event)),
+    // The Unix socket takes no token.
+    security((), ("token" = []))
+)]
+struct Base;
+
+/// The document before any route is added.
+pub fn base() -> OpenApi {
+    <Base as utoipa::OpenApi>::openapi()
+}
+
+/// Adds the errors that follow from each route's shape, and gives every error its body.
+pub fn complete(mut document: OpenApi) -> OpenApi {
+    document
+        .components
+        .get_or_insert_default()
+        .add_security_scheme(
+            "token",
+            SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)),
+        );
+    for (path, item) in &mut document.paths.paths {
+        for operation in [
+            &mut item.get,
+            &mut item.post,
+            &mut item.patch,
+            &mut item.delete,
+        ]
+        .into_iter()
+        .flatten()
+        {
+            add_errors(path, operation);
+        }
+    }
+    document
+}
+
+fn add_errors(path: &str, operation: &mut Operation) {
+    let has_body = operation.request_body.is_some();
+    let responses = &mut operation.responses.responses;
+    for (status, applies, description) in [
+        (
+            "400",
+            has_body || responses.contains_key("101"),
+            "The request is malformed",
+        ),
+        (
+            "401",
+            true,
+            "Over TCP, the bearer token is missing or wrong",
+        ),
+        ("404", path.contains("{name}"), "Nothing has that name"),
+        ("408", has_body, "The body stalled"),
+        (
+            "409",
+            responses.contains_key("409"),
+            "The host's state does not allow it, as when the DRAM is not there",
+        ),
+        ("413", has_body, "The body is over 64 KiB"),
+        ("422", has_body, "A field is unknown, missing or wrong"),
+        ("500", responses.contains_key("500"), "The host failed"),
+    ] {
+        if applies {
+            let content = Content::new(Some(Ref::from_schema_name("Problem")));
+            let response = ResponseBuilder::new()
+                .description(description)
+                .content(MEDIA_TYPE, content);
+            responses.insert(status.to_owned(), response.build().into());
+        }
+    }
+}

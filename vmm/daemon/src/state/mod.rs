@@ -1,0 +1,199 @@
+//! The state directory: what a daemon leaves for the next, so that it can adopt the VMs.
+//!
+//! Each record is a file that is replaced in one step, so a kill leaves the old one or the new.
+
+mod directory;
+mod record;
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use bellows_api::Name;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::state::record::Marker;
+
+pub use self::directory::{create_parent, create_private};
+pub use self::record::{BlockRecord, Ending, VmRecord};
+
+const MARKER: &str = "state.json";
+const BLOCKS: &str = "blocks";
+const VMS: &str = "vms";
+const PAGERS: &str = "pagers";
+/// No name starts with a dot, so this is no record's.
+const DRAFT: &str = ".draft";
+
+/// A state directory that this process has to itself.
+pub struct StateDir {
+    path: PathBuf,
+    _lock: File,
+}
+
+/// What the last daemon left.
+pub struct Records {
+    pub blocks: BTreeMap<String, BlockRecord>,
+    pub vms: BTreeMap<String, VmRecord>,
+    /// The VMs that have a lease, whether or not they have a record.
+    pub leases: Vec<String>,
+}
+
+/// A record that is on the disk, and not yet in force.
+#[must_use]
+pub struct Draft {
+    from: PathBuf,
+    to: PathBuf,
+}
+
+impl Draft {
+    pub fn commit(self) -> Result<()> {
+        fs::rename(&self.from, &self.to).with_context(|| format!("cannot write {:?}", self.to))?;
+        sync_folder_of(&self.to);
+        Ok(())
+    }
+}
+
+impl StateDir {
+    /// Takes the directory and reads it. One that is refused stays as it is.
+    pub fn open(path: &Path) -> Result<(Self, Records)> {
+        Self::try_open(path).with_context(|| format!("cannot use the state directory {path:?}"))
+    }
+
+    fn try_open(path: &Path) -> Result<(Self, Records)> {
+        let marked = path.join(MARKER).exists();
+        if marked {
+            read::<Marker>(&path.join(MARKER))?;
+        }
+        let mut state = Self {
+            _lock: directory::claim(path)?,
+            path: std::path::absolute(path)?,
+        };
+        let records = Records {
+            blocks: state.read_all(BLOCKS)?,
+            vms: state.read_all(VMS)?,
+            leases: state.names(VMS, ".lease")?,
+        };
+        for folder in [BLOCKS, VMS, PAGERS] {
+            create_private(&path.join(folder))?;
+        }
+        if !marked {
+            state.draft(MARKER.as_ref(), &Marker {})?.commit()?;
+        }
+        Ok((state, records))
+    }
+
+    /// The names for which `folder` has a file that ends in `suffix`.
+    fn names(&self, folder: &str, suffix: &str) -> Result<Vec<String>> {
+        let entries = match fs::read_dir(self.path.join(folder)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.with_context(|| format!("cannot list its folder {folder}"))?,
+        };
+        let mut names = Vec::new();
+        for entry in entries {
+            let file = entry?.file_name();
+            let name = file.to_str().and_then(|file| file.strip_suffix(suffix));
+            names.extend(
+                name.filter(|name| name.parse::<Name>().is_ok())
+                    .map(str::to_owned),
+            );
+        }
+        Ok(names)
+    }
+
+    fn read_all<T: DeserializeOwned>(&self, folder: &str) -> Result<BTreeMap<String, T>> {
+        let record = |name: String| {
+            let record = read(&self.path.join(file_of(folder, &name)))?;
+            Ok((name, record))
+        };
+        let names = self.names(folder, ".json")?;
+        names.into_iter().map(record).collect()
+    }
+
+    fn draft(&mut self, file: &Path, record: &impl Serialize) -> Result<Draft> {
+        let (from, to) = (self.path.join(DRAFT), self.path.join(file));
+        let write = || -> Result<()> {
+            let mut draft = private().create(true).truncate(true).open(&from)?;
+            draft.write_all(record::encode(record)?.as_bytes())?;
+            Ok(draft.sync_data()?)
+        };
+        write().with_context(|| format!("cannot write {to:?}"))?;
+        Ok(Draft { from, to })
+    }
+
+    /// The next draft replaces this one.
+    pub fn draft_block(&mut self, name: &str, record: &BlockRecord) -> Result<Draft> {
+        self.draft(&file_of(BLOCKS, name), record)
+    }
+
+    pub fn save_vm(&mut self, name: &str, record: &VmRecord) -> Result<()> {
+        self.draft(&file_of(VMS, name), record)?.commit()
+    }
+
+    pub fn remove_block(&mut self, name: &str) -> Result<()> {
+        remove(&self.path.join(file_of(BLOCKS, name)))
+    }
+
+    pub fn remove_vm(&mut self, name: &str) -> Result<()> {
+        remove(&self.path.join(file_of(VMS, name)))
+    }
+
+    /// The file that a VM's VMM keeps locked for as long as it runs.
+    pub fn lease(&self, name: &str) -> Result<File> {
+        let path = self.lease_path(name);
+        let file = private().create(true).truncate(false).open(&path);
+        file.with_context(|| format!("cannot open {path:?}"))
+    }
+
+    pub fn remove_lease(&mut self, name: &str) -> Result<()> {
+        remove(&self.lease_path(name))
+    }
+
+    fn lease_path(&self, name: &str) -> PathBuf {
+        self.path.join(VMS).join(format!("{name}.lease"))
+    }
+
+    /// The folder of the sockets on which pagers wait for the next daemon.
+    pub fn pager_sockets(&self) -> PathBuf {
+        self.path.join(PAGERS)
+    }
+}
+
+fn file_of(folder: &str, name: &str) -> PathBuf {
+    Path::new(folder).join(format!("{name}.json"))
+}
+
+fn private() -> fs::OpenOptions {
+    let mut options = File::options();
+    options
+        .write(true)
+        .mode(0o600)
+        .custom_flags(libc::O_NOFOLLOW);
+    options
+}
+
+fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let bytes = fs::read(path).map_err(Into::into);
+    let record = bytes.and_then(|bytes| record::decode(&bytes));
+    record.with_context(|| format!("cannot read {path:?}"))
+}
+
+fn remove(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        outcome => (outcome.map(|()| sync_folder_of(path)))
+            .with_context(|| format!("cannot remove {path:?}")),
+    }
+}
+
+/// Makes a rename or a removal outlast a power failure. The change is in force either way, so a
+/// failure is no reason to refuse its request.
+fn sync_folder_of(path: &Path) {
+    let folder = path.parent().unwrap_or(path);
+    if let Err(error) = File::open(folder).and_then(|folder| folder.sync_all()) {
+        tracing::warn!(%error, ?folder, "cannot sync a folder of the state directory");
+    }
+}

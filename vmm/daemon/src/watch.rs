@@ -1,0 +1,141 @@
+//! The daemon's two threads: one keeps the books current, and one walks the ring.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use bellows_api::{Event, State};
+use bellows_policy::Ring;
+use bellows_runtime::{Block, Summary};
+
+use crate::books::Books;
+use crate::daemon::Daemon;
+
+const TICK: Duration = Duration::from_millis(100);
+
+pub fn start(daemon: &Arc<Daemon>) -> Result<Vec<JoinHandle<()>>> {
+    let (for_books, for_ring) = (Arc::clone(daemon), Arc::clone(daemon));
+    let ring = Ring::new(daemon.settings.ring_cpu_percent);
+    let named = |name: &str| thread::Builder::new().name(name.into());
+    Ok(vec![
+        named("books").spawn(move || keep_books(&for_books))?,
+        named("ring").spawn(move || walk_ring(&for_ring, ring))?,
+    ])
+}
+
+fn keep_books(daemon: &Daemon) {
+    let (mut seen, epoch) = (HashMap::new(), Instant::now());
+    while !daemon.books.lock().closing {
+        let mut books = daemon.books.lock();
+        let idle = books.retire_idle_pagers();
+        books.reclaim(epoch.elapsed());
+        review_blocks(daemon, &mut books, &mut seen);
+        let (mut ended, mut failures) = (Vec::new(), 0);
+        for (name, entry) in &mut books.vms {
+            if entry.is_settled() && entry.state() != entry.announced {
+                let status = entry.status();
+                entry.announced = status.state;
+                ended.extend(status.state.has_ended().then(|| name.clone()));
+                failures += u64::from(status.state == State::Failed);
+                daemon.announce(Event::VmState {
+                    vm: name.clone(),
+                    state: status.state,
+                    reason: status.reason,
+                });
+            }
+        }
+        books.tally.vm_failures += failures;
+        let running = books.vms.values().filter(|vm| !vm.announced.has_ended());
+        (daemon.launcher.running_vms).store(running.count() as u64, Ordering::Relaxed);
+        drop(books);
+        ended.iter().for_each(|name| daemon.record_ending(name));
+        daemon.delete_ended_wrapped();
+        drop(idle);
+        thread::sleep(TICK);
+    }
+}
+
+fn review_blocks(daemon: &Daemon, books: &mut Books, seen: &mut HashMap<String, Summary>) {
+    let now: HashMap<_, _> = books
+        .active
+        .iter()
+        .map(|(name, block)| (name.clone(), block.summary()))
+        .collect();
+    books.tally.used_bytes = now.values().map(|summary| summary.used_bytes).sum();
+    books.tally.borrowed_bytes = now
+        .values()
+        .map(|summary| summary.used_bytes.saturating_sub(summary.dram_bytes))
+        .sum();
+    for (name, summary) in &now {
+        books.collect_returns(name);
+        books.push_objectives(name);
+        let (before, block) = (seen.get(name).copied().unwrap_or_default(), || name.clone());
+        if summary.compressed_memory_faults > before.compressed_memory_faults {
+            daemon.announce(Event::CompressedMemoryFault {
+                block: block(),
+                count: summary.compressed_memory_faults,
+            });
+        }
+        if summary.rung != before.rung {
+            daemon.announce(Event::Rung {
+                block: block(),
+                rung: summary.rung,
+            });
+        }
+        if summary.pager_restarts > before.pager_restarts {
+            daemon.announce(Event::PagerRestarted {
+                block: block(),
+                reason: books.active[name].last_death(),
+            });
+        }
+    }
+    *seen = now;
+}
+
+fn walk_ring(daemon: &Daemon, mut ring: Ring<String>) {
+    let epoch = Instant::now();
+    let mut surveyed: Option<Instant> = None;
+    while !daemon.books.lock().closing {
+        if surveyed.is_none_or(|at| at.elapsed() >= TICK) {
+            surveyed = Some(Instant::now());
+            let books = daemon.books.lock();
+            let wanting = books
+                .active
+                .iter()
+                .filter(|(_, block)| block.summary().wants_visit);
+            wanting.for_each(|(name, _)| ring.join(name.clone()));
+        }
+        let started = epoch.elapsed();
+        match ring.next(started) {
+            Ok(name) => {
+                let Some((block, cpu)) = visit(daemon, &name) else {
+                    continue;
+                };
+                ring.spend(started, cpu);
+                if block.summary().wants_visit {
+                    ring.join(name);
+                }
+            }
+            Err(rest) => thread::sleep(rest.unwrap_or(TICK).min(TICK)),
+        }
+    }
+}
+
+fn visit(daemon: &Daemon, name: &str) -> Option<(Arc<Block>, Duration)> {
+    let (block, pages) = {
+        let books = daemon.books.lock();
+        (
+            Arc::clone(books.active.get(name)?),
+            books.blocks.get(name)?.terms.pages_per_visit,
+        )
+    };
+    let cpu = block.visit(pages)?;
+    let mut books = daemon.books.lock();
+    books.tally.ring_visits += 1;
+    books.tally.ring_cpu_seconds += cpu.as_secs_f64();
+    drop(books);
+    Some((block, cpu))
+}

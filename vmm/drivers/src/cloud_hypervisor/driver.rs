@@ -1,0 +1,152 @@
+//! Starts Cloud Hypervisor, or takes on one that runs.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::path::{Path, PathBuf, absolute};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use bellows_api::{Aio, Disk, VmSpec, VmStatus};
+use bellows_process::PidFd;
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use super::api::{self, Api};
+use super::gate::Gate;
+use super::monitor::{CloudMonitor, Origin, Ports};
+use super::relay::{self, Relay};
+use crate::driver::{Driver, Monitor, Vmm, Wiring, exactly};
+use crate::host;
+use crate::process::Process;
+
+/// Long enough for each of its threads to notice a stop.
+const STOP_TIME: Duration = Duration::from_millis(20);
+
+pub const NAME: &str = "cloud-hypervisor";
+
+pub struct CloudHypervisor {
+    program: PathBuf,
+}
+
+impl CloudHypervisor {
+    pub fn find() -> Result<Self> {
+        let program = host::find_program("cloud-hypervisor", "BELLOWS_CLOUD_HYPERVISOR").map_err(
+            |error| anyhow!("{error:#}; install Cloud Hypervisor, or use --vmm builtin"),
+        )?;
+        Ok(Self { program })
+    }
+}
+
+impl Driver for CloudHypervisor {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn program(&self) -> PathBuf {
+        self.program.clone()
+    }
+
+    fn start(&self, spec: &VmSpec, wiring: Wiring<'_>) -> Result<Vmm> {
+        let config = config(spec, wiring.ram.as_raw_fd())?;
+        let (api, listener) =
+            api::create().context("cannot create Cloud Hypervisor's API socket")?;
+        // It takes serial input only from a terminal.
+        let (terminal, input) =
+            relay::raw_terminal().context("cannot create a terminal for the serial port")?;
+        let mut command = wiring.command(&self.program);
+        command
+            .stdin(input)
+            .stdout(wiring.serial_output.try_clone()?);
+        // With --no-shutdown a power-off can be told from a stray SIGTERM.
+        command.args([
+            "--no-shutdown",
+            "--api-socket",
+            &format!("fd={}", listener.as_raw_fd()),
+        ]);
+        let slot = Gate::install(&mut command)?;
+        let (process, userfaultfd) =
+            Process::spawn_traced(command, &[wiring.ram, listener.as_fd()])?;
+        let gate = process
+            .copy_descriptor(slot.as_raw_fd())
+            .context("cannot copy the VMM's seccomp listener")?;
+        let handles = vec![api, gate, wiring.serial_input, terminal, wiring.agent];
+        let copies = handles.iter().map(OwnedFd::try_clone);
+        Ok(Vmm {
+            process,
+            userfaultfd,
+            handles: copies.collect::<Result<_, _>>()?,
+            monitor: monitor(handles, spec.memory_bytes, Origin::New(config))?,
+        })
+    }
+}
+
+pub fn adopt(vm: &VmStatus, process: &PidFd, handles: Vec<OwnedFd>) -> Result<Box<dyn Monitor>> {
+    // A call that the last daemon held at the gate can no longer be answered. Stopping the process
+    // interrupts it, and it comes again.
+    process.signal(Signal::SIGSTOP);
+    std::thread::sleep(STOP_TIME);
+    process.signal(Signal::SIGCONT);
+    let reboots = vm.reboots;
+    monitor(handles, vm.memory_bytes, Origin::Adopted { reboots })
+}
+
+/// A monitor for one that `bellows wrap` has started, and that waits at its gate.
+pub fn join(memory_bytes: u64, handles: [OwnedFd; 2]) -> Result<Box<dyn Monitor>> {
+    monitor(handles.into(), memory_bytes, Origin::Wrapped)
+}
+
+/// The handles are the API's and the gate's, and then those of the ports unless it is wrapped.
+fn monitor(
+    mut handles: Vec<OwnedFd>,
+    memory_bytes: u64,
+    origin: Origin,
+) -> Result<Box<dyn Monitor>> {
+    let ports = match handles.len() {
+        ..=2 => None,
+        _ => {
+            let [serial, terminal, agent] = exactly(handles.split_off(2))?;
+            Some(Ports::new(Relay::start(serial, terminal)?, agent))
+        }
+    };
+    let [api, gate] = exactly(handles)?;
+    let gate = match origin {
+        Origin::New(_) | Origin::Wrapped => Gate::new(gate),
+        Origin::Adopted { .. } => Gate::adopt(gate),
+    };
+    let monitor = CloudMonitor::start(Api(api), origin, gate, ports, memory_bytes)?;
+    Ok(Box::new(monitor))
+}
+
+/// The VM as JSON, in which no path can be taken for an option.
+fn config(spec: &VmSpec, ram: RawFd) -> Result<Value> {
+    let disk = |disk: &Disk| {
+        Ok(json!({
+            "path": text(&disk.path)?, "readonly": disk.read_only, "image_type": "Raw",
+            "direct": disk.is_direct(),
+            // It takes the first that is left of io_uring, native and threads.
+            "disable_io_uring": matches!(disk.aio, Some(Aio::Native | Aio::Threads)),
+            "disable_aio": disk.aio == Some(Aio::Threads),
+        }))
+    };
+    let zone = json!({ "id": "ram", "size": spec.memory_bytes, "file": format!("/proc/self/fd/{ram}"), "shared": true });
+    Ok(json!({
+        "cpus": { "boot_vcpus": spec.cpus, "max_vcpus": spec.cpus },
+        "memory": { "size": 0, "thp": false, "zones": [zone] },
+        "payload": {
+            "kernel": text(spec.kernel.as_deref().context("the VM has no kernel")?)?,
+            "initramfs": spec.initrd.as_deref().map(text).transpose()?,
+            "cmdline": spec.cmdline,
+        },
+        "disks": spec.disks.iter().map(disk).collect::<Result<Vec<_>>>()?,
+        "net": spec.tap.iter().map(|tap| json!({ "tap": tap.interface(), "mac": spec.mac_text() })).collect::<Vec<_>>(),
+        "balloon": { "size": 0, "deflate_on_oom": true, "free_page_reporting": true },
+        "serial": { "mode": "Tty" },
+        "console": { "mode": "Pty" },
+    }))
+}
+
+fn text(path: &Path) -> Result<String> {
+    absolute(path)?
+        .into_os_string()
+        .into_string()
+        .map_err(|_| anyhow!("Cloud Hypervisor needs {path:?} to be UTF-8"))
+}

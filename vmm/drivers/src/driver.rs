@@ -1,0 +1,182 @@
+//! What Bellows needs from a VMM: to launch, balloon, pause and stop it.
+
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use bellows_api::{DIRECT_IO, Disk, VmSpec};
+use bellows_policy::BalloonReport;
+use bellows_process::cgroup::Cgroup;
+use bellows_process::{child, lock, rights};
+
+use crate::process::Process;
+
+/// A monitor's [`Vmm::handles`], if all are there.
+pub fn exactly<const N: usize>(handles: Vec<OwnedFd>) -> Result<[OwnedFd; N]> {
+    let lost = |_| anyhow!("the VMM has lost its monitor's descriptors");
+    handles.try_into().map_err(lost)
+}
+
+/// A VMM that is installed on this host.
+pub trait Driver {
+    /// Its name in a VM's status.
+    fn name(&self) -> &'static str;
+
+    /// The program that will run.
+    fn program(&self) -> PathBuf;
+
+    /// One line that the operator should see before a launch.
+    fn notice(&self) -> Option<String> {
+        None
+    }
+
+    /// The link to whoever starts the VMM, and keeps its console and its run state, if we do not.
+    fn wrapper(&self) -> Option<&UnixStream> {
+        None
+    }
+
+    /// Whether there is such a link.
+    fn is_wrapped(&self) -> bool {
+        self.wrapper().is_some()
+    }
+
+    /// Whether the VMM will be free to use direct I/O, in a block whose `pin_test` went so.
+    fn direct_io(&self, spec: &VmSpec, pin_test: Result<()>) -> Result<bool> {
+        let Some(Disk { path, .. }) = spec.disks.iter().find(|disk| disk.is_direct()) else {
+            return Ok(false);
+        };
+        pin_test
+            .with_context(|| format!("cannot use disk {path:?}: its cache mode {DIRECT_IO}"))?;
+        Ok(true)
+    }
+
+    /// The number in the VMM of the descriptor store, which is `ours` in this process.
+    fn store_number(&self, ours: RawFd) -> RawFd {
+        ours
+    }
+
+    /// Starts the VMM. It touches no guest memory that matters until it is wanted running.
+    fn start(&self, spec: &VmSpec, wiring: Wiring<'_>) -> Result<Vmm>;
+}
+
+/// What a VMM is connected to.
+pub struct Wiring<'a> {
+    /// To be mapped shared as the guest's memory.
+    pub ram: BorrowedFd<'a>,
+    /// A stream socket that the serial port reads.
+    pub serial_input: OwnedFd,
+    /// A pipe that it writes to.
+    pub serial_output: OwnedFd,
+    /// A stream socket for the virtio console, which is the guest agent's port.
+    pub agent: OwnedFd,
+    /// The cgroup to run in.
+    pub cgroup: Option<&'a Cgroup>,
+    /// A lease to lock and a descriptor store to keep, by which a later daemon finds the VMM and
+    /// adopts it. Without them it dies with this process.
+    pub adoption: Option<[BorrowedFd<'a>; 2]>,
+    /// What [`Driver::direct_io`] said.
+    pub direct_io: bool,
+}
+
+impl Wiring<'_> {
+    /// A command that runs in the block's cgroup, with no standard input or output.
+    pub(crate) fn command(&self, program: &Path) -> Command {
+        let mut command = Command::new(program);
+        command.stdin(Stdio::null()).stdout(Stdio::null());
+        if let Some(cgroup) = self.cgroup {
+            cgroup.admit(&mut command);
+        }
+        let Some([lease, store]) = self.adoption else {
+            child::tie(&mut command);
+            return command;
+        };
+        rights::bequeath(&mut command, &[lease, store]);
+        let (lease, is_root) = (lease.as_raw_fd(), nix::unistd::geteuid().is_root());
+        let hook = move || {
+            if !is_root {
+                // The next daemon has to copy the store.
+                child::allow_tracing();
+            }
+            // SAFETY: the child has its own copy of the descriptor, which nothing there closes.
+            Ok(lock::take(unsafe { BorrowedFd::borrow_raw(lease) })?)
+        };
+        // SAFETY: the hook only makes system calls; it neither allocates nor takes a mutex.
+        unsafe { command.pre_exec(hook) };
+        command
+    }
+}
+
+/// A VMM that has been launched.
+pub struct Vmm {
+    /// Its process.
+    pub process: Process,
+    /// Made in the VMM's address space, and still open there.
+    pub userfaultfd: OwnedFd,
+    /// Control of it.
+    pub monitor: Box<dyn Monitor>,
+    /// Copies of what the monitor works with, for [`crate::adopt`].
+    pub handles: Vec<OwnedFd>,
+}
+
+/// Control of a running VMM.
+///
+/// No method may block: a VMM can sit in a page fault for as long as the pager holds it. The
+/// caller states what it wants and polls; the monitor gets the VMM there when it can.
+pub trait Monitor: Send {
+    /// Takes in what the VMM has said, and asks it for whatever `wanted` still lacks. After an error
+    /// the guest may well be running, and the next poll may work. [`Fatal`] is the exception.
+    fn poll(&mut self, wanted: Wanted) -> Result<Observation>;
+
+    /// Asks the VMM to close its disks and exit.
+    fn quit(&mut self);
+}
+
+/// A monitor's news that its guest will never run again.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Fatal(pub(crate) String);
+
+/// The state that a VMM should be in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Wanted {
+    /// For a wrapped VMM this only says that its pager is ready.
+    pub running: bool,
+    /// Memory to take from the guest.
+    pub balloon_bytes: u64,
+    /// How many of [`Observation::remaps`] the pager has followed.
+    pub remaps_served: u64,
+}
+
+/// The last that was heard from a VMM.
+#[derive(Clone, Debug, Default)]
+pub struct Observation {
+    /// Guest RAM is mapped, so a pager can attach, and the rest of this is the VMM's own word.
+    pub ready: bool,
+    /// How often the VMM has mapped guest RAM anew. It waits until the pager has followed.
+    pub remaps: u64,
+    /// The vCPUs are running.
+    pub running: bool,
+    /// How often the guest has rebooted.
+    pub reboots: u64,
+    /// How the guest ended, if it has.
+    pub end: Option<GuestEnd>,
+    /// The balloon and the guest's statistics, all of which are the guest's own claims.
+    pub balloon: BalloonReport,
+    /// How long the oldest unanswered request has waited.
+    pub unanswered_for: Duration,
+    /// It has begun to exit, and needs a SIGTERM to go on.
+    pub is_stuck_exiting: bool,
+}
+
+/// A way in which a guest stops for good.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GuestEnd {
+    /// By its own wish.
+    PoweredOff,
+    /// By a panic of its kernel.
+    Panicked,
+}

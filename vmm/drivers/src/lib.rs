@@ -1,0 +1,21 @@
+//! A module for each VMM: how it is started or wrapped, and how its balloon and vCPUs are steered.
+//! Memory is the pager's job, and works the same under all of them.
+
+mod builtin;
+mod cloud_hypervisor;
+mod driver;
+mod host;
+mod line;
+mod options;
+mod plan;
+mod process;
+mod qemu;
+mod registry;
+
+pub use cloud_hypervisor::api::open as open_api;
+pub use driver::{Driver, Fatal, GuestEnd, Monitor, Observation, Vmm, Wanted, Wiring};
+pub use host::hardware_kvm;
+pub use line::{Kind, Line, Rewritten};
+pub use plan::Plan;
+pub use process::{EXIT_TIMEOUT, Process, kill_vmm, probe};
+pub use registry::{Needs, adopt, join, known_name, select, select_for, wrapped_name};

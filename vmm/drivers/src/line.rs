@@ -1,0 +1,163 @@
+//! Reads a VMM's command line, and rewrites as little of it as gives Bellows the RAM and a balloon.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+use bellows_api::{MIB, Size, VmmChoice, guest_memory};
+
+use crate::cloud_hypervisor::gate::Gate;
+use crate::cloud_hypervisor::{api, line as cloud_hypervisor};
+use crate::host;
+use crate::plan::{Control, Plan};
+use crate::qemu::{driver, line as qemu};
+
+/// A VMM that can be wrapped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Kind {
+    /// QEMU
+    Qemu,
+    /// Cloud Hypervisor
+    CloudHypervisor,
+}
+
+impl From<Kind> for VmmChoice {
+    fn from(kind: Kind) -> Self {
+        match kind {
+            Kind::Qemu => Self::Qemu,
+            Kind::CloudHypervisor => Self::CloudHypervisor,
+        }
+    }
+}
+
+/// A VMM's command line, as it was given.
+pub struct Line {
+    /// Which VMM it runs.
+    pub kind: Kind,
+    program: PathBuf,
+    /// Its first word.
+    name: OsString,
+    arguments: Vec<OsString>,
+}
+
+/// A wrapped VMM that is ready to run, and the ways to its balloon.
+pub struct Rewritten {
+    /// The new command line.
+    pub command: Command,
+    /// The host's end of a monitor that was added.
+    pub ours: Option<OwnedFd>,
+    /// The VMM's end, which it must inherit.
+    pub theirs: Option<OwnedFd>,
+    /// The command line's own API socket, for [`crate::open_api`] once the VMM listens there.
+    pub api_path: Option<PathBuf>,
+    /// Has the number at which Cloud Hypervisor will wait once it has mapped its RAM.
+    pub gate: Option<File>,
+}
+
+impl Line {
+    /// Finds the program. Unless `kind` is given, its name tells which VMM it is.
+    pub fn new(name: &OsStr, arguments: &[OsString], kind: Option<Kind>) -> Result<Self> {
+        let program = host::resolve_program(name)?;
+        let file_name = program.file_name().unwrap_or_default().to_string_lossy();
+        let kind = match kind {
+            Some(kind) => kind,
+            None if file_name.contains("cloud-hypervisor") => Kind::CloudHypervisor,
+            None if file_name.contains("qemu") || file_name == "kvm" => Kind::Qemu,
+            None => bail!("cannot tell whether {name:?} is QEMU or Cloud Hypervisor; use --vmm"),
+        };
+        Ok(Self {
+            kind,
+            program,
+            name: name.to_owned(),
+            arguments: arguments.to_vec(),
+        })
+    }
+
+    /// The line of the QEMU that is installed.
+    pub fn of_qemu(arguments: &[OsString]) -> Result<Self> {
+        Self::new(
+            driver::find_program()?.as_ref(),
+            arguments,
+            Some(Kind::Qemu),
+        )
+    }
+
+    /// The line as it was given.
+    pub fn unchanged(&self) -> Command {
+        self.command(&self.arguments)
+    }
+
+    fn command(&self, arguments: &[OsString]) -> Command {
+        let mut command = Command::new(&self.program);
+        command.arg0(&self.name).args(arguments);
+        command
+    }
+
+    /// The line as `plan` has it, for a VMM that inherits its RAM as descriptor `ram`.
+    pub fn rewrite(&self, plan: &Plan, ram: RawFd) -> Result<Rewritten> {
+        let (ours, theirs, api_path) = match &plan.control {
+            Control::Qmp => {
+                let (ours, theirs) = UnixStream::pair()?;
+                (Some(ours.into()), Some(OwnedFd::from(theirs)), None)
+            }
+            Control::NewApi => {
+                let (ours, theirs) = api::create().context("cannot create an API socket")?;
+                (Some(ours), Some(theirs.into()), None)
+            }
+            Control::ApiAt(path) => (None, None, Some(path.clone())),
+        };
+        let control = theirs.as_ref().map_or(-1, AsRawFd::as_raw_fd);
+        let mut command = self.command(&plan.arguments(ram, control));
+        let gate = (self.kind == Kind::CloudHypervisor).then(|| Gate::install(&mut command));
+        Ok(Rewritten {
+            gate: gate.transpose()?,
+            command,
+            ours,
+            theirs,
+            api_path,
+        })
+    }
+
+    /// Whether it only asks the VMM about itself, and starts no guest.
+    pub fn is_probe(&self) -> bool {
+        match self.kind {
+            Kind::Qemu => qemu::is_probe(&self.arguments),
+            Kind::CloudHypervisor => cloud_hypervisor::is_probe(&self.arguments),
+        }
+    }
+
+    /// Fails if the VM could not be kept safe.
+    pub fn plan(&self) -> Result<Plan> {
+        ensure!(
+            !is_script(&self.program),
+            "{:?} is a script, which could start the VMM out of reach; name the VMM itself",
+            self.program
+        );
+        let plan = match self.kind {
+            Kind::Qemu => qemu::plan(&self.arguments),
+            Kind::CloudHypervisor => cloud_hypervisor::plan(&self.arguments),
+        }?;
+        let bytes = plan.memory_bytes;
+        ensure!(
+            bytes.is_multiple_of(MIB),
+            "memory of {bytes} bytes is not a whole number of MiB"
+        );
+        guest_memory(Size(bytes))?;
+        Ok(plan)
+    }
+}
+
+fn is_script(program: &Path) -> bool {
+    let mut start = [0; 2];
+    let read = File::open(program).and_then(|mut file| file.read_exact(&mut start));
+    read.is_ok() && start == *b"#!"
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,206 @@
+//! Starts QEMU, or takes on one that runs.
+
+use std::ffi::OsString;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf, absolute};
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow};
+use bellows_api::{Aio, MIB, VmSpec, VmStatus};
+
+use super::monitor::QemuMonitor;
+use crate::driver::{Driver, Monitor, Vmm, Wiring};
+use crate::host;
+use crate::process::Process;
+
+/// TCG's cache of translated code is outside the guest's DRAM, and defaults to 1 GiB.
+const TRANSLATION_CACHE_MIB: u32 = 64;
+
+pub const NAME: &str = "qemu";
+
+pub fn find_program() -> Result<PathBuf> {
+    host::find_program("qemu-system-x86_64", "BELLOWS_QEMU")
+}
+
+pub struct Qemu {
+    program: PathBuf,
+    /// Why KVM cannot be used, if it cannot.
+    emulated_because: Option<String>,
+}
+
+impl Qemu {
+    pub fn find() -> Result<Self> {
+        let program = find_program()
+            .map_err(|error| anyhow!("{error:#}; install QEMU (Debian: qemu-system-x86)"))?;
+        let emulated_because = host::hardware_kvm().err().map(|error| format!("{error:#}"));
+        Ok(Self {
+            program,
+            emulated_because,
+        })
+    }
+
+    fn command(&self, spec: &VmSpec, wiring: &Wiring<'_>, monitor: RawFd) -> Result<Command> {
+        let (ram, agent) = (wiring.ram.as_raw_fd(), wiring.agent.as_raw_fd());
+        let size = format!("{}M", spec.memory_bytes / MIB);
+        let (accelerator, cpu) = match self.emulated_because {
+            None => ("kvm".to_owned(), "host"),
+            // Five-level paging makes every emulated TLB miss dearer.
+            Some(_) => (
+                format!("tcg,tb-size={TRANSLATION_CACHE_MIB}"),
+                "max,la57=off",
+            ),
+        };
+        let mut command = wiring.command(&self.program);
+        command
+            .stdin(wiring.serial_input.try_clone()?)
+            .stdout(wiring.serial_output.try_clone()?)
+            // With -no-shutdown the guest's memory is still there to be measured at power-off.
+            .args([
+                "-S",
+                "-no-shutdown",
+                "-nodefaults",
+                "-no-user-config",
+                "-display",
+                "none",
+            ])
+            .args(["-name", &format!("guest={}", spec.name.as_str())])
+            .args([
+                "-accel",
+                &accelerator,
+                "-cpu",
+                cpu,
+                "-smp",
+                &spec.cpus.to_string(),
+            ])
+            .args(["-m", &size, "-machine"])
+            .arg("q35,memory-backend=ram,sata=off,smbus=off,vmport=off,dump-guest-core=off")
+            .arg("-object")
+            .arg(format!(
+                "memory-backend-file,id=ram,size={size},mem-path=/proc/self/fd/{ram},share=on"
+            ))
+            .args(["-chardev", "stdio,id=console,signal=off"])
+            .args(["-serial", "chardev:console"])
+            .args(["-chardev", &format!("socket,id=agent,fd={agent}")])
+            .args([
+                "-device",
+                "virtio-serial-pci,max_ports=1",
+                "-device",
+                "virtconsole,chardev=agent",
+            ])
+            .args(["-chardev", &format!("socket,id=monitor,fd={monitor}")])
+            .args(["-mon", "chardev=monitor,mode=control"])
+            .args(["-device", "pvpanic", "-device", "virtio-rng-pci", "-device"])
+            .arg(
+                "virtio-balloon-pci,id=balloon,deflate-on-oom=on,free-page-reporting=on,\
+                 guest-stats-polling-interval=1",
+            )
+            .args(["-append", &spec.cmdline, "-kernel"])
+            .arg(absolute(
+                spec.kernel.as_ref().context("the VM has no kernel")?,
+            )?);
+        if let Some(initrd) = &spec.initrd {
+            command.arg("-initrd").arg(absolute(initrd)?);
+        }
+        for (index, disk) in spec.disks.iter().enumerate() {
+            let read_only = if disk.read_only { "on" } else { "off" };
+            let (cache, aio) = (disk.cache.name(), disk.aio.unwrap_or(Aio::Threads).name());
+            let mut drive = OsString::from(format!(
+                "id=disk{index},if=none,format=raw,cache={cache},aio={aio},werror=report,\
+                 readonly={read_only},file="
+            ));
+            drive.push(option_value(&disk.path)?);
+            command.arg("-drive").arg(drive);
+            command.args(["-device", &format!("virtio-blk-pci,drive=disk{index}")]);
+        }
+        if let Some(tap) = &spec.tap {
+            let (interface, mac) = (tap.interface(), spec.mac_text());
+            command
+                .arg("-netdev")
+                .arg(format!(
+                    "tap,id=net,ifname={interface},script=no,downscript=no,vhost=off"
+                ))
+                .args([
+                    "-device",
+                    &format!("virtio-net-pci,netdev=net,mac={mac},romfile="),
+                ]);
+        }
+        Ok(command)
+    }
+}
+
+impl Driver for Qemu {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn program(&self) -> PathBuf {
+        self.program.clone()
+    }
+
+    fn notice(&self) -> Option<String> {
+        let reason = self.emulated_because.as_ref()?;
+        Some(format!(
+            "no hardware KVM ({reason}); using QEMU's emulation (TCG), which is slower"
+        ))
+    }
+
+    fn start(&self, spec: &VmSpec, wiring: Wiring<'_>) -> Result<Vmm> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let command = self.command(spec, &wiring, theirs.as_raw_fd())?;
+        let inherited = [wiring.ram, wiring.agent.as_fd(), theirs.as_fd()];
+        let (process, userfaultfd) = Process::spawn_traced(command, &inherited)?;
+        let handles = vec![ours.try_clone()?.into()];
+        let monitor = Box::new(QemuMonitor::new(ours, spec.memory_bytes)?);
+        Ok(Vmm {
+            process,
+            userfaultfd,
+            monitor,
+            handles,
+        })
+    }
+}
+
+pub fn adopt(vm: &VmStatus, [socket]: [OwnedFd; 1]) -> Result<Box<dyn Monitor>> {
+    let monitor = QemuMonitor::adopt(socket.into(), vm.memory_bytes, vm.reboots)?;
+    Ok(Box::new(match vm.wrapped {
+        true => monitor.wrapped(),
+        false => monitor,
+    }))
+}
+
+/// A monitor for a QEMU that `bellows wrap` holds where it has just mapped its RAM.
+pub fn join(memory_bytes: u64, [socket]: [OwnedFd; 1]) -> Result<Box<dyn Monitor>> {
+    let monitor = QemuMonitor::new(socket.into(), memory_bytes)?;
+    Ok(Box::new(monitor.wrapped().mapped()))
+}
+
+/// Writes a path as the value of a QEMU option: absolute, so that `nbd:x` is no protocol, and
+/// with its commas doubled.
+fn option_value(path: &Path) -> Result<OsString> {
+    let path = absolute(path)?;
+    let parts: Vec<_> = path
+        .as_os_str()
+        .as_bytes()
+        .split(|&byte| byte == b',')
+        .collect();
+    Ok(OsString::from_vec(parts.join(&b",,"[..])))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_cannot_become_an_option_or_a_protocol() {
+        let value = option_value(Path::new("/a b,cache=none,,c")).unwrap();
+        assert_eq!(value, "/a b,,cache=none,,,,c");
+        assert!(
+            option_value(Path::new("nbd:disk"))
+                .unwrap()
+                .as_bytes()
+                .starts_with(b"/")
+        );
+    }
+}

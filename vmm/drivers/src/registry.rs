@@ -1,0 +1,92 @@
+//! Every VMM that Bellows knows, by the operator's choice and by its name in a status.
+
+use std::os::fd::OwnedFd;
+
+use anyhow::{Context, Result, bail, ensure};
+use bellows_api::{Disk, VmStatus, VmmChoice};
+use bellows_process::PidFd;
+
+use crate::cloud_hypervisor::driver as cloud_hypervisor;
+use crate::driver::{Driver, Monitor, exactly};
+use crate::qemu::driver as qemu;
+use crate::{builtin, host};
+
+/// What a guest needs of KVM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Needs {
+    /// A stock kernel boots only with hardware support.
+    HardwareKvm,
+    /// The bare-metal guest runs on any `/dev/kvm`.
+    AnyKvm,
+}
+
+/// Finds the chosen VMM on this host.
+pub fn select(choice: VmmChoice, needs: Needs) -> Result<Box<dyn Driver>> {
+    let suitable_kvm = || match needs {
+        Needs::HardwareKvm => host::hardware_kvm(),
+        Needs::AnyKvm => host::any_kvm(),
+    };
+    let on_kvm = |vmm: &str| {
+        host::any_kvm().with_context(|| format!("{vmm} needs KVM (--vmm qemu does not)"))
+    };
+    Ok(match choice {
+        VmmChoice::Auto if suitable_kvm().is_ok() => Box::new(builtin::Builtin),
+        VmmChoice::Auto | VmmChoice::Qemu => Box::new(qemu::Qemu::find()?),
+        VmmChoice::Builtin => {
+            on_kvm("the built-in VMM")?;
+            Box::new(builtin::Builtin)
+        }
+        VmmChoice::CloudHypervisor => {
+            let driver = cloud_hypervisor::CloudHypervisor::find()?;
+            on_kvm("Cloud Hypervisor")?;
+            Box::new(driver)
+        }
+    })
+}
+
+/// Finds the chosen VMM for a stock kernel, if it can open these disks as they ask.
+pub fn select_for(choice: VmmChoice, disks: &[Disk]) -> Result<Box<dyn Driver>> {
+    let special = disks.iter().find(|disk| !disk.is_plain());
+    if let Some(Disk { path, .. }) = special {
+        ensure!(
+            choice != VmmChoice::Builtin,
+            "the built-in VMM has no direct I/O or io_uring, which disk {path:?} asks for; use QEMU"
+        );
+    }
+    match choice {
+        VmmChoice::Auto if special.is_some() => select(VmmChoice::Qemu, Needs::HardwareKvm),
+        choice => select(choice, Needs::HardwareKvm),
+    }
+}
+
+/// The [`Driver::name`] that is spelled so.
+pub fn known_name(name: &str) -> Option<&'static str> {
+    let names = [builtin::NAME, cloud_hypervisor::NAME, qemu::NAME];
+    names.into_iter().find(|known| *known == name)
+}
+
+/// A monitor for a running VMM, from its last known status and its [`crate::Vmm::handles`].
+pub fn adopt(vm: &VmStatus, process: &PidFd, handles: Vec<OwnedFd>) -> Result<Box<dyn Monitor>> {
+    match vm.vmm {
+        Some(builtin::NAME) => Ok(builtin::adopt(exactly(handles)?)),
+        Some(cloud_hypervisor::NAME) => cloud_hypervisor::adopt(vm, process, handles),
+        Some(qemu::NAME) => qemu::adopt(vm, exactly(handles)?),
+        _ => bail!("the VMM is of an unknown kind"),
+    }
+}
+
+/// The [`Driver::name`] of the VMM that a wrapper has.
+pub fn wrapped_name(vmm: Option<VmmChoice>) -> &'static str {
+    match vmm {
+        Some(VmmChoice::CloudHypervisor) => cloud_hypervisor::NAME,
+        _ => qemu::NAME,
+    }
+}
+
+/// A monitor for a wrapped VMM that is held where it has just mapped its RAM.
+pub fn join(name: &str, memory_bytes: u64, handles: Vec<OwnedFd>) -> Result<Box<dyn Monitor>> {
+    match name {
+        qemu::NAME => qemu::join(memory_bytes, exactly(handles)?),
+        _ => cloud_hypervisor::join(memory_bytes, exactly(handles)?),
+    }
+}

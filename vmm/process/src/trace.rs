@@ -1,0 +1,312 @@
+//! Obtaining the userfaultfd of a program that knows nothing of Bellows.
+//!
+//! A userfaultfd belongs to the address space that created it, so it has to be made after `exec`
+//! and by the VMM itself. The VMM is traced up to the end of one of its system calls, is made to
+//! run that same instruction again for calls of ours, and is then let go.
+
+use std::fs::File;
+use std::os::fd::{OwnedFd, RawFd};
+
+use libc::{c_int, c_long};
+use nix::errno::Errno;
+use nix::sys::ptrace::{self, Options};
+use nix::unistd::Pid;
+
+pub use crate::arch::Call;
+use crate::{PidFd, arch};
+
+const USERFAULTFD_IOC_NEW: u64 = nix::request_code_none!(0xaa, 0);
+const _: () = assert!(USERFAULTFD_IOC_NEW == 0xaa00);
+
+/// Not `UFFD_USER_MODE_ONLY`: KVM and the VMM's disk reads fault on guest RAM in kernel mode.
+const USERFAULTFD_FLAGS: u64 = (libc::O_NONBLOCK | libc::O_CLOEXEC).cast_unsigned() as u64;
+
+/// A tracee never runs on without the tracer that was to give it a pager.
+const OPTIONS: Options = Options::PTRACE_O_TRACESYSGOOD
+    .union(Options::PTRACE_O_TRACEEXEC)
+    .union(Options::PTRACE_O_EXITKILL);
+
+/// Why a VMM's userfaultfd could not be had.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says it")]
+pub enum TraceError {
+    #[error(
+        "ptrace is denied; set the sysctl kernel.yama.ptrace_scope to 0 or 1, turn off SELinux's \
+         deny_ptrace, and do not run under a tracer that follows children; in a container, add \
+         CAP_SYS_PTRACE and allow ptrace in its seccomp profile"
+    )]
+    PtraceDenied,
+    #[error(
+        "cannot copy the VMM's userfaultfd ({0}); in a container, add CAP_SYS_PTRACE and allow \
+         pidfd_getfd in its seccomp profile"
+    )]
+    CopyDenied(Errno),
+    #[error(
+        "userfaultfd is denied ({0}); give this user read and write access to /dev/userfaultfd, \
+         or set the sysctl vm.unprivileged_userfaultfd=1; in a container, pass in \
+         /dev/userfaultfd; the kernel needs CONFIG_USERFAULTFD"
+    )]
+    UserfaultfdDenied(Errno),
+    #[error("cannot trace the VMM")]
+    Failed(#[from] Errno),
+}
+
+/// Opens `/dev/userfaultfd` for the VMM to inherit, where this user may.
+pub fn open_device() -> Option<File> {
+    File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/userfaultfd")
+        .ok()
+}
+
+/// Why a tracee stands still. nix's `WaitStatus` cannot hold a real-time signal.
+#[derive(PartialEq)]
+enum Stop {
+    SystemCall,
+    Signal(c_int),
+    /// A ptrace event, and the signal that came with it.
+    Event(c_int, c_int),
+}
+
+/// A process that this thread traces. Once it has ended, every method fails with `ESRCH`.
+pub struct Tracee {
+    pid: Pid,
+    /// How many more forks to follow into the child.
+    forks: u32,
+    /// Signals that came while it was making calls of ours.
+    deferred: Vec<c_int>,
+}
+
+impl Tracee {
+    /// Takes a child that asked to be traced, and stops it after its first system call.
+    pub fn of_child(pid: u32) -> nix::Result<Self> {
+        let mut tracee = Self::new(pid, 0);
+        tracee.run_to(&Stop::Signal(libc::SIGTRAP))?;
+        ptrace::setoptions(tracee.pid, tracee.options())?;
+        tracee.run_past(|_, _| true)?;
+        Ok(tracee)
+    }
+
+    /// Takes a process that is about to `exec`, and will then move into a child `forks` times.
+    pub fn seize(pid: u32, forks: u32) -> Result<Self, TraceError> {
+        let tracee = Self::new(pid, forks);
+        ptrace::seize(tracee.pid, tracee.options()).map_err(|_| TraceError::PtraceDenied)?;
+        Ok(tracee)
+    }
+
+    fn new(pid: u32, forks: u32) -> Self {
+        Self {
+            pid: Pid::from_raw(pid.cast_signed()),
+            forks,
+            deferred: Vec::new(),
+        }
+    }
+
+    fn options(&self) -> Options {
+        match self.forks {
+            0 => OPTIONS,
+            _ => OPTIONS | Options::PTRACE_O_TRACEFORK,
+        }
+    }
+
+    /// Its id, which changes when it is followed through a fork.
+    pub fn pid(&self) -> u32 {
+        self.pid.as_raw().cast_unsigned()
+    }
+
+    /// Waits for a process that was seized to start its program.
+    pub fn await_exec(&self) -> nix::Result<()> {
+        self.run_to(&Stop::Event(libc::PTRACE_EVENT_EXEC, libc::SIGTRAP))
+    }
+
+    fn run_to(&self, wanted: &Stop) -> nix::Result<()> {
+        loop {
+            match self.wait()? {
+                stop if stop == *wanted => return Ok(()),
+                stop => self.go_on(libc::PTRACE_CONT, &stop)?,
+            }
+        }
+    }
+
+    /// Lets it run until its main thread has succeeded in a call that is `wanted` of that process.
+    pub fn run_past(&mut self, wanted: impl Fn(u32, &Call) -> bool) -> nix::Result<()> {
+        let mut stop = Stop::SystemCall;
+        loop {
+            self.go_on(libc::PTRACE_SYSCALL, &stop)?;
+            stop = self.wait()?;
+            if matches!(stop, Stop::Event(libc::PTRACE_EVENT_FORK, _)) {
+                let child = Pid::from_raw(int(ptrace::getevent(self.pid)?)?);
+                ptrace::detach(std::mem::replace(&mut self.pid, child), None)?;
+                self.forks -= 1;
+                stop = self.wait()?;
+                ptrace::setoptions(self.pid, self.options())?;
+            } else if stop == Stop::SystemCall {
+                // On the way in, the result reads as ENOSYS. An exec returns to other code.
+                let call = arch::call(&ptrace::getregs(self.pid)?);
+                if call.result >= 0 && call.number != libc::SYS_execve && wanted(self.pid(), &call)
+                {
+                    return Ok(());
+                }
+            }
+        }
+    }
+
+    /// Has it create a userfaultfd, through its descriptor `device` if it must, and returns a copy.
+    ///
+    /// Its own descriptor stays open: were the last one to close, the kernel would fill evicted
+    /// pages with zeros instead of waiting for a pager.
+    pub fn userfaultfd(&mut self, device: Option<RawFd>) -> Result<OwnedFd, TraceError> {
+        let mut created = self.make(libc::SYS_userfaultfd, [USERFAULTFD_FLAGS])?;
+        if let Some(device) = device.map(argument) {
+            if created.is_err() {
+                let arguments = [device, USERFAULTFD_IOC_NEW, USERFAULTFD_FLAGS];
+                created = self.make(libc::SYS_ioctl, arguments)?;
+            }
+            self.make(libc::SYS_close, [device])??;
+        }
+        let remote = created.map_err(TraceError::UserfaultfdDenied)?;
+        self.copy_descriptor(int(remote)?)
+    }
+
+    /// Copies one of its descriptors.
+    pub fn copy_descriptor(&self, fd: RawFd) -> Result<OwnedFd, TraceError> {
+        let copy = PidFd::open(self.pid())?.copy_descriptor(fd);
+        copy.map_err(TraceError::CopyDenied)
+    }
+
+    /// Has it map the file that it has just mapped privately again, shared, in the same place. Its
+    /// descriptor is then swapped for one that can only write: that still punches holes, but another
+    /// process that is handed it cannot map it.
+    pub fn share_mapping(&mut self) -> nix::Result<()> {
+        let Call {
+            arguments: [_, length, protection, _, file, offset],
+            result: address,
+            ..
+        } = arch::call(&ptrace::getregs(self.pid)?);
+        let (address, flags) = (address.cast_unsigned(), libc::MAP_SHARED | libc::MAP_FIXED);
+        let mapping = [address, length, protection, argument(flags), file, offset];
+        self.make(libc::SYS_mmap, mapping)??;
+        let path = self.put(format!("/proc/self/fd/{file}\0").as_bytes())?;
+        let opening = [argument(libc::AT_FDCWD), path, argument(libc::O_WRONLY)];
+        let write_only = self.make(libc::SYS_openat, opening)??.cast_unsigned();
+        self.make(
+            libc::SYS_dup3,
+            [write_only, file, argument(libc::O_CLOEXEC)],
+        )??;
+        self.make(libc::SYS_close, [write_only])?.map(drop)
+    }
+
+    /// Copies up to 64 bytes to its stack, and returns their address.
+    fn put(&self, bytes: &[u8]) -> nix::Result<u64> {
+        let address = arch::scratch(&ptrace::getregs(self.pid)?);
+        for (at, part) in (address..).step_by(8).zip(bytes.chunks(8)) {
+            let word = std::array::from_fn(|index| part.get(index).copied().unwrap_or(0));
+            ptrace::write(
+                self.pid,
+                at as ptrace::AddressType,
+                c_long::from_ne_bytes(word),
+            )?;
+        }
+        Ok(address)
+    }
+
+    /// Has it take [the lock](crate::lock) on its descriptor `file`.
+    pub fn lock(&mut self, file: RawFd) -> nix::Result<()> {
+        let whole_file: [c_long; size_of::<libc::flock>() / 8] = [libc::F_WRLCK.into(), 0, 0, 0];
+        let address = self.put(whole_file.map(c_long::to_ne_bytes).as_flattened())?;
+        let arguments = [argument(file), argument(libc::F_SETLK), address];
+        self.make(libc::SYS_fcntl, arguments)?.map(drop)
+    }
+
+    /// Lets it go.
+    pub fn release(&mut self) -> nix::Result<()> {
+        for signal in self.deferred.drain(..) {
+            // SAFETY: the call takes only integers. The id of a tracee is not given to another.
+            unsafe { libc::kill(self.pid.as_raw(), signal) };
+        }
+        ptrace::detach(self.pid, None)
+    }
+
+    /// Has it exit, as if by itself.
+    pub fn exit(&mut self, status: c_int) {
+        // The call never returns, so this always fails.
+        let _ = self.make(libc::SYS_exit_group, [argument(status)]);
+    }
+
+    /// Runs a system call in it, then restores its registers. The outer error is a failure to
+    /// trace, the inner one the call's own.
+    fn make<const N: usize>(
+        &mut self,
+        number: c_long,
+        given: [u64; N],
+    ) -> nix::Result<nix::Result<i64>> {
+        let arguments = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
+        let registers = ptrace::getregs(self.pid)?;
+        ptrace::setregs(self.pid, arch::again(registers, number, arguments))?;
+        // It stops on the way in, and on the way out.
+        let mut stops = 0;
+        while stops < 2 {
+            ptrace::syscall(self.pid, None)?;
+            match self.wait()? {
+                Stop::SystemCall => stops += 1,
+                Stop::Signal(signal) => self.deferred.push(signal),
+                Stop::Event(..) => {}
+            }
+        }
+        let result = arch::call(&ptrace::getregs(self.pid)?).result;
+        ptrace::setregs(self.pid, registers)?;
+        Ok(match result {
+            ..0 => Err(Errno::from_raw(int(-result)?)),
+            _ => Ok(result),
+        })
+    }
+
+    /// Ends a stop as if nobody were tracing.
+    fn go_on(&self, request: ptrace::RequestType, stop: &Stop) -> nix::Result<()> {
+        let (request, signal) = match *stop {
+            Stop::Signal(signal) => (request, signal),
+            // Job control has stopped it.
+            Stop::Event(libc::PTRACE_EVENT_STOP, signal) if signal != libc::SIGTRAP => {
+                (libc::PTRACE_LISTEN, 0)
+            }
+            _ => (request, 0),
+        };
+        let (pid, signal) = (self.pid.as_raw(), c_long::from(signal));
+        // SAFETY: none of these requests reads or writes memory.
+        Errno::result(unsafe { libc::ptrace(request, pid, 0_usize, signal) }).map(drop)
+    }
+
+    fn wait(&self) -> nix::Result<Stop> {
+        // WNOWAIT leaves a dead child for its owner to reap.
+        let flags = libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT;
+        // SAFETY: the structure is plain integers.
+        let mut info: libc::siginfo_t = unsafe { std::mem::zeroed() };
+        loop {
+            // SAFETY: the kernel writes one `siginfo_t`, which outlives the call.
+            let waited = unsafe { libc::waitid(libc::P_PID, self.pid(), &mut info, flags) };
+            match Errno::result(waited) {
+                Ok(_) if info.si_code == libc::CLD_TRAPPED => break,
+                Ok(_) | Err(Errno::ECHILD) => return Err(Errno::ESRCH),
+                Err(Errno::EINTR) => {}
+                Err(errno) => return Err(errno),
+            }
+        }
+        // SAFETY: `waitid` has filled in the fields of a child's stop.
+        let status = unsafe { info.si_status() };
+        Ok(match (status >> 8, status & 0xff) {
+            (0, signal) if signal == libc::SIGTRAP | 0x80 => Stop::SystemCall,
+            (0, signal) => Stop::Signal(signal),
+            (event, signal) => Stop::Event(event, signal),
+        })
+    }
+}
+
+fn argument(number: c_int) -> u64 {
+    number.cast_unsigned().into()
+}
+
+/// A process id, a descriptor or an errno, out of its register.
+fn int(register: c_long) -> nix::Result<c_int> {
+    register.try_into().map_err(|_| Errno::EOVERFLOW)
+}

@@ -1,0 +1,227 @@
+//! A block, as everyone but its pager's supervisor sees it.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use bellows_pager::{Pager, VmUsage};
+use bellows_policy::{Objectives, Survey};
+use bellows_process::cgroup::{self, Cgroup};
+use nix::sys::signal::Signal;
+use parking_lot::Mutex;
+
+use super::launcher::{PagerLauncher, PagerLifetime, Program};
+use super::shared::{Member, Shared, Summary};
+use super::supervisor::{Order, PagerSupervisor};
+
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// A running block. Dropping it ends its pager.
+pub struct Block {
+    shared: Arc<Mutex<Shared>>,
+    orders: Option<Sender<Order>>,
+    supervisor: Option<JoinHandle<()>>,
+    /// The cgroup, or why there is none.
+    cgroup: Result<Arc<Cgroup>, String>,
+}
+
+impl Block {
+    /// Starts a pager with no VMs.
+    pub fn start(launcher: Arc<PagerLauncher>, objectives: Objectives) -> Result<Self> {
+        Self::supervise(
+            launcher,
+            objectives,
+            Cgroup::create(),
+            PagerSupervisor::start_pager,
+        )
+    }
+
+    /// Starts a pager that no daemon will adopt. That of a wrapped VM stays in this process's own
+    /// cgroup, and outlives this process.
+    pub(crate) fn alone(objectives: Objectives, wrapped: bool) -> Result<Self> {
+        let in_place = || Err(anyhow!("the VM stays in the cgroup that it was started in"));
+        let (lifetime, cgroup) = match wrapped {
+            true => (PagerLifetime::Vms, in_place()),
+            false => (PagerLifetime::Parent, Cgroup::create()),
+        };
+        let launcher = PagerLauncher::new(lifetime, None)?;
+        Self::supervise(launcher, objectives, cgroup, PagerSupervisor::start_pager)
+    }
+
+    /// Takes on VMs that are running in `cgroup`, with their pager or a new one.
+    pub fn adopt(
+        launcher: Arc<PagerLauncher>,
+        objectives: Objectives,
+        cgroup: Option<&Path>,
+        mut members: Vec<Member>,
+    ) -> Result<Self> {
+        let cgroup = cgroup.context("there was none when its VMs started");
+        let cgroup = cgroup.and_then(Cgroup::adopt);
+        for member in &mut members {
+            member.options.swap_shielded = cgroup::cannot_swap(member.address_space.pid());
+        }
+        Self::supervise(launcher, objectives, cgroup, |supervisor| {
+            supervisor.adopt(members);
+            Ok(())
+        })
+    }
+
+    fn supervise(
+        launcher: Arc<PagerLauncher>,
+        objectives: Objectives,
+        cgroup: Result<Cgroup>,
+        begin: impl FnOnce(&mut PagerSupervisor) -> Result<()>,
+    ) -> Result<Self> {
+        let cgroup = cgroup.map(Arc::new).map_err(|error| format!("{error:#}"));
+        let (orders, inbox) = mpsc::channel();
+        let mut block = Self {
+            shared: Arc::default(),
+            orders: Some(orders),
+            supervisor: None,
+            cgroup,
+        };
+        block.set_objectives(objectives);
+        let shared = Arc::clone(&block.shared);
+        let mut supervisor =
+            PagerSupervisor::new(launcher, objectives, block.cgroup.clone().ok(), shared);
+        begin(&mut supervisor)?;
+        let thread = thread::Builder::new().name("block".into());
+        block.supervisor = Some(thread.spawn(move || supervisor.run(&inbox))?);
+        Ok(block)
+    }
+
+    /// Moves the VMs to a pager that runs `program`. They only wait meanwhile.
+    pub fn upgrade(&self, program: Program) -> Result<()> {
+        let (report, outcome) = mpsc::channel();
+        self.order(Order::Upgrade(program, report));
+        outcome.recv().context("its pager died meanwhile")?
+    }
+
+    /// Has the pager evict a sample of a VM's pages, and time their refaults.
+    pub fn start_survey(&self, name: &str) -> Result<()> {
+        let name = name.to_owned();
+        self.ask(move |pager| Ok(pager.start_survey(&name)?))
+    }
+
+    /// What the survey has found.
+    pub fn end_survey(&self, name: &str) -> Result<Survey> {
+        let name = name.to_owned();
+        self.ask(move |pager| Ok(pager.end_survey(&name)?))
+    }
+
+    fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&mut Pager) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (report, answer) = mpsc::channel();
+        self.order(Order::Ask(Box::new(move |pager| {
+            let _ = report.send(question(pager));
+        })));
+        answer.recv().context("its pager is being replaced")?
+    }
+
+    /// Changes the objectives. The pager follows within moments.
+    pub fn set_objectives(&self, objectives: Objectives) {
+        let mut shared = self.shared.lock();
+        if shared.objectives.replace(objectives) != Some(objectives) {
+            shared.summary.dram_bytes = objectives.dram_bytes;
+            shared.held_bytes = shared.held_bytes.max(objectives.dram_bytes);
+            self.order(Order::Refresh(mpsc::channel().0));
+        }
+    }
+
+    /// The most that the block can be using, grace apart: its purchase, and what it has not yet
+    /// given back of a larger one.
+    pub fn held_bytes(&self) -> u64 {
+        self.shared.lock().held_bytes
+    }
+
+    /// Has the pager compress up to `pages` pages for the host, and returns the CPU time that it
+    /// took, unless the pager is stuck or gone.
+    pub fn visit(&self, pages: u32) -> Option<Duration> {
+        let (report, cpu) = mpsc::channel();
+        self.order(Order::Visit(pages, report));
+        cpu.recv_timeout(REFRESH_TIMEOUT).ok()
+    }
+
+    /// Has the pager take over a VM. [`Self::usage`] tells when it has.
+    pub(crate) fn attach(&self, mut member: Member) {
+        member.options.swap_shielded = cgroup::cannot_swap(member.address_space.pid());
+        self.order(Order::Attach(member));
+    }
+
+    /// Has the pager follow a VMM that has mapped its RAM anew. The receiver hangs up when the
+    /// pager has, or when [`Self::usage`] says why not.
+    pub(crate) fn remap(&self, name: &str) -> Receiver<()> {
+        let (pending, done) = mpsc::channel();
+        self.order(Order::Remap(name.to_owned(), pending));
+        done
+    }
+
+    /// The cgroup that the block's VMMs must run in, or why there is none.
+    pub fn cgroup(&self) -> Result<&Cgroup, &str> {
+        self.cgroup.as_deref().map_err(String::as_str)
+    }
+
+    /// Lets go of a VM whose VMM has ended.
+    pub(crate) fn detach(&self, name: &str) {
+        self.order(Order::Detach(name.to_owned()));
+    }
+
+    /// Waits a short while for figures newer than this call.
+    pub fn refresh(&self) {
+        let (pending, done) = mpsc::channel();
+        self.order(Order::Refresh(pending));
+        let _ = done.recv_timeout(REFRESH_TIMEOUT);
+    }
+
+    /// The block's latest figures.
+    pub fn summary(&self) -> Summary {
+        self.shared.lock().summary
+    }
+
+    /// What became of the last pager that died, if one has.
+    pub fn last_death(&self) -> Option<String> {
+        self.shared.lock().last_death.clone()
+    }
+
+    /// Succeeds if its pager leaves pinned pages in RAM.
+    pub(crate) fn pin_test(&self) -> Result<()> {
+        let obstacle = self.shared.lock().no_pin_test.clone();
+        obstacle.map_or(Ok(()), |why| Err(anyhow!(why)))
+    }
+
+    /// A VM's latest figures, or `None` until it is attached. An error means that it has no pager
+    /// and will get none.
+    pub(crate) fn usage(&self, name: &str) -> Result<Option<VmUsage>> {
+        let shared = self.shared.lock();
+        let usage = shared.vms.get(name).cloned().transpose();
+        let mut usage = usage.map_err(|refusal| anyhow!(refusal))?;
+        if let Some(trouble) = shared.trouble.as_ref().or(shared.refusals.get(name)) {
+            usage.get_or_insert_default().blocked = Some(trouble.clone());
+        }
+        Ok(usage)
+    }
+
+    fn order(&self, order: Order) {
+        // The supervisor runs for as long as there is a sender.
+        let _ = self.orders.as_ref().map(|orders| orders.send(order));
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        self.orders = None;
+        // The supervisor may be waiting on a pager that is stuck.
+        let mut shared = self.shared.lock();
+        shared.closing = true;
+        if let Some(pager) = &shared.pager {
+            pager.signal(Signal::SIGKILL);
+        }
+        drop(shared);
+        let _ = self.supervisor.take().map(JoinHandle::join);
+    }
+}

@@ -1,0 +1,56 @@
+//! What a block and its pager's supervisor both see.
+#![expect(missing_docs, reason = "the fields are named as in a status")]
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bellows_pager::{AddressSpace, GuestMemory, VmOptions, VmUsage, Work};
+use bellows_policy::{Objectives, Rung};
+use bellows_process::PidFd;
+
+/// All that a pager needs to take a VM over.
+pub struct Member {
+    pub name: String,
+    pub memory: Arc<GuestMemory>,
+    pub address_space: AddressSpace,
+    pub options: VmOptions,
+}
+
+/// The figures that a block's VMs have in common.
+#[derive(Clone, Copy, Default)]
+pub struct Summary {
+    pub dram_bytes: u64,
+    pub used_bytes: u64,
+    pub wants_visit: bool,
+    pub compressed_page_accesses: u64,
+    pub rung: Rung,
+    pub grace_bytes: u64,
+    pub compressed_memory_faults: u64,
+    pub work: Work,
+    pub pager_pid: u32,
+    pub pager_restarts: u64,
+    /// Each VM's share of the fixed cost of the pager and of this process.
+    pub overhead_bytes: u64,
+}
+
+#[derive(Default)]
+pub struct Shared {
+    pub summary: Summary,
+    /// Each attached VM's figures, or why the pager refused it.
+    pub vms: HashMap<String, Result<VmUsage, String>>,
+    /// Why the VMs must stay paused, while pagers keep dying.
+    pub trouble: Option<String>,
+    /// Why a running VM has no pager, for each that the present one would not take over.
+    pub refusals: HashMap<String, String>,
+    /// What became of the last pager that died.
+    pub last_death: Option<String>,
+    /// Why the latest pager cannot tell pinned pages, if it cannot.
+    pub no_pin_test: Option<String>,
+    pub pager: Option<PidFd>,
+    /// What the pager should enforce, which it may not have been told yet.
+    pub objectives: Option<Objectives>,
+    /// The purchase, or more while the block may still hold more.
+    pub held_bytes: u64,
+    /// No more pagers are wanted.
+    pub closing: bool,
+}

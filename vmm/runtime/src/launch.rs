@@ -1,0 +1,162 @@
+//! The one way to start a VM, for `run`, `demo`, `create` and `wrap`.
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use bellows_api::{MIB, Refusal, VmSpec, VmStatus, failed, invalid};
+use bellows_drivers::{Driver, Vmm, Wiring};
+use bellows_pager::{AddressSpace, GuestMemory, VmOptions};
+use bellows_policy::Objectives;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::sys::socket::{setsockopt, sockopt};
+
+use crate::block::handle::Block;
+use crate::block::shared::Member;
+use crate::vm::agent::Agent;
+use crate::vm::console::Console;
+use crate::vm::descriptor_store::{DescriptorStore, Ends};
+use crate::vm::handle::Vm;
+use crate::vm::run_state::RunStateFile;
+use crate::vm::status::{first_status, pager_options};
+use crate::vm::supervisor::Parts;
+
+/// What a guest can print before it has to wait for a supervisor.
+const CONSOLE_BACKLOG_BYTES: i32 = 1 << 20;
+/// The same for its agent's port, on which each line takes about a kibibyte.
+const AGENT_BACKLOG_BYTES: usize = 4 << 20;
+
+/// Where a VM is to run.
+pub struct Site<'a> {
+    /// The block that it joins.
+    pub block: Arc<Block>,
+    /// What a daemon calls that block.
+    pub block_name: Option<&'a str>,
+    /// Where its spill file goes.
+    pub spill_dir: &'a Path,
+    /// Takes the output of its serial port.
+    pub console: Box<dyn Write + Send>,
+    /// With one, a later daemon can adopt it.
+    pub store: Option<DescriptorStore>,
+}
+
+impl<'a> Site<'a> {
+    /// A block of its own, for a VM that has no daemon.
+    pub fn alone(
+        driver: &dyn Driver,
+        objectives: Objectives,
+        spill_dir: &'a Path,
+        console: impl Write + Send + 'static,
+    ) -> Result<Self> {
+        Ok(Self {
+            block: Arc::new(Block::alone(objectives, driver.is_wrapped())?),
+            block_name: None,
+            spill_dir,
+            console: Box::new(console),
+            store: None,
+        })
+    }
+}
+
+/// A VM whose VMM has been started.
+pub struct Launched {
+    /// The VM.
+    pub vm: Vm,
+    /// The files behind its memory, which take DRAM until their last holder lets go.
+    pub memory: Arc<GuestMemory>,
+    /// Its VMM may use direct I/O.
+    pub direct_io: bool,
+}
+
+/// Tries a folder as a launch would, so that a fault there can be found early.
+pub fn check_spill_dir(dir: &Path) -> Result<()> {
+    let tried = GuestMemory::create("probe", 64 * MIB, dir).map(drop);
+    tried.map_err(|error| anyhow!("{error} (set it with --spill-dir)"))
+}
+
+/// Starts the VMM and returns without waiting for it. The guest runs once the block's pager has
+/// taken over its memory. No file has a name, so a refusal leaves nothing behind.
+pub fn launch(driver: &dyn Driver, spec: &VmSpec, site: Site<'_>) -> Result<Launched, Refusal> {
+    let name = spec.name.as_str();
+    let mut status = first_status(name, spec.memory_bytes, 0);
+    (status.vmm, status.wrapped) = (Some(driver.name()), driver.is_wrapped());
+    status.block = site.block_name.map(str::to_owned);
+    let quota = spec.spill_quota.map(|size| size.0);
+    let mut options = pager_options(&mut status, spec.format, quota);
+    let memory = GuestMemory::create(name, spec.memory_bytes, site.spill_dir);
+    let memory = Arc::new(memory.map_err(|error| failed(anyhow!(error)))?);
+    let direct_io = driver.direct_io(spec, site.block.pin_test());
+    options.direct_io = direct_io.map_err(|error| invalid("disks", error))?;
+    // What a VMM turns down is in the request: its kernel, a disk, its tap.
+    let vm = start_vmm(driver, spec, site, &memory, options, status);
+    Ok(Launched {
+        vm: vm.map_err(|error| invalid("vmm", error))?,
+        memory,
+        direct_io: options.direct_io,
+    })
+}
+
+fn start_vmm(
+    driver: &dyn Driver,
+    spec: &VmSpec,
+    site: Site<'_>,
+    memory: &Arc<GuestMemory>,
+    options: VmOptions,
+    status: VmStatus,
+) -> Result<Vm> {
+    let (console_input, serial_input) = UnixStream::pair()?;
+    let (console_output, serial_output) = io::pipe()?;
+    let (agent, agent_port) = UnixStream::pair()?;
+    if site.store.is_some() {
+        // Where the host allows less, the guest only has to wait sooner.
+        let backlog = FcntlArg::F_SETPIPE_SZ(CONSOLE_BACKLOG_BYTES);
+        let _ = fcntl(&serial_output, backlog);
+        let _ = setsockopt(&agent_port, sockopt::SndBufForce, &AGENT_BACKLOG_BYTES);
+    }
+    let wiring = Wiring {
+        ram: memory.ram().as_fd(),
+        serial_input: serial_input.into(),
+        serial_output: serial_output.into(),
+        agent: agent_port.into(),
+        cgroup: site.block.cgroup().ok(),
+        adoption: site.store.as_ref().map(DescriptorStore::descriptors),
+        direct_io: options.direct_io,
+    };
+    let run_state = RunStateFile::create()?;
+    let Vmm {
+        mut process,
+        userfaultfd,
+        monitor,
+        handles,
+    } = driver.start(spec, wiring)?;
+    let address_space = AddressSpace::new(process.pid(), userfaultfd)
+        .map_err(|error| process.explain(driver.name(), error.into()))?;
+    if let Some(store) = site.store {
+        let ends = Ends {
+            run_state: run_state.as_fd(),
+            console_input: console_input.as_fd(),
+            console_output: console_output.as_fd(),
+            agent: agent.as_fd(),
+            stderr: process.stderr(),
+        };
+        store.fill(memory, &address_space, ends, &handles)?;
+    }
+    let console = Console::start(OwnedFd::from(console_output).into(), site.console)?;
+    let parts = Parts {
+        process,
+        monitor,
+        console: Arc::new(console),
+        agent: Agent::new(agent)?,
+        run_state,
+    };
+    let member = Member {
+        name: status.name.clone(),
+        memory: Arc::clone(memory),
+        address_space,
+        options,
+    };
+    Vm::supervise(parts, console_input, site.block, Some(member), status)
+}

@@ -1,0 +1,78 @@
+//! Takes on a VM that an earlier daemon launched.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use anyhow::Result;
+use bellows_api::{State, VmStatus};
+use bellows_drivers::Process;
+use bellows_pager::VmOptions;
+
+use super::agent::Agent;
+use super::console::Console;
+use super::descriptor_store::Orphan;
+use super::handle::Vm;
+use super::run_state::RunStateFile;
+use super::supervisor::{self, Parts};
+use crate::block::handle::Block;
+use crate::block::shared::Member;
+
+/// An orphan that is ready to be supervised, once its block has its [`Member`].
+pub struct Adoptee {
+    parts: Parts,
+    console_input: UnixStream,
+    status: VmStatus,
+}
+
+impl Adoptee {
+    /// `status` has the VM's name, memory and VMM.
+    pub fn new(
+        orphan: Orphan,
+        mut status: VmStatus,
+        options: VmOptions,
+        output: Box<dyn Write + Send>,
+    ) -> Result<(Self, Member)> {
+        let ends = orphan.ends;
+        let run_state = RunStateFile::open(ends.run_state.into())?;
+        let known = run_state.read();
+        (status.state, status.reason) = match known.paused {
+            true => (
+                State::Paused,
+                Some(supervisor::PAUSED_ON_REQUEST.to_owned()),
+            ),
+            false => (State::Running, None),
+        };
+        // The VMM gives the true size in a moment.
+        status.balloon_target_bytes = known.balloon_target_bytes;
+        status.balloon_bytes = known.balloon_target_bytes;
+        (status.reboots, status.peak_balloon_bytes) = (known.reboots, known.peak_balloon_bytes);
+        let parts = Parts {
+            monitor: bellows_drivers::adopt(&status, &orphan.process, orphan.monitor)?,
+            process: Process::adopt(orphan.pid, orphan.process, ends.stderr)?,
+            console: Arc::new(Console::start(File::from(ends.console_output), output)?),
+            agent: Agent::new(ends.agent.into())?,
+            run_state,
+        };
+        let member = Member {
+            name: status.name.clone(),
+            memory: Arc::new(orphan.memory),
+            address_space: orphan.space,
+            options,
+        };
+        let adoptee = Self {
+            parts,
+            console_input: ends.console_input.into(),
+            status,
+        };
+        Ok((adoptee, member))
+    }
+
+    /// Starts to watch over it.
+    pub fn supervise(self, block: Arc<Block>) -> Result<Vm> {
+        let mut vm = Vm::supervise(self.parts, self.console_input, block, None, self.status)?;
+        vm.let_outlive();
+        Ok(vm)
+    }
+}

@@ -1,0 +1,131 @@
+//! A VM, as everyone but its supervisor sees it.
+
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Sender};
+use std::thread::{self, JoinHandle};
+
+use anyhow::{Context, Result, ensure};
+use bellows_api::{State, VmStatus};
+
+use super::console::Console;
+use super::status::{STATE_POLL, StatusReader, record_block, record_usage};
+use super::supervisor::{Parts, Supervisor};
+use crate::block::handle::Block;
+use crate::block::shared::Member;
+
+/// A VM that has been started. Dropping it stops it, unless it may outlive this process.
+pub struct Vm {
+    status: StatusReader,
+    console: Arc<Console>,
+    console_input: UnixStream,
+    paused: Arc<AtomicBool>,
+    /// Dropped to make the supervisor stop.
+    keep_running: Option<Sender<()>>,
+    supervisor: Option<JoinHandle<()>>,
+    outlives: bool,
+}
+
+impl Vm {
+    /// `member` is for the block, once the VMM has mapped its RAM.
+    pub(crate) fn supervise(
+        parts: Parts,
+        console_input: UnixStream,
+        block: Arc<Block>,
+        member: Option<Member>,
+        mut status: VmStatus,
+    ) -> Result<Self> {
+        status.vmm_pid = Some(parts.process.pid());
+        record_block(&mut status, block.summary());
+        if let (None, Ok(Some(usage))) = (&member, block.usage(&status.name)) {
+            record_usage(&mut status, &usage);
+        }
+        status.cgroup = block
+            .cgroup()
+            .ok()
+            .map(|cgroup| cgroup.path().to_string_lossy().into_owned());
+        status.cgroup_reason = block.cgroup().err().map(str::to_owned);
+        let status = StatusReader::new(status);
+        let paused = Arc::new(AtomicBool::new(parts.run_state.read().paused));
+        let console = Arc::clone(&parts.console);
+        let supervisor = Supervisor::new(parts, block, member, status.clone(), Arc::clone(&paused));
+        let (keep_running, stop) = mpsc::channel();
+        let supervisor = thread::Builder::new()
+            .name("vm-supervisor".into())
+            .spawn(move || supervisor.run(&stop))?;
+        Ok(Self {
+            status,
+            console,
+            console_input,
+            paused,
+            keep_running: Some(keep_running),
+            supervisor: Some(supervisor),
+            outlives: false,
+        })
+    }
+
+    /// From now on only [`Self::stop`] stops the VM, which a later daemon can adopt.
+    pub fn let_outlive(&mut self) {
+        self.outlives = true;
+    }
+
+    /// Waits until the guest runs, or says why it never will. The supervisor bounds the wait.
+    pub fn wait_until_started(&self) -> Result<()> {
+        while self.status.state() == State::Starting {
+            thread::sleep(STATE_POLL);
+        }
+        let status = self.status.read();
+        ensure!(
+            status.state != State::Failed,
+            status.reason.unwrap_or_default()
+        );
+        Ok(())
+    }
+
+    /// Asks for the vCPUs to stop or to go on, and returns what was asked for before.
+    pub fn set_paused(&self, paused: bool) -> bool {
+        self.paused.swap(paused, Ordering::Relaxed)
+    }
+
+    /// A handle on the status, which outlives the VM.
+    pub fn status_reader(&self) -> StatusReader {
+        self.status.clone()
+    }
+
+    /// A stream whose bytes arrive at the guest's serial port.
+    pub fn console_input(&self) -> Result<UnixStream> {
+        self.console_input
+            .try_clone()
+            .context("cannot connect to the console")
+    }
+
+    /// Whether the VMM has gone and all of the guest's output has been passed on.
+    pub fn console_is_drained(&self) -> bool {
+        self.console.is_drained()
+    }
+
+    /// Pulls the plug, and returns once the VMM is gone and the status is final.
+    pub fn stop(&mut self) {
+        self.keep_running = None;
+        if self
+            .supervisor
+            .take()
+            .is_some_and(|thread| thread.join().is_err())
+        {
+            let mut status = self.status.0.lock();
+            status.state = State::Failed;
+            status.reason = Some("the VM's supervisor crashed".to_owned());
+        }
+    }
+}
+
+impl Drop for Vm {
+    fn drop(&mut self) {
+        if self.outlives {
+            std::mem::forget(self.keep_running.take());
+        } else {
+            self.stop();
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! One guest: its VMM, its memory, and the thread that watches over both.
+
+pub mod adoption;
+pub mod agent;
+pub mod console;
+pub mod descriptor_store;
+pub mod handle;
+pub mod run_state;
+pub mod status;
+pub mod supervisor;

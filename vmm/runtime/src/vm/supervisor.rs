@@ -1,0 +1,347 @@
+//! The loop that ties a VMM to its pager: start, balloon, pause, and the verdict at the end.
+//!
+//! A tick reads the block's cached status and polls a monitor that never blocks, so neither a
+//! stalled VMM nor a stalled pager can hold up the status or a stop.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use bellows_api::{State, VmStatus};
+use bellows_drivers::{EXIT_TIMEOUT, Fatal, GuestEnd, Monitor, Observation, Process, Wanted};
+use bellows_pager::VmUsage;
+use bellows_policy::BalloonController;
+
+use super::agent::Agent;
+use super::console::Console;
+use super::run_state::{self, RunState, RunStateFile};
+use super::status::{StatusReader, record_block, record_usage};
+use crate::block::handle::Block;
+use crate::block::shared::Member;
+use crate::footprint::Footprint;
+
+const TICK: Duration = Duration::from_millis(100);
+const STARTING_TICK: Duration = Duration::from_millis(10);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+/// A request that has waited this long is mentioned in the status.
+const SLOW_REPLY: Duration = Duration::from_secs(5);
+/// How long the status tells of an error of the monitor.
+const MONITOR_ERROR_SHOWN: Duration = Duration::from_secs(2);
+/// A reboot this close to a panic message on the console was caused by that panic.
+const PANIC_WINDOW: Duration = Duration::from_secs(5);
+/// A guest that reboots this often within `START_TIMEOUT`, in silence, cannot boot.
+const BOOT_LOOP_REBOOTS: u64 = 5;
+
+pub const PAUSED_ON_REQUEST: &str = "paused on request";
+const PAUSED_BY_OWNER: &str = "its own monitor has paused it, or has yet to start it";
+
+/// The supervisor's handles on a VM.
+pub struct Parts {
+    pub process: Process,
+    pub monitor: Box<dyn Monitor>,
+    pub run_state: RunStateFile,
+    pub console: Arc<Console>,
+    pub agent: Agent,
+}
+
+pub struct Supervisor {
+    process: Process,
+    monitor: Box<dyn Monitor>,
+    /// What the monitor said last, and its latest error.
+    seen: Observation,
+    monitor_error: Option<(String, Instant)>,
+    /// How many of the VMM's mappings the process has taken note of.
+    mappings_noted: u64,
+    /// An earlier supervisor had the VM, and may have read all that its guest has printed.
+    adopted: bool,
+    block: Arc<Block>,
+    /// Handed to the block once the VMM has mapped its RAM.
+    member: Option<Member>,
+    /// Hangs up when the pager has followed the VMM's latest mapping.
+    remap: Option<Receiver<()>>,
+    console: Arc<Console>,
+    agent: Agent,
+    balloon: BalloonController,
+    wanted: Wanted,
+    run_state: RunStateFile,
+    rebooted_at: Option<Instant>,
+    status: VmStatus,
+    published: StatusReader,
+    /// The operator wants the VM paused.
+    paused: Arc<AtomicBool>,
+}
+
+impl Supervisor {
+    pub fn new(
+        parts: Parts,
+        block: Arc<Block>,
+        member: Option<Member>,
+        published: StatusReader,
+        paused: Arc<AtomicBool>,
+    ) -> Self {
+        let (status, known) = (published.read(), parts.run_state.read());
+        let (target, uptime) = (known.balloon_target_bytes, run_state::now() - known.started);
+        Self {
+            process: parts.process,
+            monitor: parts.monitor,
+            seen: Observation::default(),
+            monitor_error: None,
+            mappings_noted: 0,
+            adopted: member.is_none(),
+            block,
+            member,
+            remap: None,
+            console: parts.console,
+            agent: parts.agent,
+            balloon: BalloonController::resuming(status.memory_bytes, target, uptime),
+            wanted: Wanted {
+                running: status.state == State::Running,
+                balloon_bytes: target,
+                remaps_served: 0,
+            },
+            run_state: parts.run_state,
+            rebooted_at: None,
+            status,
+            published,
+            paused,
+        }
+    }
+
+    /// Runs until the guest ends, something fails or `stop` hangs up. The final state is published
+    /// only after the VMM is gone.
+    pub fn run(mut self, stop: &Receiver<()>) {
+        let outcome = self.supervise(stop);
+        if outcome.is_ok() {
+            self.block.refresh();
+            if let Ok(Some(usage)) = self.block.usage(&self.status.name) {
+                record_block(&mut self.status, self.block.summary());
+                record_usage(&mut self.status, &usage);
+            }
+            self.monitor.quit();
+            self.process.has_exited(EXIT_TIMEOUT);
+        }
+        // The VMM goes first, so that it never runs without its pager.
+        self.process.kill();
+        self.block.detach(&self.status.name);
+        let (state, reason) = match outcome {
+            Ok(reason) => (State::Stopped, reason.to_owned()),
+            Err(error) => (State::Failed, format!("{error:#}")),
+        };
+        (self.status.state, self.status.reason) = (state, Some(reason));
+        self.status.blocked = false;
+        (self.status.agent_connected, self.status.guest_stall_percent) = (false, None);
+        self.publish();
+    }
+
+    fn supervise(&mut self, stop: &Receiver<()>) -> Result<&'static str> {
+        loop {
+            let vmm = self.status.vmm.unwrap_or_default();
+            let end = match self.tick() {
+                // How it ended is for whoever started it to judge.
+                Err(_) if self.status.wrapped && self.process.has_exited(EXIT_TIMEOUT) => {
+                    return Ok("its VMM has exited");
+                }
+                end => end.map_err(|error| self.process.explain(vmm, error))?,
+            };
+            if end == Some(GuestEnd::PoweredOff) {
+                return Ok("the guest powered off");
+            }
+            self.check_panic(end)?;
+            self.publish();
+            let tick = if self.status.state == State::Starting {
+                STARTING_TICK
+            } else {
+                TICK
+            };
+            if stop.recv_timeout(tick) != Err(RecvTimeoutError::Timeout) {
+                return Ok("stopped on request");
+            }
+        }
+    }
+
+    fn uptime(&self) -> Duration {
+        run_state::now() - self.run_state.read().started
+    }
+
+    fn publish(&mut self) {
+        self.status.uptime_seconds = self.uptime().as_secs_f64();
+        self.published.0.lock().clone_from(&self.status);
+    }
+
+    /// A guest that has started needs only its pager, so it outlives an error of its monitor.
+    fn observe(&mut self) -> Result<Observation> {
+        match self.monitor.poll(self.wanted) {
+            Ok(seen) => {
+                self.seen = seen;
+                (self.monitor_error).take_if(|(_, at)| at.elapsed() >= MONITOR_ERROR_SHOWN);
+            }
+            Err(error) if error.is::<Fatal>() || self.status.state == State::Starting => {
+                return Err(error);
+            }
+            Err(error) => {
+                let reason = format!("its VMM's monitor fails: {error:#}");
+                if self.monitor_error.is_none() && !self.process.is_dying() {
+                    tracing::warn!(vm = self.status.name, "{reason}");
+                }
+                self.monitor_error = Some((reason, Instant::now()));
+            }
+        }
+        Ok(self.seen.clone())
+    }
+
+    fn tick(&mut self) -> Result<Option<GuestEnd>> {
+        let mut seen = self.observe()?;
+        if seen.end.is_some() {
+            return Ok(seen.end);
+        }
+        ensure!(
+            !self.process.has_exited(Duration::ZERO),
+            "the VMM has exited"
+        );
+        // Its exit may be waiting for a fault.
+        ensure!(
+            !(self.status.blocked && self.process.is_dying()),
+            "the VMM was killed while its guest was blocked"
+        );
+        if seen.ready && self.mappings_noted <= seen.remaps {
+            self.mappings_noted = seen.remaps + 1;
+            self.process.note_mapping();
+        }
+        if seen.is_stuck_exiting {
+            self.process.terminate();
+        }
+        if seen.ready
+            && let Some(member) = self.member.take()
+        {
+            self.process.check_same_program()?;
+            self.block.attach(member);
+        }
+        ensure!(
+            self.status.state != State::Starting || self.uptime() < START_TIMEOUT,
+            "the {} did not start within {} s",
+            if seen.ready { "guest" } else { "VMM" },
+            START_TIMEOUT.as_secs()
+        );
+        if seen.reboots > self.status.reboots {
+            self.status.reboots = seen.reboots;
+            ensure!(
+                seen.reboots < BOOT_LOOP_REBOOTS
+                    || self.status.wrapped
+                    || self.adopted
+                    || self.console.has_spoken()
+                    || self.uptime() > START_TIMEOUT,
+                "the guest reset {BOOT_LOOP_REBOOTS} times without printing anything; check that \
+                 its kernel and initrd fit in its memory, and that it has console=ttyS0"
+            );
+            self.rebooted_at = Some(Instant::now());
+            self.balloon = BalloonController::new(self.status.memory_bytes);
+            self.agent.forget();
+        }
+        seen.balloon = self
+            .agent
+            .tick(Instant::now(), &mut self.status, seen.balloon);
+        // The verdict on a remap is in the usage, so that is read after.
+        self.follow_remap(&seen);
+        record_block(&mut self.status, self.block.summary());
+        self.status.pager_death = self.block.last_death();
+        let Some(usage) = self.block.usage(&self.status.name)? else {
+            return Ok(None);
+        };
+        record_usage(&mut self.status, &usage);
+        if let Some(failure) = &usage.failure {
+            bail!("{failure}");
+        }
+        if seen.ready {
+            self.steer(&seen, &usage);
+        }
+        // Sends the new wishes now instead of a tick later.
+        Ok(self.observe()?.end)
+    }
+
+    fn follow_remap(&mut self, seen: &Observation) {
+        if seen.remaps > self.wanted.remaps_served {
+            let done = self
+                .remap
+                .get_or_insert_with(|| self.block.remap(&self.status.name));
+            if done.try_recv() == Err(TryRecvError::Disconnected) {
+                self.remap = None;
+                self.wanted.remaps_served += 1;
+            }
+        }
+    }
+
+    fn steer(&mut self, seen: &Observation, usage: &VmUsage) {
+        let pausing = self.paused.load(Ordering::Relaxed);
+        let wrapped = self.status.wrapped;
+        // A wrapped guest that is blocked only waits in its fault.
+        self.wanted.running = wrapped || (usage.blocked.is_none() && !pausing);
+        let pause = match seen.running {
+            false if wrapped => Some(PAUSED_BY_OWNER),
+            false if pausing => Some(PAUSED_ON_REQUEST),
+            _ => None,
+        };
+        let blocked = usage.blocked.clone().or(pause.map(str::to_owned));
+        let decision = self
+            .balloon
+            .step(self.uptime(), usage.pressure, seen.balloon);
+        self.wanted.balloon_bytes = decision.target_bytes;
+        // Its page exists, so this cannot fail; and a stale record would be no reason to stop a VM.
+        let _ = self.run_state.write(RunState {
+            paused: pausing,
+            reboots: self.status.reboots,
+            balloon_target_bytes: decision.target_bytes,
+            peak_balloon_bytes: self.status.peak_balloon_bytes,
+            ..self.run_state.read()
+        });
+
+        let concern = self.concern(seen);
+        let status = &mut self.status;
+        // A blocked guest stands still in its page fault whether or not the VMM has confirmed.
+        status.state = match (&blocked, status.state) {
+            (Some(_), _) => State::Paused,
+            (None, State::Starting | State::Paused) if !seen.running => status.state,
+            (None, _) => State::Running,
+        };
+        // A pause keeps its reason until the vCPUs run again.
+        let resuming = (status.reason.take()).filter(|_| status.state == State::Paused);
+        status.reason = blocked.or(resuming).or(concern);
+        status.blocked = usage.blocked.is_some();
+        status.balloon_bytes = seen.balloon.size_bytes;
+        status.peak_balloon_bytes = status.peak_balloon_bytes.max(status.balloon_bytes);
+        status.balloon_target_bytes = decision.target_bytes;
+        status.balloon_reason = decision.hindrance.map(|hindrance| hindrance.to_string());
+        if let Some(vmm) = Footprint::of(self.process.pid()) {
+            status.vmm_overhead_bytes = vmm.private + vmm.code;
+        }
+    }
+
+    /// What is amiss with a VM that runs all the same.
+    fn concern(&self, seen: &Observation) -> Option<String> {
+        let status = &self.status;
+        let unpageable = status.pinned_bytes + status.metadata_bytes + status.staging_bytes;
+        if let Some((error, _)) = &self.monitor_error {
+            Some(error.clone())
+        } else if seen.unanswered_for >= SLOW_REPLY {
+            let seconds = seen.unanswered_for.as_secs();
+            Some(format!("the VMM has not answered for {seconds} s"))
+        } else {
+            (status.pinned_bytes > 0 && unpageable >= status.dram_bytes)
+                .then(|| "devices have pinned all of its DRAM".to_owned())
+        }
+    }
+
+    fn check_panic(&self, end: Option<GuestEnd>) -> Result<()> {
+        let just_rebooted = self
+            .rebooted_at
+            .is_some_and(|at| at.elapsed() < PANIC_WINDOW);
+        match self.console.panic_within(PANIC_WINDOW) {
+            Some(message) if just_rebooted || end == Some(GuestEnd::Panicked) => {
+                bail!("the guest's kernel panicked: {message}")
+            }
+            _ if end == Some(GuestEnd::Panicked) => bail!("the guest's kernel panicked"),
+            _ => Ok(()),
+        }
+    }
+}

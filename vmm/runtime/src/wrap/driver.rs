@@ -1,0 +1,78 @@
+//! The driver for a VMM that `bellows wrap` starts: it launches nothing, and hands over the RAM.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use bellows_api::VmSpec;
+use bellows_drivers::{Driver, Process, Vmm, Wiring, join, wrapped_name};
+use bellows_process::lock;
+use bellows_process::trace::open_device;
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::protocol::{self, Grant, Request, VmmExited};
+
+/// A wrapper that has sent its request.
+pub struct Wrapped<'a> {
+    /// The way to it.
+    pub link: &'a UnixStream,
+    /// What it sent.
+    pub request: &'a Request,
+}
+
+impl Driver for Wrapped<'_> {
+    fn name(&self) -> &'static str {
+        wrapped_name(self.request.vm.vmm)
+    }
+
+    fn program(&self) -> PathBuf {
+        self.name().into()
+    }
+
+    fn wrapper(&self) -> Option<&UnixStream> {
+        Some(self.link)
+    }
+
+    /// Its monitor can add a disk at any time.
+    fn direct_io(&self, _: &VmSpec, pin_test: Result<()>) -> Result<bool> {
+        Ok(self.request.asks_for_direct_io && pin_test.is_ok())
+    }
+
+    fn store_number(&self, _: RawFd) -> RawFd {
+        self.request.store_fd
+    }
+
+    fn start(&self, spec: &VmSpec, wiring: Wiring<'_>) -> Result<Vmm> {
+        let nameless = memfd_create("vm-lease", MemfdFlags::CLOEXEC)?;
+        let (lease, store) = match wiring.adoption {
+            Some([lease, store]) => (lease, Some(store)),
+            None => (nameless.as_fd(), None),
+        };
+        let device = open_device();
+        let grant = Grant {
+            ram: wiring.ram,
+            lease,
+            store,
+            device: device.as_ref().map(AsFd::as_fd),
+            direct_io: wiring.direct_io,
+        };
+        grant.send(self.link)?;
+        let mut handles = protocol::await_mapping(self.link, protocol::MAPPING_TIMEOUT)?;
+        let userfaultfd = handles.pop().context("the VMM has no userfaultfd")?;
+        let holder = lock::holder(lease).context("cannot see the VMM from this namespace")?;
+        let (pid, pidfd) = holder.context(VmmExited)?;
+        let copies = handles.iter().map(OwnedFd::try_clone);
+        let copies = copies.collect::<io::Result<_>>()?;
+        let monitor = join(self.name(), spec.memory_bytes, copies);
+        // Its standard error stays where it was.
+        let (silence, _) = io::pipe()?;
+        Ok(Vmm {
+            monitor: monitor?,
+            process: Process::adopt(pid, pidfd, silence.into())?,
+            userfaultfd,
+            handles,
+        })
+    }
+}

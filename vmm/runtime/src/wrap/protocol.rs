@@ -1,0 +1,170 @@
+//! What a wrapper and its host say to each other.
+//!
+//! 1. The wrapper sends a [`Request`], and gets a [`Grant`] or a refusal.
+//! 2. When the VMM has mapped the RAM, and is held there, its tracer sends the userfaultfd and the
+//!    monitor's handles. It hears that the pager is ready, or a refusal.
+//!
+//! Every message after the first is a [`Verdict`] with descriptors. No process id is ever sent: the
+//! host learns it from the lock that the VMM takes on its lease.
+
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use bellows_api::NewVm;
+use bellows_process::channel;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+const VERSION: u64 = 1;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a grant lasts. A VMM may wait for its own clients before it maps its RAM.
+pub const MAPPING_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// The one refusal that is no news to whoever started the VMM.
+#[derive(Debug, thiserror::Error)]
+#[error("the VMM has exited")]
+pub struct VmmExited;
+
+type Verdict<T = ()> = Result<T, String>;
+
+/// Where the daemon whose API is at `socket` takes wrapped VMs.
+pub fn socket_beside(socket: &Path) -> PathBuf {
+    let mut path = socket.as_os_str().to_owned();
+    path.push(".wrap");
+    path.into()
+}
+
+/// A wrapper's wish for a VM.
+#[derive(Serialize, Deserialize)]
+pub struct Request {
+    version: u64,
+    /// The VM.
+    pub vm: NewVm,
+    /// The number that the descriptor store will have in the VMM.
+    #[serde(rename = "vault_fd")]
+    pub(super) store_fd: RawFd,
+    /// The wrapper can read a grant that allows direct I/O.
+    #[serde(default)]
+    pub(super) asks_for_direct_io: bool,
+}
+
+impl Request {
+    pub(super) fn new(vm: NewVm, store_fd: RawFd) -> Self {
+        Self {
+            version: VERSION,
+            vm,
+            store_fd,
+            asks_for_direct_io: true,
+        }
+    }
+
+    pub(super) fn send(&self, link: &UnixStream) -> Result<Grant> {
+        channel::send(link, self, &[]).context("cannot reach the host")?;
+        let (direct_io, fds) = hear_with::<Option<bool>>(link, "the host")?;
+        let mut fds = fds.into_iter();
+        let mut next = || fds.next().context("the host sent too few files");
+        Ok(Grant {
+            ram: next()?,
+            lease: next()?,
+            store: hear(link, "the host")?.pop(),
+            device: hear(link, "the host")?.pop(),
+            direct_io: direct_io.unwrap_or(false),
+        })
+    }
+
+    /// The host's wait for the first step.
+    pub fn receive(link: &UnixStream) -> Result<Self> {
+        link.set_read_timeout(Some(REQUEST_TIMEOUT))?;
+        let (request, _) = channel::receive::<Value>(link)?;
+        let version = &request["version"];
+        ensure!(
+            *version == VERSION,
+            "the wrapper speaks protocol {version}, and the daemon {VERSION}; restart the daemon"
+        );
+        Ok(serde_json::from_value(request)?)
+    }
+}
+
+/// What the VMM is to start with.
+pub struct Grant<T = OwnedFd> {
+    pub ram: T,
+    /// For the VMM to lock.
+    pub lease: T,
+    /// Only if the VM can be adopted by a later daemon.
+    pub store: Option<T>,
+    /// `/dev/userfaultfd`, if the host can open it.
+    pub device: Option<T>,
+    /// Its pagers will leave pinned pages in RAM.
+    pub direct_io: bool,
+}
+
+impl Grant<BorrowedFd<'_>> {
+    pub fn send(&self, link: &UnixStream) -> Result<()> {
+        // To a wrapper that did not ask, this is a plain verdict.
+        agree_with(
+            link,
+            self.direct_io.then_some(true),
+            &[self.ram, self.lease],
+        )?;
+        agree(link, self.store.as_slice())?;
+        agree(link, self.device.as_slice())
+    }
+}
+
+pub fn agree(link: &UnixStream, fds: &[impl AsFd]) -> Result<()> {
+    agree_with(link, (), fds)
+}
+
+fn agree_with(link: &UnixStream, terms: impl Serialize, fds: &[impl AsFd]) -> Result<()> {
+    let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
+    channel::send(link, &Verdict::Ok(terms), &fds).context("the other side has gone")
+}
+
+/// Says how things went. If nobody is left to hear it, the VMM has ended too.
+pub fn conclude<T>(link: &UnixStream, outcome: &Result<T>) {
+    let verdict: Verdict = outcome.as_ref().map(drop).map_err(|e| format!("{e:#}"));
+    let _ = channel::send(link, &verdict, &[]);
+}
+
+/// The descriptors of the next verdict, or its refusal.
+pub fn hear(link: &UnixStream, from: &str) -> Result<Vec<OwnedFd>> {
+    hear_with(link, from).map(|((), fds)| fds)
+}
+
+/// The host's wait for the second step.
+pub fn await_mapping(link: &UnixStream, timeout: Duration) -> Result<Vec<OwnedFd>> {
+    link.set_read_timeout(Some(timeout))?;
+    hear(link, "the VMM")
+}
+
+fn hear_with<T: DeserializeOwned>(link: &UnixStream, from: &str) -> Result<(T, Vec<OwnedFd>)> {
+    match channel::receive::<Verdict<T>>(link) {
+        Ok((Ok(terms), fds)) => Ok((terms, fds)),
+        // Version 1 has only text for a refusal.
+        Ok((Err(why), _)) if why == VmmExited.to_string() => bail!(VmmExited),
+        Ok((Err(why), _)) => bail!(why),
+        Err(error) if error.kind() == ErrorKind::UnexpectedEof => bail!("{from} has gone"),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => {
+            let seconds = link.read_timeout()?.unwrap_or_default().as_secs();
+            bail!("{from} did not map its RAM within {seconds} s")
+        }
+        Err(error) => Err(error).with_context(|| format!("cannot hear {from}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stalled_wrapper_is_not_awaited_for_ever() {
+        let (host, _wrapper) = UnixStream::pair().unwrap();
+        let error = await_mapping(&host, Duration::from_millis(1)).unwrap_err();
+        assert!(error.to_string().contains("did not map its RAM"), "{error}");
+    }
+}

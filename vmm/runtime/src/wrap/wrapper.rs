@@ -1,0 +1,78 @@
+//! The wrapping process, up to where it becomes the VMM.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+
+use anyhow::{Context, Result, bail};
+use bellows_api::{DIRECT_IO, NewVm};
+use bellows_drivers::{Line, Plan, Rewritten};
+use bellows_process::{channel, child, rights};
+use rustix::io::fcntl_dupfd_cloexec;
+
+use super::guard;
+use super::protocol::{self, Grant, Request};
+use super::tracer::{self, Briefing, Host};
+
+/// Cloud Hypervisor's snapshots and migrations name the RAM file by its number. Wherever else they
+/// are opened, this one is unlikely to mean some other file.
+const RAM_DESCRIPTOR: i32 = 900;
+
+/// Becomes the VMM of `line`, or says why not. This process must have only one thread.
+/// What fails after that, the tracer gives to `report`.
+pub fn exec(
+    line: &Line,
+    plan: &Plan,
+    vm: NewVm,
+    host: Host<impl FnOnce(UnixStream) + Send + 'static>,
+    report: fn(anyhow::Error),
+) -> Result<Infallible> {
+    let (link, tracer) = tracer::start(host, report)?;
+    let mut store_slot = OwnedFd::from(File::open("/dev/null")?);
+    let grant = Request::new(vm, store_slot.as_raw_fd()).send(&link)?;
+    let Grant {
+        ram,
+        lease,
+        store,
+        device,
+        direct_io,
+    } = grant;
+    if let Some(option) = plan.direct_io.as_ref().filter(|_| !direct_io) {
+        bail!("cannot wrap this VM: {option} {DIRECT_IO}");
+    }
+    let ram = fcntl_dupfd_cloexec(&ram, RAM_DESCRIPTOR).unwrap_or(ram);
+    if let Some(store) = store {
+        // The copy stays open across the exec.
+        nix::unistd::dup2(store, &mut store_slot)?;
+    }
+
+    let Rewritten {
+        mut command,
+        ours,
+        theirs,
+        api_path,
+        gate,
+    } = line.rewrite(plan, ram.as_raw_fd())?;
+    let mut inherited = vec![ram.as_fd(), lease.as_fd()];
+    inherited.extend(theirs.iter().chain(&device).map(AsFd::as_fd));
+    rights::bequeath(&mut command, &inherited);
+
+    child::allow_tracing();
+    let briefing = Briefing {
+        pid: std::process::id(),
+        forks: plan.forks,
+        ram: ram.as_raw_fd(),
+        lease: lease.as_raw_fd(),
+        device: device.as_ref().map(AsRawFd::as_raw_fd),
+        gate: gate.as_ref().map(AsRawFd::as_raw_fd),
+        api_path,
+    };
+    let handles: Vec<_> = ours.iter().map(OwnedFd::as_fd).collect();
+    channel::send(&tracer, &briefing, &handles)?;
+    protocol::hear(&tracer, "the tracer")?;
+    child::prepare_for_guest_memory()?;
+    guard::install(line.kind, direct_io)?;
+    Err(command.exec()).with_context(|| format!("cannot start {:?}", command.get_program()))
+}
