@@ -66,8 +66,8 @@ pub(crate) struct Arena {
 }
 
 impl Arena {
-    pub fn backed_bytes(&self) -> u64 {
-        self.backed_bytes as u64
+    pub fn backed_bytes(&self) -> usize {
+        self.backed_bytes
     }
 
     pub fn reclaimable_bytes(&self) -> u64 {

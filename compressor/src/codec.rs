@@ -5,7 +5,7 @@ use zstd_safe::{CCtx, CParameter, DCtx, DParameter, FrameFormat};
 use crate::checksum::Checksum;
 use crate::hardware::{compresso, mxt};
 use crate::object::{MAX_PAYLOAD_BYTES, slot_bytes};
-use crate::{Error, PAGE_SIZE, Page, Result};
+use crate::{Error, PAGE_SIZE, Page, Result, lz4};
 
 const ZSTD_LEVEL: i32 = 3;
 
@@ -125,7 +125,7 @@ impl Encoder {
         }
         // Each codec fails when the output outgrows the buffer.
         let len = match codec {
-            Codec::Lz4 => lz4_compress(page, &mut out.buffer),
+            Codec::Lz4 => lz4::compress(page, &mut out.buffer),
             Codec::Zstd => self.zstd.compress2(&mut out.buffer[..], page).ok(),
             Codec::Mxt => mxt::encode(page, &mut out.buffer),
             Codec::Compresso => compresso::encode(page, &mut out.buffer),
@@ -175,7 +175,7 @@ impl Decoder {
     /// Returns whether `payload` decoded to exactly one page.
     pub(crate) fn decode(&mut self, codec: Codec, payload: &[u8], out: &mut Page) -> bool {
         match codec {
-            Codec::Lz4 => lz4_decompress(payload, out) == Some(PAGE_SIZE),
+            Codec::Lz4 => lz4::decompress(payload, out) == Some(PAGE_SIZE),
             Codec::Zstd => self.decode_zstd(payload, out),
             Codec::Mxt => mxt::decode(payload, out).is_some(),
             Codec::Compresso => compresso::decode(payload, out).is_some(),
@@ -203,29 +203,4 @@ pub(crate) fn zstd_context(level: i32) -> Result<CCtx<'static>> {
 
 pub(crate) fn zstd_error(code: zstd_safe::ErrorCode) -> Error {
     Error::Zstd(zstd_safe::get_error_name(code))
-}
-
-// The `lz4` crate's safe wrappers allocate an error for every page that does not fit.
-pub(crate) fn lz4_compress(plain: &[u8], out: &mut [u8]) -> Option<usize> {
-    let (size, room) = (
-        i32::try_from(plain.len()).ok()?,
-        i32::try_from(out.len()).ok()?,
-    );
-    // SAFETY: the sizes are the buffers' own, and lz4 stays within the sizes it is given.
-    let len = unsafe {
-        lz4_sys::LZ4_compress_default(plain.as_ptr().cast(), out.as_mut_ptr().cast(), size, room)
-    };
-    usize::try_from(len).ok().filter(|&len| len > 0)
-}
-
-pub(crate) fn lz4_decompress(payload: &[u8], out: &mut [u8]) -> Option<usize> {
-    let (size, room) = (
-        i32::try_from(payload.len()).ok()?,
-        i32::try_from(out.len()).ok()?,
-    );
-    // SAFETY: the sizes are the buffers' own, and this decoder stays within them on any input.
-    let len = unsafe {
-        lz4_sys::LZ4_decompress_safe(payload.as_ptr().cast(), out.as_mut_ptr().cast(), size, room)
-    };
-    usize::try_from(len).ok()
 }

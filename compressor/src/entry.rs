@@ -1,6 +1,7 @@
-//! The 8-byte table entry. `docs/store.md` has the bit layout.
+//! The 8-byte table entry. `docs/internals/store.md` has the bit layout.
 
-use crate::cold::Member;
+use std::ops::Range;
+
 use crate::object::{GRANULE, MAX_PAYLOAD_BYTES, slot_bytes};
 use crate::{Codec, Error, PageIndex, Result, SpillSlot};
 
@@ -12,6 +13,11 @@ struct Field {
 }
 
 impl Field {
+    const fn at(run: Range<u32>) -> Self {
+        let (shift, bits) = (run.start, run.end - run.start);
+        Self { shift, bits }
+    }
+
     fn get(self, word: u64) -> u64 {
         (word >> self.shift) & ((1 << self.bits) - 1)
     }
@@ -26,31 +32,19 @@ impl Field {
     }
 }
 
-const PARITY: Field = Field { shift: 63, bits: 1 };
-const KIND: Field = Field { shift: 60, bits: 3 };
-const FILL_CHECK: Field = Field {
-    shift: 32,
-    bits: 28,
-};
-const FILL_PATTERN: Field = Field { shift: 0, bits: 32 };
-const CODEC: Field = Field { shift: 56, bits: 4 };
-const LENGTH: Field = Field {
-    shift: 44,
-    bits: 12,
-};
-const GRANULES: Field = Field { shift: 0, bits: 44 };
-const SPILL_SLOT: Field = Field {
-    shift: 32,
-    bits: SpillSlot::LIMIT.ilog2(),
-};
-const SPILL_CHECKSUM: Field = Field { shift: 0, bits: 32 };
+const PARITY: Field = Field::at(63..64);
+const KIND: Field = Field::at(60..63);
+const FILL_CHECK: Field = Field::at(32..60);
+const FILL_PATTERN: Field = Field::at(0..32);
+const CODEC: Field = Field::at(56..60);
+const LENGTH: Field = Field::at(44..56);
+const GRANULES: Field = Field::at(0..44);
+const SPILL_SLOT: Field = Field::at(32..32 + SpillSlot::LIMIT.ilog2());
+const SPILL_CHECKSUM: Field = Field::at(0..32);
 
-const COLD_CLUSTER: Field = Field {
-    shift: 32,
-    bits: 28,
-};
-const COLD_POSITION: Field = Field { shift: 28, bits: 4 };
-const COLD_CHECK: Field = Field { shift: 0, bits: 28 };
+const COLD_CLUSTER: Field = Field::at(32..60);
+const COLD_POSITION: Field = Field::at(28..32);
+const COLD_CHECK: Field = Field::at(0..28);
 
 const KIND_FILLED: u64 = 1;
 const KIND_COMPRESSED: u64 = 2;
@@ -75,6 +69,13 @@ impl Extent {
     pub fn slot_bytes(self) -> usize {
         slot_bytes(self.len)
     }
+}
+
+/// One page of one cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Member {
+    pub cluster: u32,
+    pub position: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,6 +124,10 @@ impl Entry {
         word | PARITY.with((word.count_ones() % 2).into())
     }
 
+    #[expect(
+        clippy::cast_possible_truncation,
+        reason = "each field is read into a type that has all its bits"
+    )]
     pub fn unpack(word: u64, page: PageIndex) -> Result<Self> {
         let damaged = |reason| Err(Error::Damaged { page, reason });
         if word == 0 {

@@ -3,7 +3,7 @@
 //! An [`Encoder`] turns a page into an [`Encoded`], on any thread. A [`Store`] keeps it in two
 //! memfds: a table of 8 bytes a page and an arena of size classes. The files are the whole
 //! state, and are valid after every instruction, so a new process can [`Store::open`] what a
-//! killed one left. `docs/store.md` describes the format.
+//! killed one left. `docs/internals/store.md` describes the format.
 //!
 //! Pages that stay can move to a denser tier: [`Store::gather`] a [`Cluster`], have a
 //! [`ClusterEncoder`] encode it, and [`Store::commit`] it.
@@ -20,6 +20,7 @@ mod error;
 mod files;
 mod hardware;
 mod holes;
+mod lz4;
 mod mapping;
 mod object;
 mod store;
@@ -50,4 +51,9 @@ pub struct SpillSlot(pub u32);
 impl SpillSlot {
     /// How many slots a table entry can name: 1 TiB of spill.
     pub const LIMIT: u32 = 1 << 28;
+}
+
+/// For a size or index that the format bounds, whatever a page or a file holds.
+fn narrow<T: TryFrom<usize, Error: std::fmt::Debug>>(value: usize) -> T {
+    T::try_from(value).expect("the format has room for it")
 }

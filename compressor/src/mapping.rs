@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering, compiler_fence};
 
 use memmap2::{Advice, MmapMut, UncheckedAdvice};
-use nix::errno::Errno;
-use nix::unistd::{Whence, lseek};
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
 
-use crate::Result;
 use crate::error::failed_to;
+use crate::{Error, Result};
 
 /// A whole file, mapped in small pages and left out of core dumps.
 ///
@@ -23,7 +23,7 @@ impl Mapping {
         let map = unsafe { MmapMut::map_mut(file) }.map_err(failed_to("map the store"))?;
         match map.advise(Advice::NoHugePage) {
             // A kernel built without huge pages does not know this advice.
-            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {}
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => {}
             other => other.map_err(failed_to("keep huge pages out of the store"))?,
         }
         map.advise(Advice::DontDump)
@@ -77,12 +77,10 @@ impl Mapping {
 
 /// The first run of allocated bytes in `file` at or after `from`.
 pub(crate) fn next_backed(file: &File, from: usize) -> Result<Option<Range<usize>>> {
-    let seek = |offset: usize, whence| {
-        let offset = offset.try_into().map_err(|_| Errno::EOVERFLOW)?;
-        usize::try_from(lseek(file, offset, whence)?).map_err(|_| Errno::EOVERFLOW)
-    };
-    match seek(from, Whence::SeekData).and_then(|start| Ok(start..seek(start, Whence::SeekHole)?)) {
-        Err(Errno::ENXIO) => Ok(None),
+    let find = |to| usize::try_from(seek(file, to)?).map_err(|_| Errno::OVERFLOW);
+    let until_hole = |start| Ok(start..find(SeekFrom::Hole(start as u64))?);
+    match find(SeekFrom::Data(from as u64)).and_then(until_hole) {
+        Err(Errno::NXIO) => Ok(None),
         run => run
             .map(Some)
             .map_err(failed_to("find the store's allocated pages")),
@@ -93,4 +91,15 @@ pub(crate) fn next_backed(file: &File, from: usize) -> Result<Option<Range<usize
 pub(crate) fn backed_prefix(file: &File, place: Range<usize>) -> Result<usize> {
     let run = next_backed(file, place.start)?.filter(|run| run.start == place.start);
     Ok(run.map_or(0, |run| run.end.min(place.end) - place.start))
+}
+
+/// Checks that the file called `role` is as long as the header implies.
+pub(crate) fn expect_len(file: &File, role: &str, expected: u64) -> Result<()> {
+    let unreadable = failed_to("read the size of a store's file");
+    match file.metadata().map_err(unreadable)?.len() {
+        len if len == expected => Ok(()),
+        len => Err(Error::Format(format!(
+            "the {role} is {len} bytes long, not {expected}"
+        ))),
+    }
 }

@@ -6,8 +6,7 @@ use std::os::unix::fs::FileExt;
 
 use crate::entry::Entry;
 use crate::error::failed_to;
-use crate::files::expect_len;
-use crate::mapping::{Mapping, next_backed};
+use crate::mapping::{Mapping, expect_len, next_backed};
 use crate::{Error, PAGE_SIZE, PageIndex, Result};
 
 const MAGIC: &[u8; 8] = b"BLWSTORE";

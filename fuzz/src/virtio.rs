@@ -89,7 +89,12 @@ fn step(target: &mut Target, input: &mut Unstructured) -> Result<()> {
             let table = *input.choose(&[rings(queue)[0], DATA])?;
             let size = input.arbitrary::<u32>()? >> input.int_in_range(0..=31)?;
             let part = (address(input)?, size, input.int_in_range(0..=8)?);
-            driver.describe(table, len as u16, part, input.int_in_range(0..=300)?);
+            driver.describe(
+                table,
+                len.try_into().unwrap(),
+                part,
+                input.int_in_range(0..=300)?,
+            );
         }
         5 => driver.offer(queue, input.int_in_range(0..=300)?),
         _ => {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use crate::entry::{Entry, Extent};
 use crate::holes::Holes;
 use crate::mapping::{Mapping, backed_prefix};
-use crate::{Codec, Error, PAGE_SIZE, PageIndex, Result};
+use crate::{Codec, Error, PAGE_SIZE, PageIndex, Result, narrow};
 
 const WORD_BYTES: usize = 8;
 
@@ -56,7 +56,8 @@ pub(crate) struct Directory {
 
 impl Directory {
     pub fn open(file: &File, place: Range<usize>, pages: u32) -> Result<Self> {
-        let len = (backed_prefix(file, place.clone())? / WORD_BYTES) as u32;
+        // `Layout` gives a directory 2^28 words at most.
+        let len = narrow(backed_prefix(file, place.clone())? / WORD_BYTES);
         let mut directory = Self {
             map: Mapping::new(file)?,
             place,
@@ -109,7 +110,7 @@ impl Directory {
     pub fn take(&mut self) -> u32 {
         if let Some(id) = self.free.take_lowest() {
             self.free_count -= 1;
-            return id as u32;
+            return narrow(id);
         }
         self.len += 1;
         self.free.cover(self.len as usize);

@@ -58,7 +58,7 @@ fn map_offsets(page: &Page, out: &mut Page, step: impl Fn(u16, &mut u16) -> u16)
     for (mut word, out) in words(page).into_iter().zip(out.as_chunks_mut().0) {
         if is_pointer(word) {
             let region = (word >> REGION_BITS).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56;
-            let offset = step(word as u16, &mut last[region as usize]);
+            let offset = step((word & 0xffff) as u16, &mut last[region as usize]);
             word = word & !u64::from(MASK) | u64::from(offset & MASK);
         }
         *out = word.to_le_bytes();
@@ -144,7 +144,7 @@ mod tests {
         let original = page(|index| {
             (index + 1)
                 .wrapping_mul(0x9e37_79b9_7f4a_7c15)
-                .rotate_left(index as u32)
+                .rotate_left((index % 64) as u32)
         });
         let (mut filtered, mut back) = ([0; PAGE_SIZE], [0; PAGE_SIZE]);
         for filter in 0..=u8::MAX {

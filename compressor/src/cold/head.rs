@@ -1,6 +1,7 @@
 //! The start of a cluster's first piece.
 
-use super::CLUSTER_PAGES;
+/// Pages in a full cluster.
+pub const CLUSTER_PAGES: usize = 16;
 
 const FILTERS: usize = 4;
 const TAGS: usize = FILTERS + CLUSTER_PAGES;
@@ -23,7 +24,7 @@ impl Head {
     pub const BYTES: usize = USERS + 2 * CLUSTER_PAGES;
 
     pub fn tag(checksum: u32) -> u16 {
-        (checksum >> 12) as u16
+        (checksum >> 12 & 0xffff) as u16
     }
 
     pub fn read(payload: &[u8]) -> Option<Self> {

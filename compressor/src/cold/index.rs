@@ -6,9 +6,10 @@
 use std::fs::File;
 use std::ops::Range;
 
-use super::{CLUSTER_PAGES, Member};
+use super::CLUSTER_PAGES;
+use crate::entry::Member;
 use crate::mapping::{Mapping, backed_prefix};
-use crate::{PAGE_SIZE, Result};
+use crate::{PAGE_SIZE, Result, narrow};
 
 const SLOT_BYTES: usize = 4;
 
@@ -40,14 +41,14 @@ impl Index {
     pub fn get(&self, checksum: u32) -> Option<Member> {
         let slot = u32::from_le_bytes(self.map.bytes()[self.offset(checksum)?..].as_chunks().0[0]);
         Some(Member {
-            cluster: slot / CLUSTER_PAGES as u32,
+            cluster: slot >> CLUSTER_PAGES.ilog2(),
             position: slot as usize % CLUSTER_PAGES,
         })
     }
 
     pub fn insert(&mut self, checksum: u32, member: Member) {
         if let Some(offset) = self.offset(checksum) {
-            let slot = member.cluster * CLUSTER_PAGES as u32 + member.position as u32;
+            let slot: u32 = narrow(member.cluster as usize * CLUSTER_PAGES + member.position);
             self.map.bytes_mut()[offset..][..SLOT_BYTES].copy_from_slice(&slot.to_le_bytes());
         }
     }

@@ -2,11 +2,15 @@
 
 use zstd_safe::{CCtx, CParameter};
 
-use super::head::Head;
-use super::{CLUSTER_PAGES, MAX_CLUSTER_BYTES, MAX_PIECES, filter};
+use super::filter;
+use super::head::{CLUSTER_PAGES, Head};
 use crate::codec::{zstd_context, zstd_error};
-use crate::{PAGE_SIZE, Page, Result};
+use crate::object::MAX_PAYLOAD_BYTES;
+use crate::{PAGE_SIZE, Page, Result, narrow};
 
+/// The most that a cluster's head and payload take together.
+pub(super) const MAX_CLUSTER_BYTES: usize = u16::MAX as usize;
+pub(super) const MAX_PIECES: usize = MAX_CLUSTER_BYTES.div_ceil(MAX_PAYLOAD_BYTES);
 const LEVEL: i32 = 9;
 /// Filters are tried out at this level.
 const TRIAL_LEVEL: i32 = 1;
@@ -140,6 +144,6 @@ impl ClusterEncoder {
             &mut cluster.encoded[Head::BYTES..],
             self.filtered[..head.count()].as_flattened(),
         );
-        cluster.head.len = payload.map_or(0, |len| (Head::BYTES + len) as u16);
+        cluster.head.len = payload.map_or(0, |len| narrow(Head::BYTES + len));
     }
 }

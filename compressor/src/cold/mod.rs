@@ -16,30 +16,21 @@ use fail::fail_point;
 
 pub(crate) use self::directory::Directory;
 use self::directory::Piece;
+pub use self::head::CLUSTER_PAGES;
 use self::head::Head;
 use self::index::Index;
 pub use self::job::{Cluster, ClusterEncoder};
+use self::job::{MAX_CLUSTER_BYTES, MAX_PIECES};
 use crate::arena::{Arena, Layout};
 use crate::codec::Decoder;
+use crate::entry::Member;
 use crate::object::{MAX_PAYLOAD_BYTES, Object};
 use crate::{Error, PAGE_SIZE, Page, PageIndex, Result};
 
-/// Pages in a full cluster.
-pub const CLUSTER_PAGES: usize = 16;
-/// The most that a cluster's head and payload take together.
-const MAX_CLUSTER_BYTES: usize = u16::MAX as usize;
-const MAX_PIECES: usize = MAX_CLUSTER_BYTES.div_ceil(MAX_PAYLOAD_BYTES);
 /// Directory words searched for a cluster to rewrite.
 const STALE_SEARCH: u32 = 512;
 /// In place of the id of the piece after the last.
 const END: u32 = u32::MAX;
-
-/// One page of one cluster.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Member {
-    pub cluster: u32,
-    pub position: usize,
-}
 
 /// A decoded cluster, filters not yet undone.
 struct Decoded {
@@ -90,17 +81,10 @@ impl Cold {
                 page,
                 reason: "its cluster is missing",
             };
-            let mut head = self
-                .head(arena, member.cluster)
-                .filter(|head| head.has(member.position))
-                .ok_or_else(damaged)?;
+            let mut head = self.head_with(arena, member).ok_or_else(damaged)?;
             if !reached[member.cluster as usize] {
-                for (id, _) in self
-                    .chain(arena, member.cluster)
-                    .ok_or_else(damaged)?
-                    .into_iter()
-                    .flatten()
-                {
+                let pieces = self.chain(arena, member.cluster).ok_or_else(damaged)?;
+                for (id, _) in pieces.into_iter().flatten() {
                     reached[id as usize] = true;
                 }
                 head.users = [0; CLUSTER_PAGES];
@@ -121,8 +105,8 @@ impl Cold {
     }
 
     /// What the kernel holds for the directory and the index.
-    pub fn backed_bytes(&self) -> u64 {
-        (self.directory.backed_bytes() + self.index.backed_bytes()) as u64
+    pub fn backed_bytes(&self) -> usize {
+        self.directory.backed_bytes() + self.index.backed_bytes()
     }
 
     /// Returns the memory of the directory's unused end, and of the index if there are no clusters.
@@ -147,6 +131,11 @@ impl Cold {
         self.object(arena, cluster)
             .filter(|(piece, _)| piece.is_head)
             .and_then(|(_, object)| Head::read(object.payload))
+    }
+
+    fn head_with(&self, arena: &Arena, member: Member) -> Option<Head> {
+        self.head(arena, member.cluster)
+            .filter(|head| head.has(member.position))
     }
 
     /// Only the counts of users ever change, and those are not relied on after a kill.
@@ -183,10 +172,7 @@ impl Cold {
         member: Member,
         out: &mut Page,
     ) -> bool {
-        let Some(head) = self
-            .head(arena, member.cluster)
-            .filter(|head| head.has(member.position))
-        else {
+        let Some(head) = self.head_with(arena, member) else {
             return false;
         };
         if self.decoded[0].cluster != member.cluster {
@@ -308,13 +294,9 @@ impl Cold {
             return;
         };
         for position in (0..CLUSTER_PAGES).filter(|&position| head.users[position] > 0) {
+            let member = Member { cluster, position };
             // Damage is for a read of one of its pages to report.
-            if !self.read(
-                arena,
-                decoder,
-                Member { cluster, position },
-                &mut job.pages[position],
-            ) {
+            if !self.read(arena, decoder, member, &mut job.pages[position]) {
                 return job.clear();
             }
             job.keep(cluster, position, head.tags[position]);
@@ -356,13 +338,8 @@ impl Cold {
                 .map(|cluster| self.retire(arena, cluster))
                 .into_iter()
                 .flatten();
-            self.directory.publish(
-                id,
-                Piece {
-                    is_head: position == 0,
-                    extent,
-                },
-            );
+            let is_head = position == 0;
+            self.directory.publish(id, Piece { is_head, extent });
             fail_point!("recompress.piece");
             if let Some((_, old_head)) = old_pieces.next() {
                 arena.free(old_head.extent);

@@ -4,6 +4,11 @@
 //! planes of one bit from each, and XORs each plane with the one above. Without it, the line's 32
 //! half-words take the planes' place. Either way most of these symbols are zero, or nearly so.
 
+#![expect(
+    clippy::cast_possible_truncation,
+    reason = "it cuts words into bits, and counts no further than one line"
+)]
+
 pub(super) type Line = [u8; 64];
 
 const WORDS: usize = 16;

@@ -2,7 +2,7 @@
 
 use super::Charge;
 use super::bit_plane::{self, Line};
-use crate::Page;
+use crate::{Page, narrow};
 
 const BINS: [usize; 4] = [0, 8, 32, size_of::<Line>()];
 const CHUNK_BYTES: usize = 512;
@@ -41,7 +41,7 @@ pub(crate) fn encode(page: &Page, out: &mut [u8]) -> Option<usize> {
         chunks
             .get_mut(end..end + bytes.len())?
             .copy_from_slice(bytes);
-        bins[index / 4] |= (bin as u8) << (index % 4 * 2);
+        bins[index / 4] |= narrow::<u8>(bin) << (index % 4 * 2);
         end += BINS[bin];
     }
     let allocated = end.next_multiple_of(CHUNK_BYTES);

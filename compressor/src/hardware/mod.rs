@@ -1,11 +1,13 @@
 //! Page formats of memory controllers. A payload is as long as what the hardware would take for
-//! the page, its translation entries included. `docs/formats.md` describes them.
+//! the page, its translation entries included. `docs/internals/formats.md` describes them.
 
 mod bit_plane;
+mod charge;
 pub(crate) mod compresso;
 pub(crate) mod mxt;
 mod reference;
 
+pub use self::charge::Charge;
 use crate::Page;
 
 /// A memory controller's way to store pages.
@@ -21,20 +23,6 @@ pub enum Scheme {
     BdiLcp,
     /// Bit-plane compression in linearly compressed pages.
     BpcLcp,
-}
-
-/// What a page takes in hardware, beyond [`Charge::METADATA_BYTES`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Charge {
-    /// The codec's output that is not in the metadata.
-    pub payload_bytes: usize,
-    /// The sectors or chunks that hold it.
-    pub allocated_bytes: usize,
-}
-
-impl Charge {
-    /// What every scheme keeps for every page.
-    pub const METADATA_BYTES: usize = 64;
 }
 
 impl Scheme {

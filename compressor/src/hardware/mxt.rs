@@ -1,8 +1,7 @@
 //! MXT: four lines of 1 KiB, each with an entry of 16 bytes and up to four sectors of 256.
 
 use super::Charge;
-use crate::Page;
-use crate::codec::{lz4_compress, lz4_decompress};
+use crate::{Page, lz4, narrow};
 
 const LINES: usize = 4;
 const LINE_BYTES: usize = 1024;
@@ -30,7 +29,7 @@ struct Places {
 fn compress(page: &Page) -> [Line; LINES] {
     std::array::from_fn(|index| {
         let (plain, mut bytes) = (page.as_chunks().0[index], [0; LINE_BYTES]);
-        match lz4_compress(&plain, &mut bytes[..LINE_BYTES - 1]) {
+        match lz4::compress(&plain, &mut bytes[..LINE_BYTES - 1]) {
             Some(len) => Line { bytes, len },
             None => Line {
                 bytes: plain,
@@ -91,12 +90,12 @@ pub(crate) fn encode(page: &Page, out: &mut [u8]) -> Option<usize> {
     {
         let bytes = &line.bytes[..line.len];
         if line.len <= MAX_TRIVIAL_BYTES {
-            entry[0] = line.len as u8;
+            entry[0] = narrow(line.len);
             entry[1..][..line.len].copy_from_slice(bytes);
             continue;
         }
         entry[0] = IN_SECTORS;
-        let fields = [line.len, place.body, place.tail].map(|n| (n as u16).to_le_bytes());
+        let fields = [line.len, place.body, place.tail].map(|n| u16::to_le_bytes(narrow(n)));
         entry[1..7].copy_from_slice(fields.as_flattened());
         let (body, tail) = bytes.split_at(line.len - line.len % SECTOR_BYTES);
         sectors[place.body..][..body.len()].copy_from_slice(body);
@@ -126,7 +125,7 @@ pub(crate) fn decode(payload: &[u8], out: &mut Page) -> Option<()> {
         };
         match bytes.len() {
             LINE_BYTES => out.copy_from_slice(bytes),
-            _ => lz4_decompress(bytes, out)
+            _ => lz4::decompress(bytes, out)
                 .filter(|&len| len == LINE_BYTES)
                 .map(drop)?,
         }

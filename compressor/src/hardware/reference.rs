@@ -58,7 +58,7 @@ mod tests {
         assert_eq!(bdi_bytes(&line(|_| 0)), 0);
         assert_eq!(bdi_bytes(&line(|_| 0x7f12_3456_789a)), 8);
         assert_eq!(
-            bdi_bytes(&line(|n| [0x7f12_3456_789a + n * 16, 3][n as usize % 2])),
+            bdi_bytes(&line(|n| [0x7f12_3456_789a + n * 16, 3][(n % 2) as usize])),
             16
         );
         assert_eq!(bdi_bytes(&line(|n| 0x7f12_3456_789a - n * 4000)), 24);

@@ -2,27 +2,11 @@
 
 use fail::fail_point;
 
-use super::Store;
+use super::{Pending, Store};
 use crate::checksum::Checksum;
-use crate::cold::{CLUSTER_PAGES, Cluster, Member};
-use crate::entry::Entry;
+use crate::cold::Cluster;
+use crate::entry::{Entry, Member};
 use crate::{PageIndex, Result};
-
-/// The pages in the cluster that is being encoded.
-#[derive(Default)]
-pub(super) struct Pending {
-    ticket: u64,
-    /// By position. A page whose entry changes is struck off.
-    pages: [Option<(PageIndex, Checksum)>; CLUSTER_PAGES],
-}
-
-impl Pending {
-    pub fn cancel(&mut self, page: PageIndex) {
-        self.pages
-            .iter_mut()
-            .for_each(|slot| _ = slot.take_if(|(pending, _)| *pending == page));
-    }
-}
 
 impl Store {
     /// Whether `page` is compressed by itself, and so could be made denser.

@@ -4,13 +4,12 @@ mod densify;
 
 use fail::fail_point;
 
-use self::densify::Pending;
 use crate::arena::{Arena, Layout};
 use crate::checksum::{self, Checksum};
 use crate::codec::{Decoder, Form};
-use crate::cold::{Cold, Directory};
+use crate::cold::{CLUSTER_PAGES, Cold, Directory};
 use crate::entry::{Entry, Extent};
-use crate::files::expect_len;
+use crate::mapping::expect_len;
 use crate::object::Object;
 use crate::table::{Table, read_header, table_bytes};
 use crate::{Encoded, Error, Page, PageIndex, Result, SpillSlot, StoreFiles};
@@ -78,6 +77,22 @@ impl Usage {
             }
             Entry::Spilled { .. } => self.spilled_pages = step(self.spilled_pages, 1),
         }
+    }
+}
+
+/// The pages in the cluster that is being encoded.
+#[derive(Default)]
+struct Pending {
+    ticket: u64,
+    /// By position. A page whose entry changes is struck off.
+    pages: [Option<(PageIndex, Checksum)>; CLUSTER_PAGES],
+}
+
+impl Pending {
+    fn cancel(&mut self, page: PageIndex) {
+        self.pages
+            .iter_mut()
+            .for_each(|slot| _ = slot.take_if(|(pending, _)| *pending == page));
     }
 }
 
@@ -154,7 +169,7 @@ impl Store {
     pub fn usage(&self) -> Usage {
         Usage {
             table_bytes: table_bytes(self.pages()),
-            arena_bytes: self.arena.backed_bytes() + self.cold.backed_bytes(),
+            arena_bytes: (self.arena.backed_bytes() + self.cold.backed_bytes()) as u64,
             payload_bytes: self.counts.payload_bytes + self.cold.payload_bytes,
             stale_bytes: self.cold.stale_bytes,
             reclaimable_bytes: self.arena.reclaimable_bytes(),
@@ -311,7 +326,7 @@ impl Store {
         self.arena
             .insert(object)
             .ok_or_else(|| Error::DamagedArena {
-                offset: self.arena.backed_bytes() as usize,
+                offset: self.arena.backed_bytes(),
                 reason: "it is full of objects that no page owns",
             })
     }

@@ -1,5 +1,10 @@
 //! The store, through its public interface and its files.
 
+#![expect(
+    clippy::cast_possible_truncation,
+    reason = "the tests choose their own small numbers"
+)]
+
 mod allocation;
 mod cold;
 mod damage;

@@ -98,7 +98,7 @@ impl Devices {
     fn find(&self, address: u64) -> Option<(&Mmio, u64)> {
         let offset = address.checked_sub(VIRTIO_BASE.into())?;
         let window = u64::from(VIRTIO_WINDOW_BYTES);
-        let device = self.virtio.get((offset / window) as usize)?;
+        let device = self.virtio.get(usize::try_from(offset / window).ok()?)?;
         Some((device, offset % window))
     }
 }

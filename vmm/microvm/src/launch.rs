@@ -1,6 +1,5 @@
 //! Opening all that a VM is made of, and passing it to the VMM's process.
 
-use std::ffi::CString;
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
@@ -10,6 +9,7 @@ use std::process::Command;
 use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
+use nix::net::if_::if_nametoindex;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 use serde::{Deserialize, Serialize};
 
@@ -183,12 +183,9 @@ impl Bequest {
     }
 
     fn open_tap(&mut self, Net { tap, mac }: &Net) -> Result<(Inherited, [u8; 6])> {
-        let name = CString::new(tap.as_str())?;
-        // SAFETY: `name` is a terminated string that outlives the call.
-        let index = unsafe { libc::if_nametoindex(name.as_ptr()) };
         // Opening one that is missing would create it, connected to nothing.
         ensure!(
-            index != 0,
+            if_nametoindex(tap.as_str()).is_ok(),
             "cannot use tap {tap:?}: there is no such interface; create it with `ip tuntap add`"
         );
         let file =
@@ -202,8 +199,8 @@ fn open_locked(disk: &Disk) -> Result<File> {
     let writes = !disk.read_only;
     let file = File::options().read(true).write(writes).open(&disk.path)?;
     let whole_file = libc::flock {
-        l_type: if writes { libc::F_WRLCK } else { libc::F_RDLCK } as i16,
-        l_whence: libc::SEEK_SET as i16,
+        l_type: if writes { libc::F_WRLCK } else { libc::F_RDLCK }.try_into()?,
+        l_whence: libc::SEEK_SET.try_into()?,
         l_start: 0,
         l_len: 0,
         l_pid: 0,

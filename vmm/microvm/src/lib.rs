@@ -18,6 +18,7 @@ mod ram;
 mod seccomp;
 mod serial;
 mod server;
+mod threads;
 mod vcpu;
 mod x86;
 

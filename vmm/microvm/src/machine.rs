@@ -11,8 +11,8 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use crate::devices::{Backends, Devices};
 use crate::ram::Ram;
-use crate::vcpu::{self, Ending, Switchboard};
-use crate::x86::{self, Payload};
+use crate::vcpu::{self, Switchboard};
+use crate::x86::{self, Ending, Payload};
 
 pub(crate) struct Machine {
     kvm: Kvm,

@@ -5,6 +5,7 @@
 
 use anyhow::{Context, Result};
 use bellows_process::Allowlist;
+use linux_raw_sys::ioctl::{FIONBIO, TUNSETOFFLOAD};
 
 use crate::x86;
 
@@ -34,13 +35,11 @@ pub(crate) fn confine() -> Result<()> {
         libc::F_GETFL,
         libc::F_SETFL,
     ];
-    let ioctls = x86::KVM_IOCTLS
-        .iter()
-        .chain(&[libc::FIONBIO, libc::TUNSETOFFLOAD]);
+    let ioctls = [x86::KVM_IOCTLS, &[FIONBIO, TUNSETOFFLOAD]].concat();
     Allowlist::new(CALLS.iter().chain(x86::SYSCALLS).copied())
         .with_threads()
         .when(libc::SYS_fcntl, 1, commands.map(i32::cast_unsigned))
-        .when(libc::SYS_ioctl, 1, ioctls.map(|&number| number as u32))
+        .when(libc::SYS_ioctl, 1, ioctls)
         .enforce()
         .context("cannot install the seccomp filter")
 }
@@ -93,7 +92,7 @@ mod tests {
                 .status;
             (status.code(), status.signal())
         };
-        let ioctl = |number: u64| [libc::SYS_ioctl, -1, number.cast_signed(), 0];
+        let ioctl = |number: u32| [libc::SYS_ioctl, -1, number.into(), 0];
         assert_eq!(outcome(ioctl(x86::KVM_IOCTLS[0])), (Some(SURVIVED), None));
         for call in [
             [libc::SYS_openat, -1, 0, 0],
@@ -102,7 +101,7 @@ mod tests {
             [libc::SYS_clone, libc::CLONE_SIGHAND.into(), 0, 0],
             [libc::SYS_mprotect, 0, 0, libc::PROT_EXEC.into()],
             [libc::SYS_tgkill, -1, -1, 0],
-            ioctl(libc::TUNSETIFF),
+            ioctl(linux_raw_sys::ioctl::TUNSETIFF),
         ] {
             assert_eq!(outcome(call), (None, Some(libc::SIGSYS)), "{call:?}");
         }

@@ -1,12 +1,9 @@
 //! The VMM's process, whose first thread answers the control socket.
 
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
 use bellows_process::rights;
@@ -21,6 +18,7 @@ use crate::machine::Machine;
 use crate::protocol::{MAX_MESSAGE_BYTES, Request, Status, decode, encode};
 use crate::ram::{self, Ram};
 use crate::serial::SerialPort;
+use crate::threads::{fail, spawn};
 use crate::vcpu::{self, Switchboard};
 use crate::x86::Payload;
 use crate::{PROCESS_NAME, seccomp};
@@ -33,23 +31,6 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => fail(error),
     }
-}
-
-fn fail(cause: impl Display) -> ! {
-    let _ = writeln!(io::stderr(), "{cause:#}");
-    // SAFETY: `_exit` runs no code of ours, so the other threads may be in any state.
-    unsafe { libc::_exit(1) }
-}
-
-/// Starts a thread whose failure ends the process.
-pub(crate) fn spawn(
-    name: &str,
-    work: impl FnOnce() -> Result<()> + Send + 'static,
-) -> Result<JoinHandle<()>> {
-    thread::Builder::new()
-        .name(name.to_owned())
-        .spawn(|| work().unwrap_or_else(|error| fail(error)))
-        .with_context(|| format!("cannot start thread {name}"))
 }
 
 fn serve() -> Result<()> {

@@ -7,25 +7,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use kvm_ioctls::{VcpuExit, VcpuFd};
-use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use nix::sys::signal::{SigSet, Signal};
 use parking_lot::{Condvar, Mutex};
 
 use crate::devices::Devices;
 use crate::protocol::Status;
-use crate::server::spawn;
-use crate::x86;
+use crate::threads::spawn;
+use crate::x86::{self, Ending};
 
 /// Takes a vCPU out of the guest. It is not a real-time signal, so repeats do not queue up.
 const KICK: Signal = Signal::SIGUSR1;
 /// A kick that lands just before a vCPU enters the guest is lost, so kicks are repeated.
 const KICK_INTERVAL: Duration = Duration::from_millis(10);
-
-/// How one boot of the guest ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Ending {
-    PowerOff,
-    Reset,
-}
 
 /// Where the threads meet. Its lock is never held over anything that can wait.
 #[derive(Default)]
@@ -93,11 +86,8 @@ impl Switchboard {
 }
 
 pub(crate) fn prepare_kicks() -> Result<()> {
-    extern "C" fn interrupt_only(_: libc::c_int) {}
-    let handler = SigHandler::Handler(interrupt_only);
-    let action = SigAction::new(handler, SaFlags::SA_RESTART, SigSet::empty());
-    // SAFETY: the handler does nothing.
-    unsafe { sigaction(KICK, &action) }?;
+    // Any handler interrupts `KVM_RUN`, so nothing reads the flag.
+    signal_hook::flag::register(KICK as libc::c_int, Arc::default())?;
     Ok(SigSet::from(KICK).thread_unblock()?)
 }
 

@@ -58,7 +58,7 @@ impl Block {
         let mut header = [0; 16];
         input.get(memory, &mut header)?;
         let header = u128::from_le_bytes(header);
-        let (kind, sector) = (header as u32, (header >> 64) as u64);
+        let (kind, sector) = ((header & 0xffff_ffff) as u32, (header >> 64) as u64);
         match kind {
             VIRTIO_BLK_T_IN if input.is_empty() => self.transfer(sector, output, |rest, at| {
                 rest.read_from(memory, &self.file, Some(at))
@@ -149,7 +149,7 @@ impl Backend for Block {
                 Err(error) if error.kind() == ErrorKind::Unsupported => (VIRTIO_BLK_S_UNSUPP, 0),
                 Err(_) => (VIRTIO_BLK_S_IOERR, 0),
             };
-            status.put(memory, &[code as u8])?;
+            status.put(memory, &code.to_le_bytes()[..1])?;
             queues[0].complete(request.head, written + 1)?;
         }
         Ok(Wait::NOTHING)

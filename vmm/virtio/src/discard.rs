@@ -3,12 +3,14 @@
 use std::io;
 use std::ops::Range;
 
-use nix::errno::Errno;
-use nix::fcntl::{FallocateFlags, fallocate};
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::retry_on_intr;
+use rustix::mm::{Advice, madvise};
 use vm_memory::{
     GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap, MemoryRegionAddress,
 };
 
+use crate::to_usize;
 use crate::warn::warn;
 
 /// The balloon's page size, which is also the host's.
@@ -58,36 +60,25 @@ fn coalesce(mut ranges: Vec<Range<u64>>) -> Vec<Range<u64>> {
 
 fn discard_bytes(region: &GuestRegionMmap, offset: u64, len: u64) -> io::Result<()> {
     let slice = region
-        .get_slice(MemoryRegionAddress(offset), len as usize)
+        .get_slice(MemoryRegionAddress(offset), to_usize(len))
         .map_err(io::Error::other)?;
     let punch = || {
-        let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         region.file_offset().map_or(Ok(()), |backing| {
-            let start = (backing.start() + offset).cast_signed();
-            retry(|| fallocate(backing.file(), mode, start, len.cast_signed()))
+            let start = backing.start() + offset;
+            retry_on_intr(|| fallocate(backing.file(), mode, start, len))
         })
     };
     punch()?;
     // This raises the pager's remove event, and returns once the pager has read it.
     let pages = slice.ptr_guard_mut();
-    retry(|| {
-        // SAFETY: `pages` is whole pages of guest RAM, to which Rust holds no references, so
-        // their contents may change. They stay mapped.
-        let result =
-            unsafe { libc::madvise(pages.as_ptr().cast(), pages.len(), libc::MADV_DONTNEED) };
-        Errno::result(result).map(drop)
+    // SAFETY: `pages` is whole pages of guest RAM, to which Rust holds no references, so their
+    // contents may change. They stay mapped.
+    retry_on_intr(|| unsafe {
+        madvise(pages.as_ptr().cast(), pages.len(), Advice::LinuxDontNeed)
     })?;
     // Until then the pager may have put old contents back, on a guess.
-    punch()
-}
-
-fn retry(call: impl Fn() -> nix::Result<()>) -> io::Result<()> {
-    loop {
-        match call() {
-            Err(Errno::EINTR) => {}
-            result => return Ok(result?),
-        }
-    }
+    Ok(punch()?)
 }
 
 #[cfg(test)]

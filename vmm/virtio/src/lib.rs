@@ -48,3 +48,9 @@ pub use device::Device;
 pub use mmio::{Mmio, NOTIFY_OFFSET, WINDOW_BYTES};
 pub use net::{Net, open_tap};
 pub use rng::Rng;
+
+/// Lossless, since only x86-64 is supported.
+#[expect(clippy::cast_possible_truncation, reason = "usize has 64 bits")]
+const fn to_usize(value: u64) -> usize {
+    value as usize
+}

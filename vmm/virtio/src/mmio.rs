@@ -17,6 +17,7 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use crate::device::{Device, Features, Profile};
 use crate::queue::{Layout, MAX_SIZE, Queue};
 use crate::signals::Signals;
+use crate::to_usize;
 use crate::worker::{Activation, Worker, lock};
 
 /// The size of a device's register window.
@@ -112,11 +113,11 @@ impl Mmio {
         data.fill(0);
         if let Some(offset) = offset.checked_sub(CONFIG_OFFSET) {
             let config = self.profile.config.bytes();
-            let config = config.get(offset as usize..).unwrap_or_default();
+            let config = config.get(to_usize(offset)..).unwrap_or_default();
             let len = config.len().min(data.len());
             data[..len].copy_from_slice(&config[..len]);
-        } else if data.len() == 4 {
-            data.copy_from_slice(&self.read_register(offset as u32).to_le_bytes());
+        } else if let (Ok(register), 4) = (offset.try_into(), data.len()) {
+            data.copy_from_slice(&self.read_register(register).to_le_bytes());
         }
     }
 
@@ -126,8 +127,8 @@ impl Mmio {
     pub fn write(&self, offset: u64, data: &[u8]) {
         if let Some(offset) = offset.checked_sub(CONFIG_OFFSET) {
             self.profile.config.write(offset, data);
-        } else if let Ok(value) = data.try_into() {
-            self.write_register(offset as u32, u32::from_le_bytes(value));
+        } else if let (Ok(register), Ok(value)) = (offset.try_into(), data.try_into()) {
+            self.write_register(register, u32::from_le_bytes(value));
         }
     }
 
@@ -140,7 +141,7 @@ impl Mmio {
             VIRTIO_MMIO_DEVICE_ID => self.profile.id,
             VIRTIO_MMIO_VENDOR_ID => u32::from_le_bytes(*b"BLWS"),
             VIRTIO_MMIO_DEVICE_FEATURES => match registers().offered_select {
-                0 => self.profile.features.0 as u32,
+                0 => (self.profile.features.0 & 0xffff_ffff) as u32,
                 1 => (self.profile.features.0 >> 32) as u32,
                 _ => 0,
             },

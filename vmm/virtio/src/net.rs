@@ -33,10 +33,11 @@ pub fn open_tap(name: &str) -> io::Result<File> {
         let message = format!("tap name {name:?} must be 1 to 15 bytes, without % or NUL");
         return Err(io::Error::new(ErrorKind::InvalidInput, message));
     }
+    let flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR;
     let mut request = libc::ifreq {
         ifr_name: [0; libc::IFNAMSIZ],
         ifr_ifru: libc::__c_anonymous_ifr_ifru {
-            ifru_flags: (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as c_short,
+            ifru_flags: c_short::try_from(flags).map_err(io::Error::other)?,
         },
     };
     for (to, from) in request.ifr_name.iter_mut().zip(name.bytes()) {
@@ -47,17 +48,11 @@ pub fn open_tap(name: &str) -> io::Result<File> {
             .read(true)
             .write(true)
             .open("/dev/net/tun")?;
+        let (fd, header_bytes) = (tap.as_raw_fd(), c_int::from(HEADER_BYTES));
         // SAFETY: `TUNSETIFF` reads and writes one `ifreq`, which `request` is.
-        Errno::result(unsafe { libc::ioctl(tap.as_raw_fd(), libc::TUNSETIFF, &raw mut request) })?;
-        let header_bytes = c_int::from(HEADER_BYTES);
+        Errno::result(unsafe { libc::ioctl(fd, libc::TUNSETIFF, &raw mut request) })?;
         // SAFETY: `TUNSETVNETHDRSZ` reads one `int`, which `header_bytes` is.
-        Errno::result(unsafe {
-            libc::ioctl(
-                tap.as_raw_fd(),
-                libc::TUNSETVNETHDRSZ,
-                &raw const header_bytes,
-            )
-        })?;
+        Errno::result(unsafe { libc::ioctl(fd, libc::TUNSETVNETHDRSZ, &raw const header_bytes) })?;
         Ok(tap)
     };
     open().map_err(|error| {

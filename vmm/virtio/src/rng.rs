@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use rustix::rand::{GetRandomFlags, getrandom};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 use vm_memory::GuestMemoryMmap;
 
@@ -47,9 +48,7 @@ fn fill(mut buffer: Buffer, memory: &GuestMemoryMmap) -> io::Result<usize> {
     // No signal interrupts a `getrandom` of up to 256 bytes.
     let mut bytes = [0u8; 256];
     let len = buffer.len().min(bytes.len());
-    // SAFETY: the kernel writes at most `len` bytes, and `bytes` is at least that long.
-    let got = unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), len, 0) };
-    let got = usize::try_from(got).map_err(|_| io::Error::last_os_error())?;
+    let got = getrandom(&mut bytes[..len], GetRandomFlags::empty())?;
     buffer.put(memory, &bytes[..got])?;
     Ok(got)
 }

@@ -137,7 +137,7 @@ fn load_kernel(memory: &GuestMemoryMmap, file: &mut File, low_end: u64) -> Resul
             header: u32::from_le_bytes(LINUX_MAGIC),
             version: LINUX_PROTOCOL,
             kernel_alignment: 16 << 20,
-            cmdline_size: super::MAX_CMDLINE_BYTES as u32,
+            cmdline_size: super::MAX_CMDLINE_BYTES.try_into()?,
             initrd_addr_max: u32::MAX,
             ..Default::default()
         };
@@ -194,13 +194,13 @@ fn write_boot_params(
     let mut params = boot_params {
         hdr: setup_header {
             type_of_loader: 0xff,
-            cmd_line_ptr: CMDLINE as u32,
+            cmd_line_ptr: CMDLINE.try_into()?,
             ramdisk_image: initrd.start.try_into()?,
             ramdisk_size: (initrd.end - initrd.start).try_into()?,
             ..header
         },
         acpi_rsdp_addr: RSDP,
-        e820_entries: map.len() as u8,
+        e820_entries: map.len().try_into()?,
         ..Default::default()
     };
     for (index, (addr, size, kind)) in map.into_iter().enumerate() {
@@ -223,7 +223,7 @@ fn write_start_info(memory: &GuestMemoryMmap, initrd: Range<u64>) -> Result<()> 
         cmdline_paddr: CMDLINE,
         rsdp_paddr: RSDP,
         memmap_paddr: PVH_MEMORY_MAP,
-        memmap_entries: map.len() as u32,
+        memmap_entries: map.len().try_into()?,
         ..Default::default()
     };
     memory.write_obj(info, GuestAddress(BOOT_INFO))?;

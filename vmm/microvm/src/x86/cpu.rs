@@ -98,7 +98,7 @@ fn enter(vcpu: &VcpuFd, memory: &GuestMemoryMmap, entry: Entry) -> Result<()> {
     // Linux's boot protocol fixes the selectors of code and data.
     let gdt = [0, 0, code, DATA, TASK, 0];
     write_words(memory, GDT, gdt)?;
-    (special.gdt.base, special.gdt.limit) = (GDT, size_of_val(&gdt) as u16 - 1);
+    (special.gdt.base, special.gdt.limit) = (GDT, u16::try_from(size_of_val(&gdt))? - 1);
     (special.idt.base, special.idt.limit) = (0, 0);
     let [code, data, task] = [2, 3, 4].map(|index| segment(index, gdt[usize::from(index)]));
     (special.cs, special.tr) = (code, task);
@@ -110,7 +110,7 @@ fn enter(vcpu: &VcpuFd, memory: &GuestMemoryMmap, entry: Entry) -> Result<()> {
 /// Decodes a descriptor whose base is 0.
 fn segment(index: u16, descriptor: u64) -> kvm_segment {
     let bit = |number: u32| (descriptor >> number & 1) as u8;
-    let limit = (descriptor & 0xffff | descriptor >> 32 & 0xf_0000) as u32;
+    let limit = (descriptor & 0xffff) as u32 | (descriptor >> 32 & 0xf_0000) as u32;
     kvm_segment {
         selector: index * 8,
         limit: if bit(55) == 1 {

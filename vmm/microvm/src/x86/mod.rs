@@ -10,14 +10,13 @@ use std::ops::Range;
 
 use anyhow::Result;
 use kvm_bindings::{
-    KVM_IRQ_ROUTING_IRQCHIP, KVM_IRQCHIP_IOAPIC, KvmIrqRouting, kvm_irq_routing_entry,
-    kvm_irq_routing_irqchip,
+    KVM_IRQ_ROUTING_IRQCHIP, KVM_IRQCHIP_IOAPIC, KvmIrqRouting, kvm_irq_routing_irqchip,
 };
 use kvm_ioctls::VmFd;
 
 pub(crate) use boot::{Payload, load};
 pub(crate) use cpu::{create_vcpus, instruction_pointer, note_pause};
-pub(crate) use ports::Ports;
+pub(crate) use ports::{Ending, Ports};
 
 /// APIC ids have eight bits, and the last is the broadcast.
 pub(crate) const MAX_CPUS: usize = 255;
@@ -40,7 +39,8 @@ const RESET_VECTOR: u64 = 0xf_fff0;
 const KERNEL_START: u64 = 0x10_0000;
 const LOW_RAM_END: u64 = 3 << 30;
 pub(crate) const VIRTIO_BASE: u32 = 0xd000_0000;
-pub(crate) const VIRTIO_WINDOW_BYTES: u32 = bellows_virtio::WINDOW_BYTES as u32;
+pub(crate) const VIRTIO_WINDOW_BYTES: u32 = 0x1000;
+const _: () = assert!(VIRTIO_WINDOW_BYTES as u64 == bellows_virtio::WINDOW_BYTES);
 const IOAPIC: u32 = 0xfec0_0000;
 const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that KVM needs on Intel, just above its default identity map.
@@ -56,7 +56,7 @@ pub(crate) const MAX_VIRTIO_DEVICES: usize = (IOAPIC_PINS - FIRST_VIRTIO_IRQ) as
 pub(crate) const SYSCALLS: &[libc::c_long] = &[libc::SYS_poll];
 
 /// What it takes to build and run a guest.
-pub(crate) const KVM_IOCTLS: &[u64] = &[
+pub(crate) const KVM_IOCTLS: &[u32] = &[
     0x0000_ae80, // KVM_RUN
     0x0000_ae01, // KVM_CREATE_VM
     0x0000_ae03, // KVM_CHECK_EXTENSION
@@ -88,7 +88,7 @@ pub(crate) fn ram_ranges(bytes: u64) -> impl Iterator<Item = Range<u64>> {
 
 /// The address and interrupt of a virtio device.
 pub(crate) fn virtio_slot(index: usize) -> (u32, u32) {
-    let index = index as u32;
+    let index = u32::try_from(index).expect("there are fewer devices than interrupts");
     (
         VIRTIO_BASE + index * VIRTIO_WINDOW_BYTES,
         FIRST_VIRTIO_IRQ + index,
@@ -102,19 +102,11 @@ pub(crate) fn virtio_slot(index: usize) -> (u32, u32) {
 pub(crate) fn create_chipset(vm: &VmFd) -> Result<()> {
     vm.set_tss_address(KVM_TSS)?;
     vm.create_irq_chip()?;
-    let route = |pin| {
-        let mut entry = kvm_irq_routing_entry {
-            gsi: pin,
-            type_: KVM_IRQ_ROUTING_IRQCHIP,
-            ..Default::default()
-        };
-        let irqchip = KVM_IRQCHIP_IOAPIC;
-        entry.u.irqchip = kvm_irq_routing_irqchip { irqchip, pin };
-        entry
-    };
     let mut routes = KvmIrqRouting::new(IOAPIC_PINS as usize)?;
     for (pin, entry) in (0..).zip(routes.as_mut_slice()) {
-        *entry = route(pin);
+        (entry.gsi, entry.type_) = (pin, KVM_IRQ_ROUTING_IRQCHIP);
+        let irqchip = KVM_IRQCHIP_IOAPIC;
+        entry.u.irqchip = kvm_irq_routing_irqchip { irqchip, pin };
     }
     Ok(vm.set_gsi_routing(&routes)?)
 }

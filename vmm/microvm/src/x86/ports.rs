@@ -5,8 +5,8 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::serial::SerialPort;
-use crate::vcpu::Ending;
 
+/// The first of eight ports, whose low three bits choose a register.
 pub(super) const COM1: u16 = 0x3f8;
 const COM1_LAST: u16 = COM1 + 7;
 /// ACPI's sleep control, sleep status and reset register in one.
@@ -31,6 +31,13 @@ pub(super) const RESET_CODE: [u8; 7] = {
     [0xba, low, high, 0xb0, POWER_RESET, 0xee, 0xf4]
 };
 
+/// How one boot of the guest ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    PowerOff,
+    Reset,
+}
+
 pub(crate) struct Ports {
     serial: Arc<SerialPort>,
     pci_address: AtomicU32,
@@ -48,7 +55,7 @@ impl Ports {
     pub fn read(&self, port: u16, data: &mut [u8]) {
         let pci_address = self.pci_address.load(Relaxed);
         match (port, data.len()) {
-            (COM1..=COM1_LAST, _) => data.fill_with(|| self.serial.read((port - COM1) as u8)),
+            (COM1..=COM1_LAST, _) => data.fill_with(|| self.serial.read((port % 8) as u8)),
             // The i8042 is always ready for its one command.
             (POWER | I8042_COMMAND, _) => data.fill(0),
             (PCI_ADDRESS, 4) => data.copy_from_slice(&pci_address.to_le_bytes()),
@@ -67,7 +74,7 @@ impl Ports {
             }
             (COM1..=COM1_LAST, _) => {
                 for &byte in data {
-                    self.serial.write((port - COM1) as u8, byte);
+                    self.serial.write((port % 8) as u8, byte);
                 }
             }
             (PCI_ADDRESS, &[a, b, c, d]) => {

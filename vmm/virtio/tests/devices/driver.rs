@@ -1,5 +1,10 @@
 //! A guest's side of a device, working only through registers and RAM.
 
+#![expect(
+    clippy::cast_possible_truncation,
+    reason = "its RAM and rings are small, and registers take half a word each"
+)]
+
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::path::PathBuf;

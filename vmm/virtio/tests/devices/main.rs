@@ -1,5 +1,10 @@
 //! Each device, driven through its registers as a guest would.
 
+#![expect(
+    clippy::cast_possible_truncation,
+    reason = "the tests choose their own small numbers"
+)]
+
 mod balloon;
 mod block;
 mod driver;
