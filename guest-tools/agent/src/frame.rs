@@ -11,13 +11,20 @@ fn checksum(body: &str) -> String {
     format!("{:08x}", body.bytes().fold(0x811c_9dc5, step))
 }
 
-pub(crate) fn seal(body: &str) -> String {
+fn seal(body: &str) -> String {
     format!("${body}*{}\n", checksum(body))
 }
 
 fn unseal(line: &[u8]) -> Option<&str> {
     let (body, sum) = str::from_utf8(line).ok()?.rsplit_once('*')?;
     (sum == checksum(body)).then_some(body)
+}
+
+impl Message {
+    /// The whole line, with its end.
+    pub fn encode(self) -> String {
+        seal(&self.body())
+    }
 }
 
 /// Finds messages in a stream of any bytes, in bounded memory.

@@ -1,7 +1,5 @@
 //! The two messages, as `bellows/VERSION KIND key=value...`.
 
-use crate::frame;
-
 /// Changes only when an old reader would misunderstand a line. New keys and kinds need no change.
 const VERSION: &str = "bellows/1";
 
@@ -75,8 +73,7 @@ pub enum Message {
 }
 
 impl Message {
-    /// The whole line, with its end.
-    pub fn encode(self) -> String {
+    pub(crate) fn body(self) -> String {
         let pair = |(key, value): (&str, u64)| format!(" {key}={value}");
         let (kind, pairs): (_, String) = match self {
             Self::Report(report) => {
@@ -86,7 +83,7 @@ impl Message {
             }
             Self::Figures(figures) => ("figures", figures.fields().map(pair).collect()),
         };
-        frame::seal(&format!("{VERSION} {kind}{pairs}"))
+        format!("{VERSION} {kind}{pairs}")
     }
 
     pub(crate) fn parse(body: &str) -> Option<Self> {

@@ -5,6 +5,7 @@ use core::ops::Range;
 use bellows_workload::PAGE_BYTES;
 
 use crate::clock::ticks;
+use crate::convert::fit;
 use crate::liar::Liar;
 use crate::paging::{AddressSpace, Ram};
 use crate::virtio::{Buffer, Device, Queue};
@@ -45,7 +46,7 @@ impl Balloon {
         let offered =
             device.negotiate(MUST_TELL_HOST | STATISTICS | DEFLATE_ON_OOM | FREE_PAGE_REPORTING);
         // A queue has a number only if its feature is offered.
-        let reporting_index = 2 + (offered & (STATISTICS | FREE_PAGE_HINTS)).count_ones() as u16;
+        let reporting_index = fit(2 + (offered & (STATISTICS | FREE_PAGE_HINTS)).count_ones());
         let mut balloon = Self {
             inflate: device.queue(0, space),
             deflate: device.queue(1, space),
@@ -88,8 +89,8 @@ impl Balloon {
         let mut free_pages = room - self.pages;
         if let Some(liar) = &mut self.liar {
             liar.report();
-            free_pages = liar.distort(free_pages as u64) as usize;
-            let actual = liar.distort(self.pages as u64) as u32;
+            free_pages = liar.distort(free_pages);
+            let actual = fit(liar.distort(self.pages) & 0xffff_ffff);
             self.device.write_config(CONFIG_ACTUAL, actual);
         }
         self.send_statistics(ram, free_pages);
@@ -122,19 +123,16 @@ impl Balloon {
         // SAFETY: the page is this driver's, and the device has finished the last request.
         let numbers = unsafe { &mut *self.page_numbers };
         for (number, page) in numbers.iter_mut().zip(first..first + count) {
-            *number = (ram.physical(page) / PAGE_BYTES as u64) as u32;
+            *number = fit(ram.physical(page) / PAGE_BYTES as u64);
         }
-        queue.request(&[Buffer::for_reading(
-            self.page_numbers as u64,
-            count as u32 * 4,
-        )]);
+        queue.request(&[Buffer::for_reading(self.page_numbers as u64, count * 4)]);
         if let Some(liar) = self.liar.as_ref().filter(|_| after > self.pages) {
             (first..first + count)
                 .step_by(16)
                 .for_each(|page| liar.reuse(ram.base().wrapping_add(page).cast()));
         }
         self.pages = after;
-        self.device.write_config(CONFIG_ACTUAL, after as u32);
+        self.device.write_config(CONFIG_ACTUAL, fit(after));
     }
 
     /// The device keeps the buffer, and asks for new values by handing it back.
@@ -151,7 +149,7 @@ impl Balloon {
             ),
             Statistic(STATISTIC_AVAILABLE, free),
         ];
-        let buffer = Buffer::for_reading(self.statistic_values as u64, size_of_val(&values) as u32);
+        let buffer = Buffer::for_reading(self.statistic_values as u64, size_of_val(&values));
         // SAFETY: the page is this driver's, and the queue is idle, so the device is not reading it.
         unsafe { self.statistic_values.write(values) };
         queue.submit(&[buffer]);

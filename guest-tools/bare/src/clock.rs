@@ -3,8 +3,8 @@
 use core::arch::x86_64::{_mm_lfence, _rdtsc};
 use core::sync::atomic::{AtomicI8, AtomicU32, Ordering::Acquire};
 
-use crate::crash;
 use crate::port::Port;
+use crate::power::crash;
 
 const NS_PER_SECOND: u128 = 1_000_000_000;
 const ACPI_TIMER: Port = Port(0x608);
@@ -52,7 +52,8 @@ impl Clock {
     }
 
     pub fn ns(self, ticks: u64) -> u64 {
-        (u128::from(ticks) * NS_PER_SECOND / u128::from(self.ticks_per_second)) as u64
+        let ns = u128::from(ticks) * NS_PER_SECOND / u128::from(self.ticks_per_second);
+        ns.try_into().unwrap_or(u64::MAX)
     }
 }
 
@@ -60,7 +61,7 @@ fn rate_from_kvm(clock: &KvmClock) -> Option<u64> {
     // A tick lasts `multiplier * 2^(shift - 32)` ns.
     let multiplier = clock.multiplier.load(Acquire);
     let scale = 32 - i32::from(clock.shift.load(Acquire));
-    Some((NS_PER_SECOND << scale).checked_div(multiplier.into())? as u64)
+    u64::try_from((NS_PER_SECOND << scale).checked_div(multiplier.into())?).ok()
 }
 
 fn rate_from_acpi() -> Option<u64> {

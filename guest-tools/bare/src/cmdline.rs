@@ -1,6 +1,6 @@
 //! Picks the workload's words out of a command line that may also be meant for Linux.
 
-use crate::crash;
+use crate::power::crash;
 
 /// The balloon's driver.
 #[derive(Debug, PartialEq)]

@@ -5,7 +5,7 @@ use core::ops::Range;
 use bellows_workload::{PAGE_BYTES, Page};
 
 use crate::paging::AddressSpace;
-use crate::refuse;
+use crate::power::refuse;
 use crate::virtio::{Buffer, Device, Queue};
 
 const DEVICE_ID: u16 = 2;
@@ -64,7 +64,7 @@ impl Disk {
 
     fn read(&mut self, pages: Range<usize>) {
         let header = [READ, (pages.start * SECTORS_PER_PAGE) as u64];
-        let (address, header_bytes) = (self.request as u64, size_of_val(&header) as u32);
+        let (address, header_bytes) = (self.request as u64, size_of_val(&header));
         // SAFETY: the page is this driver's, and the device has finished the last request.
         unsafe {
             self.request.write(Request {
@@ -74,8 +74,8 @@ impl Disk {
         };
         self.queue.request(&[
             Buffer::for_reading(address, header_bytes),
-            Buffer::for_writing(self.buffer as u64, (pages.len() * PAGE_BYTES) as u32),
-            Buffer::for_writing(address + u64::from(header_bytes), 1),
+            Buffer::for_writing(self.buffer as u64, pages.len() * PAGE_BYTES),
+            Buffer::for_writing(address + header_bytes as u64, 1),
         ]);
         // SAFETY: the device has handed the request back.
         let status = unsafe { (*self.request).status };

@@ -1,5 +1,7 @@
 //! Percentiles of any number of values, in fixed space and to within 1%.
 
+use crate::convert::fit;
+
 /// Values that agree in this many bits after their leading one share a bucket.
 const PRECISION: u32 = 6;
 const BUCKETS: usize = (65 - PRECISION as usize) << PRECISION;
@@ -18,7 +20,8 @@ impl Histogram {
     #[inline]
     pub fn add(&mut self, value: u64) {
         let shift = (value | 1).ilog2().saturating_sub(PRECISION);
-        self.counts[((shift as usize) << PRECISION) + (value >> shift) as usize] += 1;
+        let bucket: usize = fit((u64::from(shift) << PRECISION) + (value >> shift));
+        self.counts[bucket] += 1;
     }
 
     pub fn total(&self) -> u64 {

@@ -2,8 +2,8 @@
 
 use bellows_workload::PAGE_BYTES;
 
-use crate::crash;
 use crate::paging::AddressSpace;
+use crate::power::crash;
 use crate::virtio::{Buffer, Device, Queue};
 
 const CONSOLE_ID: u16 = 3;
@@ -36,14 +36,14 @@ impl Liar {
         self.turn += 1;
         if self.port.is_idle() {
             let line = LINES[self.turn % LINES.len()];
-            let buffer = Buffer::for_reading(line.as_ptr() as u64, line.len() as u32);
+            let buffer = Buffer::for_reading(line.as_ptr() as u64, line.len());
             self.port.submit(&[buffer]);
         }
     }
 
     /// The truth, nothing, half or everything, by turns.
-    pub fn distort(&self, truth: u64) -> u64 {
-        [truth, 0, truth / 2, u64::MAX - 1][self.turn / 8 % 4]
+    pub fn distort(&self, truth: usize) -> usize {
+        [truth, 0, truth / 2, usize::MAX - 1][self.turn / 8 % 4]
     }
 
     /// Uses a page that has just gone into the balloon, which must read as zeros.

@@ -1,4 +1,5 @@
-//! A guest with no operating system that runs the workload. `docs/guests.md` is the reference.
+//! A guest with no operating system that runs the workload.
+//! `docs/internals/guests.md` is the reference.
 //!
 //! All Rust code runs in ring 3 on one CPU, with no interrupts, every I/O port open and the first
 //! 4 GiB mapped to themselves. Cargo builds this crate as a library, for lints and unit tests;
@@ -13,21 +14,21 @@ mod boot;
 mod clock;
 mod cmdline;
 mod console;
+mod convert;
 mod disk;
 mod histogram;
 mod idle;
 mod liar;
 mod memory;
 mod paging;
+mod pci;
 mod port;
 mod power;
 mod pvh;
 mod runner;
 mod virtio;
 
-use core::fmt::Display;
-
-use bellows_workload::{PREFIX, Plan, Step};
+use bellows_workload::{Plan, Step};
 
 use crate::balloon::Balloon;
 use crate::clock::{Clock, KvmClock};
@@ -37,6 +38,7 @@ use crate::disk::Disk;
 use crate::liar::Liar;
 use crate::memory::Memory;
 use crate::paging::{AddressSpace, Table};
+use crate::power::{crash, exit, refuse};
 use crate::pvh::StartInfo;
 
 /// Runs the command line and powers off.
@@ -103,21 +105,4 @@ pub extern "C" fn exception(vector: u64, code: u64, at: u64, address: u64) -> ! 
     crash(format_args!(
         "CPU exception {vector} ({name}) at {at:#x}, error code {code:#x}, CR2 {address:#x}"
     ))
-}
-
-/// Ends a guest that cannot go on.
-fn crash(why: impl Display) -> ! {
-    say(format_args!("bellows-guest: error: {why}"));
-    power::off()
-}
-
-/// Ends a guest whose command line asks for what it cannot do.
-fn refuse(why: impl Display) -> ! {
-    say(format_args!("{PREFIX}error: {why}"));
-    exit(2)
-}
-
-fn exit(status: u8) -> ! {
-    say(format_args!("bellows-guest: exit {status}"));
-    power::off()
 }

@@ -5,11 +5,12 @@ use core::sync::atomic::{Ordering::SeqCst, fence};
 
 use bellows_workload::{PAGE_BYTES, Page};
 
-use crate::crash;
+use crate::convert::fit;
+use crate::power::crash;
 
 const ENTRIES: usize = 512;
-const FRAME_BYTES: u64 = 2 << 20;
-const FRAME_PAGES: usize = FRAME_BYTES as usize / PAGE_BYTES;
+const FRAME_PAGES: usize = ENTRIES;
+const FRAME_BYTES: u64 = (FRAME_PAGES * PAGE_BYTES) as u64;
 /// Present, writable, open to ring 3 and accessed.
 const TABLE: u64 = 0x27;
 /// Also dirty and 2 MiB large.
@@ -71,7 +72,7 @@ impl AddressSpace {
         }
         Ram {
             top: self.top,
-            pages: mapped as usize / PAGE_BYTES,
+            pages: fit(mapped / PAGE_BYTES as u64),
             reserved_bytes: total - mapped,
         }
     }
@@ -83,7 +84,7 @@ impl AddressSpace {
             self.map(self.next_device, (frame * FRAME_BYTES) | FRAME | UNCACHED);
             self.next_device += FRAME_BYTES;
         }
-        start as usize
+        fit(start)
     }
 
     /// Zeroed pages whose virtual and physical addresses are the same.
@@ -138,15 +139,15 @@ impl Ram {
     }
 
     /// Cuts `pages` into physically contiguous pieces, each an address and a length in bytes.
-    pub fn pieces(&self, pages: Range<usize>) -> impl Iterator<Item = (u64, u32)> {
+    pub fn pieces(&self, pages: Range<usize>) -> impl Iterator<Item = (u64, usize)> {
         (pages.start / FRAME_PAGES..pages.end.div_ceil(FRAME_PAGES)).filter_map(move |frame| {
             let start = pages.start.max(frame * FRAME_PAGES);
             let end = pages.end.min((frame + 1) * FRAME_PAGES);
-            (start < end).then(|| (self.physical(start), ((end - start) * PAGE_BYTES) as u32))
+            (start < end).then(|| (self.physical(start), (end - start) * PAGE_BYTES))
         })
     }
 }
 
 fn slot_index(address: u64, shift: u32) -> usize {
-    (address >> shift) as usize % ENTRIES
+    fit((address >> shift) % ENTRIES as u64)
 }

@@ -1,7 +1,12 @@
 //! Power-off and reset, at the ports that each VMM's ACPI tables would name.
 
+use core::fmt::Display;
+
+use bellows_workload::PREFIX;
+
+use crate::console::say;
+use crate::pci::Function;
 use crate::port::Port;
-use crate::virtio::pci::Function;
 
 const Q35_HOST_BRIDGE: (u16, u16) = (0x8086, 0x29c0);
 const Q35_POWER_CONTROL: Port = Port(0x604);
@@ -9,7 +14,24 @@ const Q35_RESET_CONTROL: Port = Port(0xcf9);
 /// The built-in VMM's and Cloud Hypervisor's register for both.
 const SLEEP_CONTROL: Port = Port(0x600);
 
-pub fn off() -> ! {
+/// Ends a guest that cannot go on.
+pub fn crash(why: impl Display) -> ! {
+    say(format_args!("bellows-guest: error: {why}"));
+    off()
+}
+
+/// Ends a guest whose command line asks for what it cannot do.
+pub fn refuse(why: impl Display) -> ! {
+    say(format_args!("{PREFIX}error: {why}"));
+    exit(2)
+}
+
+pub fn exit(status: u8) -> ! {
+    say(format_args!("bellows-guest: exit {status}"));
+    off()
+}
+
+fn off() -> ! {
     if is_q35() {
         Q35_POWER_CONTROL.write16(0x2000);
     } else {

@@ -3,7 +3,7 @@
 use core::ffi::{CStr, c_char};
 use core::ops::Range;
 
-use crate::crash;
+use crate::power::crash;
 
 const MAGIC: u32 = 0x336e_c578;
 const KIND_RAM: u32 = 1;

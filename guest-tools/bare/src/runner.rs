@@ -9,6 +9,7 @@ use bellows_workload::{
 use crate::balloon::Balloon;
 use crate::clock::{Clock, ticks};
 use crate::console::{Input, say};
+use crate::convert::fit;
 use crate::disk::Disk;
 use crate::histogram::Histogram;
 use crate::memory::Memory;
@@ -52,7 +53,7 @@ pub fn run<'a>(
             Step::Load(pages) => {
                 let disk = disk.as_mut().expect("a plan that loads has a disk");
                 meter.repeat(Length::Passes(1), pages as u64, |count| {
-                    let number = held - pages + count as usize;
+                    let number = held - pages + fit::<usize, _>(count);
                     span.load(number, disk.page(number));
                     Ok(())
                 })?;
@@ -70,26 +71,17 @@ pub fn run<'a>(
                 meter.print(Event::Done);
                 power::reset();
             }
-            Step::WriteFile(_) | Step::VerifyFile(..) => crate::refuse(NO_FILES),
+            Step::WriteFile(_) | Step::VerifyFile(..) => power::refuse(NO_FILES),
         }
         meter.print(Event::Done);
         visits += meter.visits;
         busy_ticks += meter.busy_ticks;
     }
-    let total = Meter::new(
-        clock,
-        memory.ram(),
-        &mut balloon,
-        memory.held_pages(),
-        memory.unused(),
-    );
-    Meter {
-        index: plan.steps().count(),
-        visits,
-        busy_ticks,
-        ..total
-    }
-    .print(Event::Intact);
+    let (held, unused) = (memory.held_pages(), memory.unused());
+    let mut total = Meter::new(clock, memory.ram(), &mut balloon, held, unused);
+    total.index = plan.steps().count();
+    (total.visits, total.busy_ticks) = (visits, busy_ticks);
+    total.print(Event::Intact);
     Ok(())
 }
 

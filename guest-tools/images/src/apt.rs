@@ -1,5 +1,6 @@
 //! Fetches Debian packages without installing them or changing the host's apt state.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -108,18 +109,12 @@ impl<'a> Apt<'a> {
                     Some(update) => update.context(error),
                     None => error,
                 })?;
-            run(
-                self.scratch.tool("dpkg-deb")?.arg("-x").arg(&deb).arg(root),
-                "dpkg",
-            )?;
-            let depends = run(
-                self.scratch
-                    .tool("dpkg-deb")?
-                    .arg("-f")
-                    .arg(&deb)
-                    .arg("Depends"),
-                "dpkg",
-            )?;
+            let dpkg = |action: &str, operand: &OsStr| {
+                let mut command = self.scratch.tool("dpkg-deb")?;
+                run(command.arg(action).arg(&deb).arg(operand), "dpkg")
+            };
+            dpkg("-x", root.as_ref())?;
+            let depends = dpkg("-f", "Depends".as_ref())?;
             for name in kernel_parts(&String::from_utf8(depends)?) {
                 if !wanted.iter().any(|known| known == name) {
                     wanted.push(name.to_owned());

@@ -23,14 +23,9 @@ impl Cache {
                 .filter(|value| !value.is_empty())
                 .map(PathBuf::from)
         };
+        let caches = var("XDG_CACHE_HOME").filter(|path| path.is_absolute());
         let root = var("BELLOWS_CACHE_DIR")
-            .or_else(|| {
-                Some(
-                    var("XDG_CACHE_HOME")
-                        .filter(|p| p.is_absolute())?
-                        .join("bellows"),
-                )
-            })
+            .or_else(|| Some(caches?.join("bellows")))
             .or_else(|| Some(env::home_dir()?.join(".cache/bellows")))
             .context("no folder for guest images; set BELLOWS_CACHE_DIR")?;
         Ok(Self {

@@ -11,32 +11,21 @@ use crate::cache::{self, Cache};
 use crate::scratch::{Scratch, run};
 use crate::{DEFAULT_KERNEL_PACKAGE, Image, Initramfs, Kernel};
 
+/// Each script's path in the guest, and its text.
+macro_rules! scripts {
+    ($($name:literal),+) => {
+        [$((concat!("/bin/", $name), include_str!(concat!("../guest/database/", $name, ".sh")))),+]
+    };
+}
+
 /// The scripts are in the initrd, so that changing one does not rebuild the disk.
-const SCRIPTS: [(&str, &str); 6] = [
-    (
-        "/bin/redis-start",
-        include_str!("../guest/database/redis-start.sh"),
-    ),
-    (
-        "/bin/redis-load",
-        include_str!("../guest/database/redis-load.sh"),
-    ),
-    (
-        "/bin/redis-digest",
-        include_str!("../guest/database/redis-digest.sh"),
-    ),
-    (
-        "/bin/postgres-start",
-        include_str!("../guest/database/postgres-start.sh"),
-    ),
-    (
-        "/bin/postgres-load",
-        include_str!("../guest/database/postgres-load.sh"),
-    ),
-    (
-        "/bin/postgres-scan",
-        include_str!("../guest/database/postgres-scan.sh"),
-    ),
+const SCRIPTS: [(&str, &str); 6] = scripts![
+    "redis-start",
+    "redis-load",
+    "redis-digest",
+    "postgres-start",
+    "postgres-load",
+    "postgres-scan"
 ];
 
 const BOOTSTRAP_OPTIONS: [&str; 7] = [

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
 use crate::cache::{self, Cache};
 use crate::cpio::Archive;
 use crate::scratch::Scratch;
-use crate::{Image, Kernel, apt};
+use crate::{Kernel, apt};
 
 const WORKLOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bellows-workload"));
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bellows-guest"));
@@ -23,6 +23,15 @@ const VIRTIO_MODULES: [&str; 7] = [
     "virtio_console",
     "virtio_rng",
 ];
+
+/// Files in the cache that boot a guest.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Image {
+    /// The kernel, a bzImage.
+    pub kernel: PathBuf,
+    /// The initramfs.
+    pub initrd: PathBuf,
+}
 
 /// A recipe for an initramfs. It starts with busybox, init, the guest tools and the virtio drivers.
 #[derive(Clone, Hash)]

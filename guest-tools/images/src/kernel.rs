@@ -32,15 +32,8 @@ impl Kernel {
         let release = fs::read_dir(root.join("boot"))
             .into_iter()
             .flatten()
-            .find_map(|file| {
-                Some(
-                    file.ok()?
-                        .file_name()
-                        .to_str()?
-                        .strip_prefix("vmlinuz-")?
-                        .to_owned(),
-                )
-            })
+            .filter_map(|file| file.ok()?.file_name().into_string().ok())
+            .find_map(|name| name.strip_prefix("vmlinuz-").map(str::to_owned))
             .with_context(|| format!("the package {package} holds no kernel"))?;
         Ok(Self {
             image: root.join(format!("boot/vmlinuz-{release}")),

@@ -2,7 +2,8 @@
 //!
 //! Images are made from the packages that the host's apt sources offer, so the first build needs
 //! Debian and a network; later ones need neither. Nothing is installed on the host. Any number of
-//! threads and processes may ask for an image at once. `docs/guests.md` describes the guests.
+//! threads and processes may ask for an image at once. `docs/internals/guests.md` describes
+//! the guests.
 
 mod apt;
 mod cache;
@@ -20,7 +21,7 @@ use anyhow::Result;
 use crate::cache::Cache;
 
 pub use database::{DatabaseImage, database_image};
-pub use initramfs::Initramfs;
+pub use initramfs::{Image, Initramfs};
 pub use kernel::Kernel;
 
 /// The line that init prints before it starts the shell or the command.
@@ -30,15 +31,6 @@ pub const READY_MARKER: &str = "bellows-guest: ready";
 pub const EXIT_MARKER: &str = "bellows-guest: exit ";
 
 const DEFAULT_KERNEL_PACKAGE: &str = "linux-image-cloud-amd64";
-
-/// Files in the cache that boot a guest.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Image {
-    /// The kernel, a bzImage.
-    pub kernel: PathBuf,
-    /// The initramfs.
-    pub initrd: PathBuf,
-}
 
 /// Debian's cloud kernel with busybox and the workload, built on first use.
 pub fn default_image() -> Result<Image> {

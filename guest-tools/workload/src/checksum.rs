@@ -13,11 +13,11 @@ pub(crate) fn of_page(page: &Page) -> u32 {
             *lane = mix(*lane, read(word));
         }
     }
-    mix(lanes.into_iter().fold(0, mix), 0) as u32
+    (mix(lanes.into_iter().fold(0, mix), 0) & 0xffff_ffff) as u32
 }
 
 pub(crate) fn of_word(page: &Page) -> u16 {
-    mix(mix(1, read(&page[PROBED_WORD])), 0) as u16
+    (mix(mix(1, read(&page[PROBED_WORD])), 0) & 0xffff) as u16
 }
 
 #[inline(always)]

@@ -47,3 +47,10 @@ pub use span::{PageState, Span};
 pub use step::{FileSpec, Length, Step, StepError, StepKind};
 pub use task::Task;
 pub use walk::{Access, Pattern, Read, Walk};
+
+/// Lossless, since only x86-64 is supported.
+#[expect(clippy::cast_possible_truncation, reason = "usize has 64 bits")]
+#[inline(always)]
+const fn to_usize(value: u64) -> usize {
+    value as usize
+}

@@ -106,7 +106,7 @@ impl Header {
             place: places.into_iter().find(|place| place.magic() == magic)?,
             seed,
             page,
-            version: state as u32,
+            version: (state & 0xffff_ffff) as u32,
             data: kinds.into_iter().find(|&data| data as u64 == state >> 32)?,
         })
     }

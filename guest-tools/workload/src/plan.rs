@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use crate::{Step, StepError};
+use crate::{Step, StepError, to_usize};
 
 const MAX_THREADS: u64 = 1024;
 
@@ -77,7 +77,7 @@ impl<'a, Words: Iterator<Item = &'a str> + Clone> Plan<Words> {
             match word {
                 "--seed" => self.seed = number(word, words.next())?,
                 "--threads" => match number(word, words.next())? {
-                    threads @ 1..=MAX_THREADS => self.threads = threads as usize,
+                    threads @ 1..=MAX_THREADS => self.threads = to_usize(threads),
                     other => return Err(Problem::Threads(other)),
                 },
                 _ => {

@@ -18,6 +18,6 @@ impl Rng {
 
     /// A number in `0..bound`.
     pub(crate) fn below(&mut self, bound: usize) -> usize {
-        ((u128::from(self.next()) * bound as u128) >> 64) as usize
+        crate::to_usize(((u128::from(self.next()) * bound as u128) >> 64) as u64)
     }
 }

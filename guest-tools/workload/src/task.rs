@@ -1,6 +1,6 @@
 //! What a step does to the pages that are held, divided among threads.
 
-use crate::{Corruption, Data, Length, Span, Step, Walk};
+use crate::{Corruption, Data, Length, Span, Step, Walk, to_usize};
 
 /// One thread's share of a step.
 pub struct Task<'a>(Work<'a>);
@@ -62,11 +62,11 @@ impl<'a> Task<'a> {
     pub fn visit(&mut self, count: u64) -> Result<(), Corruption> {
         match &mut self.0 {
             Work::Fill(span) => {
-                span.fill(count as usize);
+                span.fill(to_usize(count));
                 Ok(())
             }
-            Work::Verify(span) => span.check(count as usize),
-            Work::Rewrite(span, data) => span.rewrite(count as usize, Some(*data)),
+            Work::Verify(span) => span.check(to_usize(count)),
+            Work::Rewrite(span, data) => span.rewrite(to_usize(count), Some(*data)),
             Work::Walk(walk, _) => walk.access(),
         }
     }

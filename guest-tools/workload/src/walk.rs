@@ -1,7 +1,7 @@
 //! The order in which pages are visited.
 
 use crate::rng::Rng;
-use crate::{Corruption, Span};
+use crate::{Corruption, Span, to_usize};
 
 /// Edges of each vertex of the graph.
 const EDGES: usize = 512;
@@ -127,7 +127,7 @@ impl<'a> Walk<'a> {
 /// `2 / sqrt(v)`, so the low numbers are the hubs.
 fn neighbour(vertex: usize, edge: usize, vertices: usize) -> usize {
     let draw = Rng::keyed(&[vertex as u64, edge as u64]).next() >> 33;
-    (u64::MAX / (draw + 1).pow(2) - 3) as usize % vertices
+    to_usize(u64::MAX / (draw + 1).pow(2) - 3) % vertices
 }
 
 /// Returns the cursor's position and moves it on, wrapping at `end`.

@@ -45,7 +45,7 @@ fn a_flip_of_any_byte_is_found() {
         assert_eq!(header.check(&good), Ok(()));
         for offset in 0..PAGE_BYTES as u64 {
             let mut page = good;
-            page[offset as usize / 8] ^= (1u64 << (offset % 8 * 8)).to_le();
+            page[usize::try_from(offset / 8).unwrap()] ^= (1u64 << (offset % 8 * 8)).to_le();
             assert_eq!(header.check(&page), Err(Corruption { page: 42, offset }));
         }
     }

@@ -10,5 +10,5 @@ core::arch::global_asm!(
 
 #[panic_handler]
 fn panic(info: &core::panic::PanicInfo<'_>) -> ! {
-    crate::crash(info)
+    crate::power::crash(info)
 }

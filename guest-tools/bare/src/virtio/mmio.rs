@@ -1,6 +1,6 @@
 //! Virtio over MMIO, at the built-in VMM's addresses.
 
-use super::{Doorbell, Registers, Transport};
+use super::transport::{Doorbell, Registers, Transport};
 
 const FIRST_WINDOW: usize = 0xd000_0000;
 const WINDOW_BYTES: usize = 0x1000;
@@ -34,7 +34,7 @@ impl Window {
 
 impl Transport for Window {
     fn status(&self) -> u8 {
-        self.0.read::<u32>(STATUS) as u8
+        self.0.read::<u32>(STATUS).to_le_bytes()[0]
     }
 
     fn set_status(&self, status: u8) {

@@ -2,12 +2,10 @@
 
 use core::iter;
 
-use super::{Doorbell, Registers, Transport};
+use super::transport::{Doorbell, Registers, Transport};
 use crate::paging::AddressSpace;
-use crate::port::Port;
+use crate::pci::Function;
 
-const CONFIG_ADDRESS: Port = Port(0xcf8);
-const CONFIG_DATA: Port = Port(0xcfc);
 const SLOTS: u8 = 32;
 const COMMAND: u8 = 0x04;
 const MEMORY_AND_DMA: u16 = 0x2 | 0x4;
@@ -34,23 +32,7 @@ const QUEUE_ENABLE: usize = 0x1c;
 const QUEUE_NOTIFY_OFFSET: usize = 0x1e;
 const QUEUE_PARTS: [usize; 3] = [0x20, 0x28, 0x30];
 
-/// The first function in a slot.
-#[derive(Clone, Copy)]
-pub struct Function(u8);
-
 impl Function {
-    pub const HOST_BRIDGE: Self = Self(0);
-
-    /// The vendor and device IDs.
-    pub fn identity(self) -> (u16, u16) {
-        let word = self.read(0);
-        (word as u16, (word >> 16) as u16)
-    }
-
-    pub fn is_present(self) -> bool {
-        !matches!(self.identity().0, 0 | u16::MAX)
-    }
-
     fn is_virtio(self, id: u16) -> bool {
         match self.identity() {
             (VIRTIO_VENDOR, ..FIRST_MODERN_DEVICE) => self.read(SUBSYSTEM) >> 16 == u32::from(id),
@@ -58,19 +40,10 @@ impl Function {
         }
     }
 
-    fn select(self, offset: u8) -> Port {
-        CONFIG_ADDRESS.write32(1 << 31 | u32::from(self.0) << 11 | u32::from(offset));
-        CONFIG_DATA
-    }
-
-    fn read(self, offset: u8) -> u32 {
-        self.select(offset).read32()
-    }
-
     /// The offset of the capability that describes a virtio structure.
     fn capability(self, structure: u8) -> Option<u8> {
-        let first = self.read(FIRST_CAPABILITY) as u8;
-        iter::successors(Some(first), |&at| Some((self.read(at) >> 8) as u8))
+        let first = self.read(FIRST_CAPABILITY).to_le_bytes()[0];
+        iter::successors(Some(first), |&at| Some(self.read(at).to_le_bytes()[1]))
             .take_while(|&at| at != 0)
             .find(|&at| {
                 let [id, _next, _length, kind] = self.read(at).to_le_bytes();
@@ -79,7 +52,7 @@ impl Function {
     }
 
     fn map(self, capability: u8, space: &mut AddressSpace) -> Registers {
-        let bar = FIRST_BAR + 4 * self.read(capability + 4) as u8;
+        let bar = FIRST_BAR + 4 * self.read(capability + 4).to_le_bytes()[0];
         let low = self.read(bar);
         let high = if low & BAR_IS_64_BIT == 0 {
             0

@@ -3,7 +3,8 @@
 use core::mem::offset_of;
 use core::sync::atomic::{Ordering::SeqCst, fence};
 
-use super::{Doorbell, Transport};
+use super::transport::{Doorbell, Transport};
+use crate::convert::fit;
 use crate::paging::AddressSpace;
 
 const SIZE: usize = 8;
@@ -22,16 +23,16 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    pub fn for_reading(address: u64, bytes: u32) -> Self {
+    pub fn for_reading(address: u64, bytes: usize) -> Self {
         Self {
             address,
-            bytes,
+            bytes: fit(bytes),
             flags: 0,
             next: 0,
         }
     }
 
-    pub fn for_writing(address: u64, bytes: u32) -> Self {
+    pub fn for_writing(address: u64, bytes: usize) -> Self {
         Self {
             flags: DEVICE_WRITES,
             ..Self::for_reading(address, bytes)
@@ -71,7 +72,7 @@ impl Queue {
         let parts = offsets.map(|offset| shared as u64 + offset as u64);
         Self {
             shared,
-            doorbell: transport.enable_queue(index, SIZE as u16, parts),
+            doorbell: transport.enable_queue(index, fit(SIZE), parts),
             index,
             submitted: 0,
         }
@@ -90,7 +91,7 @@ impl Queue {
         for (position, mut buffer) in buffers.iter().copied().enumerate() {
             if position + 1 < buffers.len() {
                 buffer.flags |= HAS_NEXT;
-                buffer.next = position as u16 + 1;
+                buffer.next = fit(position + 1);
             }
             // SAFETY: the page is this queue's, and an idle device reads no descriptors.
             unsafe { (*self.shared).descriptors[position] = buffer };

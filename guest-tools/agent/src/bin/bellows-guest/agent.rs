@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 use bellows_guest::{Decoder, Message};
 
 use crate::gauge::Gauge;
+use crate::output::warn;
 use crate::pace::Pace;
 use crate::state::{self, Writer};
-use crate::{sys, warn};
+use crate::sys;
 
 const REOPEN_EVERY: Duration = Duration::from_secs(1);
 const SAVE_EVERY: Duration = Duration::from_millis(500);

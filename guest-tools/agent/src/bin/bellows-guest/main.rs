@@ -4,15 +4,17 @@
 
 mod agent;
 mod gauge;
+mod output;
 mod pace;
 mod state;
 mod status;
 mod sys;
 
 use std::env;
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+
+use crate::output::{print, warn};
 
 const USAGE: &str = "\
 Usage: bellows-guest status [--json] [--state-dir DIR]
@@ -61,18 +63,4 @@ fn run() -> Result<ExitCode, String> {
         "" => Err("a command is needed: status or agent; try --help".to_owned()),
         _ => Err(format!("unknown command {command:?}; try --help")),
     }
-}
-
-fn print(text: &str) -> Result<(), String> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(format!("cannot print: {error}"))
-        }
-        _ => Ok(()),
-    }
-}
-
-fn warn(text: &str) {
-    // The agent outlives whatever reads its messages.
-    let _ = writeln!(io::stderr(), "bellows-guest: {text}");
 }

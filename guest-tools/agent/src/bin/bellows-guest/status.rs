@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use bellows_guest::Figures;
 
-use crate::{print, state, warn};
+use crate::output::{print, warn};
+use crate::state;
 
 const STALE: Duration = Duration::from_secs(3);
 

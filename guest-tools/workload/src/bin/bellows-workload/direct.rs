@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use bellows_workload::{Data, Header, PAGE_BYTES, PREFIX, Page, Place};
 
-use crate::Failure;
 use crate::file::bytes;
+use crate::meter::Failure;
 
 const O_DIRECT: i32 = 0o40000;
 /// Requests in flight on each disk. Each thread has an extent of its own.

@@ -6,8 +6,7 @@ use std::slice::{from_mut, from_raw_parts_mut};
 
 use bellows_workload::{FileSpec, Header, Length, PAGE_BYTES, Page, Place};
 
-use crate::Failure;
-use crate::meter::Meter;
+use crate::meter::{Failure, Meter};
 
 const BUFFER_BYTES: usize = 256 << 10;
 

@@ -1,4 +1,4 @@
-//! Runs a list of workload steps on Linux. `docs/guests.md` is the reference.
+//! Runs a list of workload steps on Linux. `docs/internals/guests.md` is the reference.
 
 mod direct;
 mod file;
@@ -8,7 +8,9 @@ mod runner;
 
 use std::process::ExitCode;
 
-use bellows_workload::{Corruption, PREFIX, Plan};
+use bellows_workload::{PREFIX, Plan};
+
+use crate::meter::Failure;
 
 const USAGE: &str = "\
 usage: bellows-workload [--seed N] [--threads N] STEP...
@@ -23,24 +25,6 @@ usage: bellows-workload [--seed N] [--threads N] STEP...
   SIZE    a multiple of 4K, such as 64K, 600M or 2G
   DATA    compressible, random, mixed or changing
   ACCESS  sequential, uniform, skewed or scan";
-
-/// Why the workload stopped early.
-enum Failure {
-    Corrupt(Corruption),
-    Error(String),
-}
-
-impl From<Corruption> for Failure {
-    fn from(corruption: Corruption) -> Self {
-        Self::Corrupt(corruption)
-    }
-}
-
-impl From<String> for Failure {
-    fn from(message: String) -> Self {
-        Self::Error(message)
-    }
-}
 
 fn run() -> Result<(), Failure> {
     let args = std::env::args_os()

@@ -6,13 +6,29 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use bellows_workload::{Event, Length, PAGE_BYTES, Record, StepKind};
-
-use crate::Failure;
+use bellows_workload::{Corruption, Event, Length, PAGE_BYTES, Record, StepKind};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
 /// Pages between looks at the clock and at the counters that threads share.
 const BATCH_PAGES: u64 = 256;
+
+/// Why the workload stopped early.
+pub enum Failure {
+    Corrupt(Corruption),
+    Error(String),
+}
+
+impl From<Corruption> for Failure {
+    fn from(corruption: Corruption) -> Self {
+        Self::Corrupt(corruption)
+    }
+}
+
+impl From<String> for Failure {
+    fn from(message: String) -> Self {
+        Self::Error(message)
+    }
+}
 
 pub struct Meter {
     step: StepKind,
@@ -102,7 +118,7 @@ impl Meter {
             held_bytes,
             guest_used_bytes: guest_used_bytes().unwrap_or(0),
             processed_bytes: self.processed_bytes(),
-            elapsed_ms: self.started.elapsed().as_millis() as u64,
+            elapsed_ms: u64::try_from(self.started.elapsed().as_millis()).unwrap_or(u64::MAX),
         };
         // One write keeps the line whole. With no reader, the exit status still gives the result.
         let _ = io::stdout().write_all(format!("{record}\n").as_bytes());

@@ -6,9 +6,9 @@ use std::{io, thread};
 
 use bellows_workload::{Event, Plan, Step, StepKind, Task};
 
+use crate::file;
 use crate::memory::Memory;
-use crate::meter::Meter;
-use crate::{Failure, file};
+use crate::meter::{Failure, Meter};
 
 const BARE_ONLY: &str = "only the bare guest can do this";
 
