@@ -3,7 +3,7 @@ CARGO := scripts/cargo.sh
 # Paging a guest needs root, so cargo starts programs through sudo. Compiling does not.
 AS_ROOT := --config 'target."cfg(all())".runner="scripts/as-root.sh"'
 TARGET_DIR = $(shell $(CARGO) metadata --no-deps --format-version 1 | sed 's/.*"target_directory":"\([^"]*\)".*/\1/')
-# Programs that only tests need, and that are kept out of the system.
+# Programs that only checks need, and that are kept out of the system.
 TOOLS = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bellows-tools
 # tally ends the run with what was skipped, and fails it if this machine could have run that.
 TEST = PATH="$$PATH:$(TOOLS)/bin" BELLOWS_BIN="$${BELLOWS_BIN:-$(TARGET_DIR)/debug/bellows}" \
@@ -76,6 +76,8 @@ check-api: deps
 lint: deps
 	$(CARGO) fmt --check
 	$(CARGO) clippy --workspace --all-targets --locked -- -D warnings
+	scripts/install-tool.sh "$(TOOLS)" cargo-deny
+	PATH="$(TOOLS)/bin:$$PATH" $(CARGO) deny --locked check licenses bans
 	find . \( -name target -o -name .git \) -prune -o -type f \( -name '*.sh' -o -path ./.ci/run \) -exec shellcheck {} +
 
 deps:

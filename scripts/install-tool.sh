@@ -1,5 +1,5 @@
 #!/bin/sh
-# Puts the program $2 in $1/bin, unless it is there. Each is one that only tests need.
+# Puts the program $2 in $1/bin, unless it is there. Each is one that only checks need.
 set -eu
 tools=$1 program=$2
 [ ! -x "$tools/bin/$program" ] || exit 0
@@ -36,6 +36,17 @@ nomad)
     fi
     micromamba create --quiet --yes --prefix "$tools/nomad" --channel conda-forge nomad
     ln -sf ../nomad/bin/nomad "$tools/bin"
+    ;;
+cargo-deny)
+    version=0.19.0
+    # Debian has none. Compiling it takes minutes even unoptimised, so a built one comes first.
+    if command -v micromamba >/dev/null && micromamba create --quiet --yes \
+        --prefix "$tools/cargo-deny" --channel conda-forge "cargo-deny=$version"; then
+        ln -sf ../cargo-deny/bin/cargo-deny "$tools/bin"
+    else
+        CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0 "$(dirname "$0")/cargo.sh" install \
+            --quiet --debug --locked --force --root "$tools" "cargo-deny@$version"
+    fi
     ;;
 *)
     echo "error: $program is not a tool that the tests use" >&2
