@@ -5,11 +5,16 @@ AS_ROOT := --config 'target."cfg(all())".runner="scripts/as-root.sh"'
 TARGET_DIR = $(shell $(CARGO) metadata --no-deps --format-version 1 | sed 's/.*"target_directory":"\([^"]*\)".*/\1/')
 # Programs that only checks need, and that are kept out of the system.
 TOOLS = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bellows-tools
+# The released commit, whose VMs and public names the compatibility tests hold this tree to.
+RELEASED = 1875d99
+COMPAT = $(TARGET_DIR)/compat
 # tally ends the run with what was skipped, and fails it if this machine could have run that.
 TEST = PATH="$$PATH:$(TOOLS)/bin" BELLOWS_BIN="$${BELLOWS_BIN:-$(TARGET_DIR)/debug/bellows}" \
+    BELLOWS_TEST_COMPAT="$(COMPAT)" \
     "$(TARGET_DIR)/debug/tally" $(CARGO) test $(AS_ROOT) --workspace --locked --no-fail-fast
 
-.PHONY: build demo deb test test-full test-nomad test-package test-deps test-programs soak fuzz bench check-api lint deps
+.PHONY: build demo deb test test-full test-compat test-nomad test-package test-deps test-programs
+.PHONY: released soak fuzz bench check-api lint deps
 
 build: deps
 	$(CARGO) build --release --locked -p bellows
@@ -33,6 +38,13 @@ test-nomad: test-programs
 	scripts/install-tool.sh "$(TOOLS)" nomad
 	$(TEST) --test guests --test cli -- nomad::
 
+test-compat: released test-programs
+	BELLOWS_TEST_FULL=1 $(TEST) --test guests --test cli -- compat::
+
+released: deps
+	scripts/install-deps.sh git
+	scripts/prepare-compat.sh $(RELEASED) "$(COMPAT)"
+
 test-package: deb
 	scripts/install-deps.sh git
 	scripts/check-package.sh "$$(ls -t "$(TARGET_DIR)"/debian/*.deb | head -n 1)"
@@ -45,7 +57,7 @@ test-deps: deps
 	scripts/install-tool.sh "$(TOOLS)" prometheus
 	scripts/install-tool.sh "$(TOOLS)" promtool
 
-test-full: deps
+test-full: released
 	$(CARGO) build --profile full --locked -p bellows --features fail/failpoints
 	BELLOWS_BIN="$${BELLOWS_BIN:-$(TARGET_DIR)/full/bellows}" \
 	    BELLOWS_TEST_FULL=1 BELLOWS_TEST_KILLS=1000 BELLOWS_TEST_SEEDS=2000 $(MAKE) test

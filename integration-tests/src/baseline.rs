@@ -20,8 +20,9 @@ use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, fallocate, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::lines::Lines;
-use crate::vm::{Guest, Link};
-use crate::{Host, PAGE, Status, Vm, for_each_page, programs};
+use crate::link::Link;
+use crate::vm::Guest;
+use crate::{Host, PAGE, PAGE_LEN, Status, Vm, for_each_page, programs};
 
 // The kernel's structures are all 64-bit words.
 nix::ioctl_readwrite!(uffdio_api, 0xaa, 0x3f, [u64; 3]);
@@ -160,7 +161,8 @@ impl Unpaged {
                 let address = u64::from_ne_bytes(message.as_chunks().0[2]) / PAGE * PAGE;
                 count.fetch_add(1, Ordering::Relaxed);
                 let copy = copy.read().expect("paging out does not panic");
-                let page = &copy[(address - start) as usize..][..PAGE as usize];
+                let offset = usize::try_from(address - start).expect("guest RAM is mapped");
+                let page = &copy[offset..][..PAGE_LEN];
                 // SAFETY: the array has the layout of `uffdio_copy`, and `page` is a page long.
                 let _ =
                     unsafe { uffdio_copy(fd, &mut [address, page.as_ptr() as u64, PAGE, 0, 0]) };
@@ -182,11 +184,11 @@ impl Vm<Unpaged> {
         run.set_running(false)?;
         let bytes = run.ram.metadata()?.size();
         let mut copy = run.copy.write().expect("the handler does not panic");
-        copy.resize(bytes as usize, 0);
+        copy.resize(bytes.try_into()?, 0);
         for_each_page(&run.ram, |offset, _: &mut [u8; 0]| {
             Ok(run
                 .ram
-                .read_exact_at(&mut copy[offset as usize..][..PAGE as usize], offset)?)
+                .read_exact_at(&mut copy[usize::try_from(offset)?..][..PAGE_LEN], offset)?)
         })?;
         drop(copy);
         if let Some(userfaultfd) = run.userfaultfd.take() {

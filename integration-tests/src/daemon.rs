@@ -9,15 +9,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use bellows_workload::Event;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::meter::{self, HostMeter};
-use crate::vm::{Guest, linux_cmdline};
-use crate::{Client, GRACE, Host, Status, Tenant, Vm, files, mib, note, programs, scratch};
+use crate::{Client, GRACE, Host, Status, files, mib, note, programs, scratch};
 
 const POLL: Duration = Duration::from_millis(20);
 const METER_INTERVAL: Duration = Duration::from_millis(10);
@@ -30,7 +28,8 @@ const STATE: &str = "state";
 /// A running daemon. Dropping it stops it, and prints its state unless it reached
 /// [`Daemon::finish`].
 pub struct Daemon<'a> {
-    host: &'a Host,
+    pub(crate) host: &'a Host,
+    program: PathBuf,
     child: RefCell<Child>,
     /// Its VMs outlive it.
     durable: bool,
@@ -49,21 +48,27 @@ impl<'a> Daemon<'a> {
     /// Starts a daemon that sells `dram` bytes, with `config` as the text of its config file. Its
     /// VMs end with it.
     pub fn start(host: &'a Host, dram: u64, config: &str) -> Result<Self> {
-        Self::new(host, dram, config, false)
+        Self::new(host, host.binary(), dram, config, false)
     }
 
     /// Starts a daemon whose VMs outlive it, until this is dropped.
     pub fn start_durable(host: &'a Host, dram: u64, config: &str) -> Result<Self> {
-        Self::new(host, dram, config, true)
+        Self::new(host, host.binary(), dram, config, true)
     }
 
-    fn new(host: &'a Host, dram: u64, config: &str, durable: bool) -> Result<Self> {
+    /// Like [`Self::start_durable`], but each daemon and command is whatever is then at `program`.
+    pub fn start_program(host: &'a Host, program: &Path, dram: u64) -> Result<Self> {
+        Self::new(host, program, dram, "", true)
+    }
+
+    fn new(host: &'a Host, program: &Path, dram: u64, config: &str, durable: bool) -> Result<Self> {
         let dir = scratch()?;
         let config = format!("dram = {dram}\nstop_vms_on_exit = {}\n{config}", !durable);
         fs::write(dir.path().join(CONFIG), config)?;
         let daemon = Self {
             host,
-            child: spawn(serve_command(host, dir.path()), dir.path())?.into(),
+            program: program.to_owned(),
+            child: spawn(serve_command(program, dir.path()), dir.path())?.into(),
             durable,
             api: Client::new(dir.path().join(SOCKET)),
             dir,
@@ -137,7 +142,7 @@ impl<'a> Daemon<'a> {
 
     /// The command that would start the next daemon.
     pub fn serve_command(&self) -> Command {
-        serve_command(self.host, self.dir.path())
+        serve_command(&self.program, self.dir.path())
     }
 
     fn expect_no_pager_died_by_itself(&self) -> Result<()> {
@@ -185,7 +190,7 @@ impl<'a> Daemon<'a> {
 
     /// A `bellows` command that talks to it.
     pub fn command(&self, name: &str) -> Command {
-        let mut command = Command::new(self.host.binary());
+        let mut command = Command::new(&self.program);
         command.arg(name).env("BELLOWS_SOCKET", self.socket());
         command
     }
@@ -227,42 +232,12 @@ impl<'a> Daemon<'a> {
         Ok(request)
     }
 
-    /// Creates a bare guest, and returns at the first `wait` of its `steps`.
-    pub fn boot_bare(&self, request: Value, steps: &str) -> Result<Vm<Tenant<'_>>> {
-        let mut vm = self.boot(&self.bare_request(request, steps)?, Guest::Bare)?;
-        vm.await_event(Event::Waiting)?;
-        Ok(vm)
-    }
-
-    /// Creates a Linux guest, and returns once it takes commands.
-    pub fn boot_linux(&self, mut request: Value) -> Result<Vm<Tenant<'_>>> {
-        self.host.require_linux()?;
-        request["cmdline"] = json!(linux_cmdline());
-        request["vmm"] = json!(self.host.vmm.name());
-        self.boot(&request, Guest::Linux)
-    }
-
-    fn boot(&self, request: &Value, guest: Guest) -> Result<Vm<Tenant<'_>>> {
-        let name = request["name"].as_str().context("the VM has no name")?;
-        self.api.post("/v1/vms", request)?;
-        self.metered(Vm::booted(Tenant::connect(self, name)?, guest)?)
-    }
-
-    /// Waits for a wrapped VM to have a pager, and meters it from then on.
-    pub fn follow(&self, name: &str, console: File, guest: Guest) -> Result<Vm<Tenant<'_>>> {
-        self.wait_for("the wrapped VM", || {
-            let vm = self.api.get(&format!("/v1/vms/{name}"));
-            Ok(vm.is_ok_and(|vm| vm["state"] == "running" || vm["state"] == "paused"))
-        })?;
-        self.metered(Vm::running(Tenant::wrapped(self, name, console)?, guest))
-    }
-
-    fn metered<'t>(&self, mut vm: Vm<Tenant<'t>>) -> Result<Vm<Tenant<'t>>> {
-        let status = vm.status()?;
+    /// Meters a VM's present pager from now on, and expects its processes to go with the daemon.
+    pub fn meter(&self, status: &Status) -> Result<()> {
         let pager = status.pager_pid.context("there is no pager")?;
         self.meter.peaks().pagers.entry(pager).or_default();
-        self.created.borrow_mut().push(status);
-        Ok(vm)
+        self.created.borrow_mut().push(status.clone());
+        Ok(())
     }
 
     /// Checks that a pager's block has stayed within `dram` and the grace since the last check.
@@ -358,14 +333,15 @@ impl Drop for Daemon<'_> {
         let _ = self.child.get_mut().kill();
         let _ = self.child.get_mut().wait();
         // Their pagers then leave by themselves.
-        for vmm in self.vmms().into_iter().flatten() {
-            let _ = kill(Pid::from_raw(vmm as i32), Signal::SIGKILL);
+        let vmms = self.vmms().into_iter().flatten();
+        for vmm in vmms.flat_map(i32::try_from) {
+            let _ = kill(Pid::from_raw(vmm), Signal::SIGKILL);
         }
     }
 }
 
-fn serve_command(host: &Host, dir: &Path) -> Command {
-    let mut command = Command::new(host.binary());
+fn serve_command(program: &Path, dir: &Path) -> Command {
+    let mut command = Command::new(program);
     command.arg("serve");
     for (flag, name) in [
         ("--socket", SOCKET),

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::unistd::{Whence, lseek};
 
-use crate::PAGE;
+use crate::PAGE_LEN;
 
 /// The files that hold one VM's memory. Never map them: reading a hole that way fills it.
 pub struct VmFiles {
@@ -121,7 +121,7 @@ pub fn for_each_page<const N: usize>(
             start => start?,
         };
         end = lseek(file, start, Whence::SeekHole)?;
-        for offset in (start.cast_unsigned()..end.cast_unsigned()).step_by(PAGE as usize) {
+        for offset in (start.cast_unsigned()..end.cast_unsigned()).step_by(PAGE_LEN) {
             file.read_exact_at(&mut bytes, offset)?;
             visit(offset, &mut bytes)?;
         }

@@ -2,7 +2,7 @@
 
 use std::env;
 use std::fs::{self, File};
-use std::path::{Path, PathBuf, absolute};
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
@@ -10,9 +10,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bellows_pager::Pager;
 use bellows_policy::Objectives;
-use tempfile::TempDir;
 
-use crate::{Skip, VmBuilder, programs};
+use crate::{Skip, programs};
 
 /// A value of `--vmm`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -187,16 +186,4 @@ impl Host {
         }
         Ok(())
     }
-
-    /// A VM that sees `memory` bytes and buys `dram` bytes.
-    pub fn vm(&self, memory: u64, dram: u64) -> VmBuilder<'_> {
-        VmBuilder::new(self, memory, dram)
-    }
-}
-
-/// A temporary folder on a disk.
-pub fn scratch() -> Result<TempDir> {
-    let parent = absolute(env::var_os("BELLOWS_TEST_DIR").unwrap_or_else(|| "/var/tmp".into()))?;
-    TempDir::with_prefix_in("bellows-test-", &parent)
-        .with_context(|| format!("cannot make a folder in {parent:?}"))
 }

@@ -1,23 +1,27 @@
 //! A harness that runs the `bellows` command as a user would, and measures it from outside.
 //!
 //! It shares no code with the product's accounting. Every run is metered from the kernel's own
-//! figures, has a deadline, and is killed when its handle is dropped. `docs/testing.md` lists
-//! its settings.
+//! figures, has a deadline, and is killed when its handle is dropped. `docs/internals/testing.md`
+//! lists its settings.
 
 mod baseline;
 mod cgroup;
 mod client;
+pub mod compat;
 mod daemon;
 mod files;
 mod host;
 mod lab;
 mod lines;
+mod link;
 mod meter;
 mod namespace;
 mod notes;
 mod programs;
 mod run;
+mod scratch;
 mod server;
+mod skip;
 mod slow_disk;
 mod small_disk;
 mod status;
@@ -31,24 +35,29 @@ pub use cgroup::{Cgroup, Charge, counter};
 pub use client::{Client, Response, number};
 pub use daemon::Daemon;
 pub use files::{Reading, VmFiles, for_each_page};
-pub use host::{Host, Vmm, scratch};
+pub use host::{Host, Vmm};
 pub use lab::{LAB_KERNELS, Lab, swap_device};
+pub use link::Link;
 pub use meter::{children, pager_of, status_field};
 pub use namespace::{isolate, private_network};
 pub use notes::{add_note, take_notes};
 pub use programs::{bellows_binary, installed, output, qemu_major, spawn_tied, withhold_pin_test};
 pub use run::{Ending, Run};
+pub use scratch::scratch;
 pub use server::Server;
+pub use skip::{Skip, is_full_run};
 pub use slow_disk::SlowDisk;
 pub use small_disk::SmallDisk;
 pub use status::Status;
-pub use suite::{Skip, Suite, Test, is_full_run};
+pub use suite::{Suite, Test};
 pub use tenant::Tenant;
 pub use terminal::{Terminal, raw_terminal};
-pub use vm::{Guest, Link, Timed, Vm, VmBuilder, linux_cmdline};
+pub use vm::{Guest, Timed, Vm, VmBuilder, linux_cmdline};
 
 /// Bytes in a page.
 pub const PAGE: u64 = 4096;
+/// [`PAGE`], as a length in memory.
+pub const PAGE_LEN: usize = 4096;
 /// Bytes in a mebibyte.
 pub const MIB: u64 = 1 << 20;
 /// What a block may use above its DRAM.

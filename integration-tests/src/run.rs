@@ -14,8 +14,8 @@ use tempfile::TempDir;
 
 use crate::lab::poll_interval;
 use crate::lines::Lines;
+use crate::link::Link;
 use crate::meter::{self, Meter};
-use crate::vm::Link;
 use crate::{Client, GRACE, Host, MIB, Status, is_full_run, mib, note, scratch};
 
 const MAX_OVERHEAD: u64 = 16 * MIB;

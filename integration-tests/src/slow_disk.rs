@@ -157,7 +157,7 @@ impl Filesystem for Server {
         reply: ReplyData,
     ) {
         let server = self.clone();
-        thread::spawn(move || server.answer(offset as usize, size as usize, reply));
+        thread::spawn(move || server.answer(index(offset), size as usize, reply));
     }
 
     fn write(
@@ -172,7 +172,11 @@ impl Filesystem for Server {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        self.state().contents[offset as usize..][..data.len()].copy_from_slice(data);
-        reply.written(data.len() as u32);
+        self.state().contents[index(offset)..][..data.len()].copy_from_slice(data);
+        reply.written(u32::try_from(data.len()).expect("FUSE counts a write in 32 bits"));
     }
+}
+
+fn index(offset: u64) -> usize {
+    usize::try_from(offset).expect("the disk is held in memory")
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-/// The fields of the status that tests use.
+/// The fields of the status that tests use. Those with a default are newer than the release.
 #[derive(Clone, Debug, Deserialize)]
 #[expect(missing_docs, reason = "docs/api.md explains each field")]
 pub struct Status {
@@ -18,6 +18,7 @@ pub struct Status {
     pub used_bytes: u64,
     pub peak_used_bytes: u64,
     pub resident_bytes: u64,
+    #[serde(default)]
     pub pinned_bytes: u64,
     pub compressed_bytes: u64,
     pub compressed_original_bytes: u64,
@@ -26,7 +27,9 @@ pub struct Status {
     pub metadata_bytes: u64,
     pub staging_bytes: u64,
     pub overhead_bytes: u64,
+    #[serde(default)]
     pub kernel_table_bytes: u64,
+    #[serde(default)]
     pub reserved_bytes: u64,
     pub spilled_bytes: u64,
     pub peak_spilled_bytes: u64,

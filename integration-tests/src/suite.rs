@@ -2,12 +2,12 @@
 
 use std::process::ExitCode;
 use std::time::Instant;
-use std::{env, fmt, thread};
+use std::{env, thread};
 
 use anyhow::{Result, ensure};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
-use crate::{Host, LAB_KERNELS, Lab, Vmm, lab, note, notes};
+use crate::{Host, LAB_KERNELS, Lab, Skip, Vmm, is_full_run, lab, note, notes};
 
 /// A test's name and body.
 pub type Test = (&'static str, Body);
@@ -15,23 +15,6 @@ type Body = fn(&Host) -> Result<()>;
 
 /// Each VM keeps about one core busy.
 const MAX_TESTS_AT_ONCE: usize = 2;
-
-/// The error of a test that cannot run on this machine. It is reported as ignored, with the reason.
-#[derive(Debug)]
-pub struct Skip(pub String);
-
-impl fmt::Display for Skip {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Skip {}
-
-/// Whether this is `make test-full`.
-pub fn is_full_run() -> bool {
-    env::var_os("BELLOWS_TEST_FULL").is_some_and(|value| value == "1")
-}
 
 /// The trials of a test binary, which start in the order they were added.
 #[derive(Default)]

@@ -8,12 +8,14 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use bellows_workload::Event;
+use serde_json::{Value, json};
 use tungstenite::protocol::Role;
 use tungstenite::{Message, WebSocket};
 
 use crate::lines::Lines;
-use crate::vm::Link;
-use crate::{Daemon, Reading, Status, Vm};
+use crate::link::Link;
+use crate::{Daemon, Guest, Reading, Status, Vm, linux_cmdline};
 
 const POLL: Duration = Duration::from_millis(200);
 
@@ -31,8 +33,45 @@ enum Keyboard {
     Direct(File),
 }
 
+impl Daemon<'_> {
+    /// Creates a bare guest, and returns at the first `wait` of its `steps`.
+    pub fn boot_bare(&self, request: Value, steps: &str) -> Result<Vm<Tenant<'_>>> {
+        let mut vm = self.boot(&self.bare_request(request, steps)?, Guest::Bare)?;
+        vm.await_event(Event::Waiting)?;
+        Ok(vm)
+    }
+
+    /// Creates a Linux guest, and returns once it takes commands.
+    pub fn boot_linux(&self, mut request: Value) -> Result<Vm<Tenant<'_>>> {
+        self.host.require_linux()?;
+        request["cmdline"] = json!(linux_cmdline());
+        request["vmm"] = json!(self.host.vmm.name());
+        self.boot(&request, Guest::Linux)
+    }
+
+    fn boot(&self, request: &Value, guest: Guest) -> Result<Vm<Tenant<'_>>> {
+        let name = request["name"].as_str().context("the VM has no name")?;
+        self.api().post("/v1/vms", request)?;
+        self.metered(Vm::booted(Tenant::connect(self, name)?, guest)?)
+    }
+
+    /// Waits for a wrapped VM to have a pager, and meters it from then on.
+    pub fn follow(&self, name: &str, console: File, guest: Guest) -> Result<Vm<Tenant<'_>>> {
+        self.wait_for("the wrapped VM", || {
+            let vm = self.api().get(&format!("/v1/vms/{name}"));
+            Ok(vm.is_ok_and(|vm| vm["state"] == "running" || vm["state"] == "paused"))
+        })?;
+        self.metered(Vm::running(Tenant::wrapped(self, name, console)?, guest))
+    }
+
+    fn metered<'t>(&self, mut vm: Vm<Tenant<'t>>) -> Result<Vm<Tenant<'t>>> {
+        self.meter(&vm.status()?)?;
+        Ok(vm)
+    }
+}
+
 impl<'a> Tenant<'a> {
-    pub(crate) fn connect(daemon: &'a Daemon<'a>, name: &str) -> Result<Self> {
+    fn connect(daemon: &'a Daemon<'a>, name: &str) -> Result<Self> {
         let stream = daemon.api().connect()?;
         let keyboard = WebSocket::from_raw_socket(stream.try_clone()?, Role::Client, None);
         let (mut screen, _) =
@@ -54,7 +93,7 @@ impl<'a> Tenant<'a> {
         })
     }
 
-    pub(crate) fn wrapped(daemon: &'a Daemon<'a>, name: &str, console: File) -> Result<Self> {
+    fn wrapped(daemon: &'a Daemon<'a>, name: &str, console: File) -> Result<Self> {
         Ok(Self {
             daemon,
             name: name.to_owned(),

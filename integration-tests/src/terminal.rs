@@ -9,7 +9,8 @@ use nix::pty::openpty;
 use nix::sys::termios::{SetArg, cfmakeraw, tcgetattr, tcsetattr};
 
 use crate::lines::Lines;
-use crate::vm::{Guest, Link};
+use crate::link::Link;
+use crate::vm::Guest;
 use crate::{Host, Status, Vm};
 
 /// A terminal that passes bytes unchanged: the test's end, and the VMM's.

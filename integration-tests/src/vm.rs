@@ -10,7 +10,7 @@ use bellows_workload::{Event, Latency, Record};
 use nix::sys::signal::Signal;
 
 use crate::lab::poll_interval;
-use crate::{Ending, Host, MIB, PAGE, Run, Status, VmFiles, mib, note};
+use crate::{Ending, Host, Link, MIB, PAGE, Run, Status, VmFiles, mib, note};
 
 const READY: &str = "harness: ready";
 const EXIT: &str = "harness: exit ";
@@ -53,20 +53,6 @@ pub fn linux_cmdline() -> String {
     )
 }
 
-/// The way to a guest's console and status: through `bellows run`, or through a daemon.
-pub trait Link {
-    /// Fails if there is no point in waiting any longer.
-    fn keep_waiting(&mut self, awaited: &str) -> Result<()>;
-    /// Takes note that the guest has just become ready.
-    fn mark_ready(&mut self) {}
-    /// The console's next line.
-    fn next_line(&mut self, awaited: &str) -> Result<String>;
-    /// Types a line.
-    fn send(&mut self, line: &str) -> Result<()>;
-    /// The live status.
-    fn status(&mut self) -> Result<Status>;
-}
-
 /// The command line of a VM that has yet to boot.
 pub struct VmBuilder<'a> {
     host: &'a Host,
@@ -75,8 +61,15 @@ pub struct VmBuilder<'a> {
     parameters: String,
 }
 
+impl Host {
+    /// A VM that sees `memory` bytes and buys `dram` bytes.
+    pub fn vm(&self, memory: u64, dram: u64) -> VmBuilder<'_> {
+        VmBuilder::new(self, memory, dram)
+    }
+}
+
 impl<'a> VmBuilder<'a> {
-    pub(crate) fn new(host: &'a Host, memory: u64, dram: u64) -> Self {
+    fn new(host: &'a Host, memory: u64, dram: u64) -> Self {
         let mut command = Command::new(host.binary());
         command.arg("run");
         command.args(["--memory", &format!("{}M", memory / MIB)]);

@@ -9,6 +9,8 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use bellows_integration_tests::{installed, is_full_run, qemu_major};
+use procfs_core::FromRead;
+use procfs_core::process::Status;
 
 const CAP_SYS_ADMIN: u32 = 21;
 const CAP_SYS_NICE: u32 = 23;
@@ -67,9 +69,7 @@ fn lacks_virtualization() -> bool {
 }
 
 fn lacks_capability(number: u32) -> bool {
-    let status = read("/proc/self/status");
-    let mask = status.lines().find_map(|line| line.strip_prefix("CapBnd:"));
-    let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    let mask = Status::from_file("/proc/self/status").map_or(None, |status| status.capbnd);
     mask.is_some_and(|mask| mask >> number & 1 == 0)
 }
 

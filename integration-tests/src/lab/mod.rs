@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use bellows_images::{Initramfs, Kernel};
 
 use crate::lines::Lines;
-use crate::{MIB, Skip, programs};
+use crate::{MIB, Skip, programs, scratch};
 use root::Root;
 
 /// The kernel series that the lab runs.
@@ -119,7 +119,7 @@ impl Lab {
     /// Runs a shell command as root, passes each line of its output to `print`, and returns its
     /// exit status. It is an error if the lab crashes or takes longer than `timeout`.
     pub fn run(&self, command: &str, timeout: Duration, mut print: impl FnMut(&str)) -> Result<u8> {
-        let dir = crate::host::scratch()?;
+        let dir = scratch()?;
         self.make_disks(dir.path(), command)?;
         let mut qemu = Qemu(self.start_qemu(dir.path())?);
         let mut console = Lines::follow(qemu.0.stdout.take().expect("it is piped"));

@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 use bellows_integration_tests::{Host, MIB, for_each_page, note, scratch};
 use bellows_workload::Header;
 
-use crate::{DRAM, MEMORY, disk, tap};
+use crate::sizes::{DRAM, MEMORY};
+use crate::{disk, tap};
 
 pub fn a_disk_path_may_have_a_comma_and_a_space(host: &Host) -> Result<()> {
     const SIZE: u64 = 192 * MIB;

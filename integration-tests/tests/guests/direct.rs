@@ -22,7 +22,9 @@ const DISKS: [(&str, &str); 4] = [
 
 /// Boots a guest that churns, and has it use all of [`DISKS`] at once for `seconds`.
 fn start(mut builder: VmBuilder, seconds: u64) -> Result<(Vec<SlowDisk>, Vm)> {
-    let disks = DISKS.iter().map(|_| SlowDisk::mount(vec![0; MIB as usize]));
+    let disks = DISKS
+        .iter()
+        .map(|_| SlowDisk::mount(vec![0; MIB.try_into()?]));
     let disks = disks.collect::<Result<Vec<_>>>()?;
     for (disk, (_, options)) in disks.iter().zip(DISKS) {
         builder = builder.flag("--disk", format!("{},{options}", disk.path().display()));

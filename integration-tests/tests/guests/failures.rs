@@ -3,11 +3,11 @@
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, bail, ensure};
-use bellows_integration_tests::{Ending, Host, MIB, PAGE, for_each_page, note};
+use bellows_integration_tests::{Ending, Host, MIB, PAGE_LEN, for_each_page, note};
 use bellows_workload::{Event, Record};
 use nix::sys::signal::Signal;
 
-use crate::{MEMORY, SMALL_DRAM};
+use crate::sizes::{MEMORY, SMALL_DRAM};
 
 fn expect_one_error(ending: &Ending, cause: &str) -> Result<()> {
     let [line] = ending.errors.as_slice() else {
@@ -42,7 +42,7 @@ pub fn a_damaged_arena_stops_the_vm(host: &Host) -> Result<()> {
         .boot_bare("fill:size=128M wait verify")?;
     vm.settle()?;
     let arena = vm.files()?.arena;
-    for_each_page::<{ PAGE as usize }>(&arena, |offset, bytes| {
+    for_each_page::<PAGE_LEN>(&arena, |offset, bytes| {
         bytes[2000] ^= 1;
         Ok(arena.write_all_at(&bytes[2000..=2000], offset + 2000)?)
     })?;
@@ -60,7 +60,7 @@ pub fn a_damaged_arena_stops_the_vm(host: &Host) -> Result<()> {
 
 pub fn a_killed_pager_is_replaced(host: &Host) -> Result<()> {
     const KILLS: u64 = 3;
-    let rewrites = "wait run:access=uniform,writes=50,seconds=1 ".repeat(KILLS as usize);
+    let rewrites = "wait run:access=uniform,writes=50,seconds=1 ".repeat(KILLS.try_into()?);
     // Mixed data has pages that are resident, compressed and spilled.
     let mut vm = host
         .vm(MEMORY, SMALL_DRAM)
@@ -121,6 +121,6 @@ pub fn a_hole_that_another_process_fills_stops_the_vm(host: &Host) -> Result<()>
     vm.settle()?;
     // SAFETY: the bytes are only read, and none is relied on.
     let map = unsafe { memmap2::Mmap::map(&vm.files()?.ram)? };
-    std::hint::black_box(map[..(8 * MIB) as usize].to_vec());
+    std::hint::black_box(map[..usize::try_from(8 * MIB)?].to_vec());
     expect_one_error(&vm.finish(1)?, "something other than its VMM")
 }

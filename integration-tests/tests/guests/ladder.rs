@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use bellows_integration_tests::{Host, MIB, PAGE, Skip, for_each_page, mib, note};
 use bellows_workload::{Event, Header, Place};
 
-use crate::{DRAM, MEMORY, SMALL_DRAM};
+use crate::sizes::{DRAM, MEMORY, SMALL_DRAM};
 
 pub fn a_guest_that_fits_has_nothing_compressed(host: &Host) -> Result<()> {
     let mut vm = host

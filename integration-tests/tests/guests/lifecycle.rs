@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use bellows_integration_tests::{Host, MIB, Run, note, output};
 use bellows_workload::Event;
 
-use crate::{DRAM, MEMORY, SMALL_DRAM};
+use crate::sizes::{DRAM, MEMORY, SMALL_DRAM};
 
 pub fn a_compressed_guest_reboots(host: &Host) -> Result<()> {
     let mut vm = host

@@ -6,7 +6,8 @@ use anyhow::{Context, Result, ensure};
 use bellows_integration_tests::{Host, MIB, PAGE, Vm, mib, note, scratch};
 use serde_json::Value;
 
-use crate::{DRAM, MEMORY, lifecycle};
+use crate::lifecycle;
+use crate::sizes::{DRAM, MEMORY};
 
 pub fn the_demo_succeeds(host: &Host) -> Result<()> {
     lifecycle::expect_demo_to_succeed(host, "linux")

@@ -1,6 +1,7 @@
 //! Boots guests under `bellows`. Each test also holds its VM to the DRAM plus the grace throughout.
 
 mod blocks;
+mod compat;
 mod devices;
 mod direct;
 mod disk;
@@ -18,6 +19,7 @@ mod pins;
 mod restarts;
 mod selling;
 mod settings;
+mod sizes;
 mod sizing;
 mod swap;
 mod tap;
@@ -30,11 +32,7 @@ mod wrapping;
 use std::process::ExitCode;
 
 use bellows_integration_tests::Vmm::{Builtin, CloudHypervisor, Qemu};
-use bellows_integration_tests::{MIB, Suite, Test, Vmm};
-
-const MEMORY: u64 = 1024 * MIB;
-const DRAM: u64 = 256 * MIB;
-const SMALL_DRAM: u64 = 64 * MIB;
+use bellows_integration_tests::{Suite, Test, Vmm};
 
 macro_rules! tests {
     ($($test:path,)*) => { &[$((stringify!($test), $test),)*] };
@@ -136,6 +134,14 @@ const WRAPPED: &[Test] = tests![
     wrapping::a_vmm_that_fails_does_so_in_its_own_words,
 ];
 
+const RELEASED_VM: &[Test] = tests![compat::a_released_daemons_vms_are_adopted_and_upgraded,];
+const RELEASED_WRAP: &[Test] = tests![compat::so_is_one_that_the_release_wrapped,];
+const RELEASED_NAMES: &[Test] = tests![
+    compat::the_released_api_is_kept,
+    compat::the_released_commands_and_flags_are_kept,
+    compat::the_released_rust_items_are_kept,
+];
+
 /// The tests that are slowest under emulation.
 const SLOW_UNDER_QEMU: [&str; 7] = [
     "linux::redis_keeps_its_digest_after_postgres_displaces_it",
@@ -147,10 +153,11 @@ const SLOW_UNDER_QEMU: [&str; 7] = [
     "lifecycle::the_demo_succeeds",
 ];
 
-/// Whether a test is left to `make test-full`: it is emulated twice, is slow under emulation, or
-/// repeats under QEMU what the built-in VMM runs on this machine.
+/// Whether a test is left to `make test-full`: it needs the release built, is emulated twice, is slow
+/// under emulation, or repeats under QEMU what the built-in VMM runs on this machine.
 fn is_slow(name: &str) -> bool {
     match name.split_once("::") {
+        Some((_, test)) if test.starts_with("compat::") => true,
         Some(("qemu", test)) => {
             SLOW_UNDER_QEMU.contains(&test)
                 || Vmm::for_bare() != Qemu && test.starts_with("ladder::")
@@ -182,6 +189,9 @@ fn main() -> ExitCode {
         .direct(&[Qemu, Builtin, CloudHypervisor], PINS)
         .direct(&[Qemu], ADD_FD)
         .direct(&[Qemu, CloudHypervisor], HOT_PLUG)
+        .direct(&[Qemu, Builtin, CloudHypervisor], RELEASED_VM)
+        .direct(&[Qemu, CloudHypervisor], RELEASED_WRAP)
+        .direct(&[Vmm::for_bare()], RELEASED_NAMES)
         .direct(&[Qemu], QEMU_ONLY)
         .direct(&[Vmm::for_bare()], DAEMON_BARE)
         .direct(&[Qemu, Builtin, CloudHypervisor], BARE)

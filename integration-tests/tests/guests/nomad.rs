@@ -156,7 +156,7 @@ qemu_args = ["-cpu", "max"]"#
         ensure!(vms.len() == 2, "{vms:?}");
         for vm in vms {
             ensure!(vm["dram_bytes"] == DRAM && vm["memory_bytes"] == 256 * MIB);
-            let held = Reading::of_pager(number(&vm, "pager_pid")? as u32)?.total();
+            let held = Reading::of_pager(number(&vm, "pager_pid")?.try_into()?)?.total();
             note!("{} holds 128 MiB in {}", vm["name"], mib(held));
             ensure!(held.max(number(&vm, "peak_used_bytes")?) <= DRAM + GRACE);
         }

@@ -112,7 +112,10 @@ pub fn racing_buyers_get_exactly_16384_blocks(host: &Host) -> Result<()> {
                 return Ok(names);
             }
             ensure!(response.status == 201, "{response:?}");
-            ensure!(names.len() < BLOCKS as usize, "the host is oversold");
+            ensure!(
+                names.len() < usize::try_from(BLOCKS)?,
+                "the host is oversold"
+            );
             names.push(name);
         }
     };

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bellows_integration_tests::{PAGE, counter, output};
+use bellows_integration_tests::{PAGE_LEN, counter, output};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous};
 
 /// Swap that is on, and known to take pages.
@@ -40,7 +40,7 @@ fn pages_swapped() -> Result<u64> {
 
 /// Does to a page of this process what access tracking does to a guest's.
 fn page_out_a_page() -> Result<()> {
-    let length = NonZeroUsize::new(PAGE as usize).context("a page is not empty")?;
+    let length = NonZeroUsize::new(PAGE_LEN).context("a page is not empty")?;
     let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
     // SAFETY: the kernel picks the address, so the mapping is new and nothing else refers to it. It
     // is writable, `length` bytes long, and never unmapped.

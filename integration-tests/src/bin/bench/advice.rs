@@ -5,8 +5,7 @@ use bellows_integration_tests::{MIB, mib, number};
 use bellows_workload::Event;
 use serde_json::json;
 
-use crate::Bench;
-use crate::rig::plan;
+use crate::rig::{Bench, plan};
 use crate::stats::Sample;
 
 const FOOTPRINT: u64 = 192 * MIB;

@@ -9,9 +9,8 @@ use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 use serde_json::json;
 
-use crate::Bench;
 use crate::plot::Bars;
-use crate::rig::{Guest, STATUS_DELAY, plan, threads};
+use crate::rig::{Bench, Guest, STATUS_DELAY, plan, threads};
 use crate::stats::Sample;
 
 const ROUNDS: usize = 12;

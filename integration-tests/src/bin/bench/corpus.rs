@@ -8,14 +8,14 @@ use std::process::Command;
 
 use anyhow::Result;
 use bellows_integration_tests::{
-    Host, MIB, PAGE, Vmm, bellows_binary, for_each_page, output, scratch,
+    Host, MIB, PAGE_LEN, Vmm, bellows_binary, for_each_page, output, scratch,
 };
 
 const MEMORY: u64 = 512 * MIB;
 /// The mixture is shuffled in runs of this many pages, so that any part of it is like the whole.
 const STRETCH: usize = 256;
 
-pub type Page = [u8; PAGE as usize];
+pub type Page = [u8; PAGE_LEN];
 
 /// Each guest's name, and the script that fills its memory.
 pub const GUESTS: [(&str, &str); 3] = [
@@ -91,7 +91,7 @@ fn capture(script: &str, image: &File) -> Result<()> {
     let mut text = [include_str!("guests/words.sh"), script]
         .concat()
         .into_bytes();
-    text.resize(text.len().next_multiple_of(PAGE as usize), b'\n');
+    text.resize(text.len().next_multiple_of(PAGE_LEN), b'\n');
     fs::write(&scripts, text)?;
     let mut vm = host
         .vm(MEMORY, 2 * MEMORY)

@@ -4,13 +4,12 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use bellows_integration_tests::{MIB, PAGE, Status, mib, number};
+use bellows_integration_tests::{MIB, PAGE, PAGE_LEN, Status, mib, number};
 use serde_json::json;
 
-use crate::Bench;
 use crate::corpus::{GUESTS, Page, analyze, nonzero_pages};
 use crate::plot::Bars;
-use crate::rig::plan;
+use crate::rig::{Bench, plan};
 
 /// What a codec makes of each page alone, with nothing for headers, tables or holes.
 fn payload(pages: &[Page], size: impl Fn(&Page) -> Result<usize>) -> Result<u64> {
@@ -30,7 +29,7 @@ pub fn run(bench: &Bench) -> Result<()> {
             Ok(lz4::block::compress(page, None, false)?.len())
         })?;
         let zstd = payload(&pages, |page| {
-            zstd_safe::compress(&mut [0; 2 * PAGE as usize][..], page, 3)
+            zstd_safe::compress(&mut [0; 2 * PAGE_LEN][..], page, 3)
                 .map_err(|code| anyhow!(zstd_safe::get_error_name(code)))
         })?;
         let ours = number(&analyze(&image)?["formats"]["auto"], "dram_bytes")?;

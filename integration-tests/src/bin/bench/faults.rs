@@ -4,9 +4,8 @@ use anyhow::{Context, Result, ensure};
 use bellows_integration_tests::{Daemon, MIB, Timed};
 use serde_json::json;
 
-use crate::Bench;
 use crate::plot::Bars;
-use crate::rig::{Guest, RANDOM, plan};
+use crate::rig::{Bench, Guest, RANDOM, plan};
 use crate::stats::Sample;
 
 const ROUNDS: usize = 5;

@@ -9,8 +9,8 @@ use bellows_integration_tests::PAGE;
 use bellows_policy::{BATCH_PAGES, PageId, Predictor};
 use nix::time::{ClockId, clock_gettime};
 
-use crate::Bench;
 use crate::corpus::{GUESTS, Page, analyze, nonzero_pages};
+use crate::rig::Bench;
 use crate::stats::Sample;
 
 /// Noise replaces every other stretch of this many pages, as an encrypted file's cache would.

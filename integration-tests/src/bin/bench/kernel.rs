@@ -15,8 +15,8 @@ use bellows_integration_tests::{
 use memmap2::{Advice, MmapMut};
 use serde_json::json;
 
-use crate::Bench;
 use crate::plot::Bars;
+use crate::rig::Bench;
 use crate::stats::Sample;
 
 const CAP: u64 = 64 * MIB;
@@ -79,7 +79,7 @@ type Fits<'a, L> = &'a mut dyn FnMut(&mut Vm<L>) -> Result<bool>;
 /// Loads data until `fits`, which is asked after each step, says no. With no `fits` it only times.
 fn exercise<L: Link>(name: &str, vm: &mut Vm<L>, mut fits: Option<Fits<'_, L>>) -> Result<()> {
     let (mut held, mut in_dram, mut loading, mut times) = (0, true, 0.0, String::new());
-    for loaded in (STEP..=MOST).step_by(STEP as usize) {
+    for loaded in (STEP..=MOST).step_by(STEP.try_into()?) {
         loading += match vm.time() {
             Ok(step) => step.seconds,
             Err(error) if loaded > TIMED && format!("{error:#}").contains("SIGKILL") => {

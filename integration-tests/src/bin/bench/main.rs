@@ -22,6 +22,7 @@ use bellows_integration_tests::{Host, Skip, Vmm};
 use clap::{Parser, ValueEnum};
 
 use self::corpus::Corpus;
+use self::rig::Bench;
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Benchmark {
@@ -60,13 +61,6 @@ struct Args {
     benchmarks: Vec<Benchmark>,
     /// Where plots go, and where images of guests' memory are kept between runs
     #[arg(long, default_value = "target/bench")]
-    out: PathBuf,
-}
-
-/// What every benchmark is given.
-struct Bench {
-    host: Host,
-    corpus: Corpus,
     out: PathBuf,
 }
 

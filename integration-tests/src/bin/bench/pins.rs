@@ -12,9 +12,8 @@ use bellows_policy::Objectives;
 use bellows_workload::{Data, Header, Place};
 use serde_json::json;
 
-use crate::Bench;
 use crate::corpus::{Page, nonzero_pages};
-use crate::rig::plan;
+use crate::rig::{Bench, plan};
 use crate::stats::Sample;
 
 const ROUNDS: usize = 7;
@@ -107,13 +106,13 @@ fn thread_speeds(host: &Host, contents: &[Page], with_test: bool) -> Result<[f64
     })?;
     // SAFETY: the call has just made this descriptor.
     let space = AddressSpace::new(std::process::id(), unsafe {
-        OwnedFd::from_raw_fd(uffd as RawFd)
+        OwnedFd::from_raw_fd(RawFd::try_from(uffd)?)
     })?;
     let mut pager = Pager::spawn(Command::new(host.binary()), Objectives::new(DRAM))?;
     ensure!(pager.pin_test().is_ok() == with_test);
     pager.attach("thread", &memory, &space, VmOptions::default())?;
 
-    let pages: &mut [Page] = bytemuck::cast_slice_mut(&mut map[..FOOTPRINT as usize]);
+    let pages: &mut [Page] = bytemuck::cast_slice_mut(&mut map[..usize::try_from(FOOTPRINT)?]);
     let count = contents.len();
     let load = speed(0..count, |page| {
         pages[page] = contents[page];

@@ -1,13 +1,14 @@
 //! Bare guests that load real pages, with and without Bellows.
 
 use std::fs;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bellows_integration_tests::{Baseline, Daemon, MIB, Tenant, Unpaged, Vm};
+use bellows_integration_tests::{Baseline, Daemon, Host, MIB, Tenant, Unpaged, Vm};
 use serde_json::{Value, json};
 
-use crate::Bench;
+use crate::corpus::Corpus;
 
 /// One second of reading one word of any page, each access timed.
 pub const RANDOM: &str = "run:access=uniform,read=word,latency=on,seconds=1";
@@ -23,6 +24,13 @@ pub fn plan(footprint: u64, steps: &[&str], rounds: usize) -> String {
     let round: String = steps.iter().map(|step| format!(" wait {step}")).collect();
     let (size, rounds) = (footprint / MIB, round.repeat(rounds));
     format!("bellows.balloon=off wait load:size={size}M{rounds} wait verify")
+}
+
+/// What every benchmark is given.
+pub struct Bench {
+    pub host: Host,
+    pub corpus: Corpus,
+    pub out: PathBuf,
 }
 
 impl Bench {

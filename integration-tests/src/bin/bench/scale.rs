@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use bellows_integration_tests::{MIB, Skip, number};
 use bellows_workload::Event;
+use procfs_core::{FromRead, Meminfo};
 use serde_json::json;
 
-use crate::Bench;
-use crate::rig::{RANDOM, STATUS_DELAY, cpu_time, plan};
+use crate::rig::{Bench, RANDOM, STATUS_DELAY, cpu_time, plan};
 use crate::stats::Sample;
 
 const ROUNDS: usize = 9;
@@ -17,11 +17,7 @@ const SMALL: u64 = 1536 * MIB;
 const IDLE: Duration = Duration::from_secs(10);
 
 pub fn run(bench: &Bench) -> Result<()> {
-    let meminfo = std::fs::read_to_string("/proc/meminfo")?;
-    let mut words = meminfo
-        .split_whitespace()
-        .skip_while(|&word| word != "MemAvailable:");
-    if words.nth(1).unwrap_or_default().parse::<u64>()? < 10 << 20 {
+    if Meminfo::from_file("/proc/meminfo")?.mem_available < Some(10 << 30) {
         return Err(Skip("it needs 10 GiB of free memory".into()).into());
     }
     let daemon = bench.daemon()?;

@@ -4,8 +4,7 @@ use anyhow::Result;
 use bellows_integration_tests::MIB;
 use serde_json::json;
 
-use crate::Bench;
-use crate::rig::{cpu_time, plan};
+use crate::rig::{Bench, cpu_time, plan};
 use crate::stats::Sample;
 
 const FOOTPRINT: u64 = 512 * MIB;

@@ -46,7 +46,7 @@ impl Growth {
         let pool = daemon
             .api()
             .get(&format!("/v1/vms/{}", pool_member(tenants)?))?;
-        let pager = bellows_integration_tests::number(&pool, "pager_pid")? as u32;
+        let pager = bellows_integration_tests::number(&pool, "pager_pid")?.try_into()?;
         for (role, pid) in [("the daemon", daemon.pid()), ("the shared pager", pager)] {
             let (first, samples) = self.series.entry(role).or_insert((pid, Vec::new()));
             ensure!(

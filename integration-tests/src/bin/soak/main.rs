@@ -1,7 +1,7 @@
 //! Runs mixed guests under a daemon while everything that can go wrong does.
 //!
 //! It fails on corruption, a hang, a breach of a limit, or growth in descriptors or memory.
-//! `docs/testing.md` says what it does.
+//! `docs/internals/testing.md` says what it does.
 
 mod growth;
 mod tenant;

@@ -7,8 +7,6 @@ use bellows_integration_tests::{Daemon, GRACE, MIB, Reading, Status, Vmm};
 use fastrand::Rng;
 use serde_json::json;
 
-use crate::trouble::Conditions;
-
 /// The block that two tenants share. Its pager is never killed, so that its growth shows.
 pub const POOL: &str = "pool";
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -16,6 +14,13 @@ const LOOK_EVERY: Duration = Duration::from_millis(500);
 const PATIENCE: Duration = Duration::from_secs(120);
 /// Only a guest that has passed its last check prints one of these.
 const INTACT: [&str; 2] = ["step=sleep", "soak: intact"];
+
+/// What excuses a guest, or keeps it out of sight.
+#[derive(Clone, Copy)]
+pub struct Conditions {
+    pub disk_full: bool,
+    pub daemon_away: bool,
+}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {

@@ -9,14 +9,7 @@ use fastrand::Rng;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::tenant::{POOL, Tenant};
-
-/// What excuses a guest, or keeps it out of sight.
-#[derive(Clone, Copy)]
-pub struct Conditions {
-    pub disk_full: bool,
-    pub daemon_away: bool,
-}
+use crate::tenant::{Conditions, POOL, Tenant};
 
 #[derive(Default)]
 struct Counts {
@@ -70,7 +63,7 @@ impl<'a> Trouble<'a> {
         }
         if self.full_until.take_if(|until| now >= *until).is_some() {
             let paused = api.text("/v1/vms")?.matches(r#""state":"paused""#).count();
-            self.counts.pauses += paused as u32;
+            self.counts.pauses += u32::try_from(paused)?;
             self.disk.empty()?;
         }
         let mut within = |millis| now + Duration::from_millis(rng.u64(..millis));
@@ -124,7 +117,7 @@ impl<'a> Trouble<'a> {
             )
         };
         let (victim, since) = (pager()?, Instant::now());
-        if self.daemon.kill(victim as u32).is_ok() {
+        if self.daemon.kill(victim.try_into()?).is_ok() {
             self.daemon
                 .wait_for("a new pager", || Ok(pager()? != victim))?;
             let waited = since.elapsed();
