@@ -32,7 +32,7 @@ done
 # The manual's links lead to these.
 install -Dm644 LICENSE "$doc/copyright"
 ln -s copyright "$doc/LICENSE"
-cp -r --no-preserve=mode --parents README.md docs deploy/grafana deploy/libvirt deploy/nomad \
+cp -r --no-preserve=mode --parents ./*.md docs deploy/grafana deploy/libvirt deploy/nomad \
     deploy/prometheus "$doc"
 
 # dpkg-shlibdeps wants to be in a source package, and reads nothing of it.
