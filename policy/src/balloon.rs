@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{MIB, PAGE_BYTES};
+use crate::units::{MIB, PAGE_BYTES};
 
 /// How far the target leads the balloon at least, and at most when the guest's need is unknown.
 const STEP: u64 = 16 * MIB;
@@ -49,8 +49,9 @@ impl Pressure {
             .saturating_sub(1);
         let excess = move |footprint: &u64| u128::from(footprint.saturating_sub(line));
         let total = footprints.iter().map(excess).sum::<u128>().max(1);
+        let part = move |footprint| u128::from(self.shortfall_bytes) * excess(footprint) / total;
         footprints.iter().map(move |footprint| Self {
-            shortfall_bytes: (u128::from(self.shortfall_bytes) * excess(footprint) / total) as u64,
+            shortfall_bytes: u64::try_from(part(footprint)).expect("it is at most the whole"),
             surplus_bytes: self.surplus_bytes / count,
             guaranteed_bytes: share,
         })

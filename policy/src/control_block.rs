@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{BATCH_BYTES, GRACE_BYTES, MIB};
+use crate::units::{BATCH_BYTES, GRACE_BYTES, MIB};
 
 /// What faults leave free: one batch on its way to the store, and one cluster.
 pub(crate) const HELD_BACK_BYTES: u64 = BATCH_BYTES + BATCH_BYTES / 2;
@@ -103,11 +103,12 @@ impl ControlBlock {
     /// Books DRAM that was freed: a page was compressed, spilled or discarded.
     pub fn credit(&mut self, bytes: u64) {
         self.used -= bytes;
-        let moved = bytes.min(self.moving.into());
-        self.moving -= moved as u32;
+        let moved = self.moving.min(bytes.try_into().unwrap_or(u32::MAX));
+        self.moving -= moved;
+        let gain = bytes - u64::from(moved);
         // Half of the gain repays the overdraft and half serves faults, so that a shrinking guest
         // keeps running and still cannot keep the block from shrinking.
-        self.overdraft = self.overdraft.saturating_sub((bytes - moved) / 2);
+        self.overdraft = self.overdraft.saturating_sub(gain / 2);
         self.trim_overdraft();
     }
 
@@ -124,7 +125,8 @@ impl ControlBlock {
     /// Books that trying to compress `pages` pages freed `bytes` in all.
     pub fn record_saving(&mut self, pages: u64, bytes: u64) {
         if let Some(each) = bytes.checked_div(pages) {
-            self.mean_saving = ((u64::from(self.mean_saving) * 7 + each) / 8) as u32;
+            let mean = (u64::from(self.mean_saving) * 7 + each) / 8;
+            self.mean_saving = mean.try_into().unwrap_or(u32::MAX);
         }
     }
 

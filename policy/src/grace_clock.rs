@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use crate::ControlBlock;
+use crate::control_block::ControlBlock;
 
-/// Gives [`Supply::overdrawn_for`](crate::Supply::overdrawn_for).
+/// Gives [`Supply::overdrawn_for`](crate::ladder::Supply::overdrawn_for).
 #[derive(Clone, Debug, Default)]
 pub struct GraceClock {
     since: Duration,

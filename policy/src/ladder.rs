@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use crate::control_block::HELD_BACK_BYTES;
+use crate::balloon::Pressure;
+use crate::control_block::{ControlBlock, HELD_BACK_BYTES, Rung};
 use crate::recency::LENT_PAGES;
-use crate::{BATCH_BYTES, ControlBlock, GRACE_BYTES, MIB, PAGE_BYTES, Pressure, Rung};
+use crate::units::{BATCH_BYTES, GRACE_BYTES, MIB, PAGE_BYTES};
 
 /// How long the balloon has to bring a block back inside its purchase.
 const GRACE_PERIOD: Duration = Duration::from_secs(20);

@@ -11,6 +11,7 @@
 //! - [`Predictor`] guesses which pages will not compress.
 //! - [`Survey`] says how much DRAM a guest needs, and [`Reclaimer`] how much it can lend.
 //! - [`CrashLoop`] says when a block's pagers die too often for its VMs to run.
+//! - [`tuning`] holds the pager's thresholds and paces.
 
 #![forbid(unsafe_code)]
 
@@ -27,6 +28,8 @@ mod recency;
 mod reclaimer;
 mod ring;
 mod survey;
+pub mod tuning;
+mod units;
 
 pub use balloon::{BalloonController, BalloonDecision, BalloonReport, Hindrance, Pressure};
 pub use cold_age::ColdAge;
@@ -41,15 +44,4 @@ pub use recency::{Node, PageId, Place, Recency};
 pub use reclaimer::{Observation, Reclaimer};
 pub use ring::Ring;
 pub use survey::{Estimate, SampledPage, Survey};
-
-/// Bytes in a guest page.
-pub const PAGE_BYTES: u64 = 4096;
-
-/// DRAM lent to a block on a compressed-memory fault. Use never exceeds the purchase plus this.
-pub const GRACE_BYTES: u64 = 10 * MIB;
-
-/// Pages that are protected, encoded and punched together, and the most that one fault installs.
-pub const BATCH_PAGES: usize = 64;
-
-const MIB: u64 = 1 << 20;
-const BATCH_BYTES: u64 = BATCH_PAGES as u64 * PAGE_BYTES;
+pub use units::{BATCH_PAGES, GRACE_BYTES, PAGE_BYTES};

@@ -1,6 +1,7 @@
 //! Compresso's two-level predictor, here to spare a stream of incompressible pages the codecs.
 
-use crate::{BATCH_PAGES, PageId};
+use crate::recency::PageId;
+use crate::units::BATCH_PAGES;
 
 const REGION_PAGES: u32 = 1024;
 /// Regions 16 GiB apart share a counter.
@@ -8,7 +9,7 @@ const REGIONS: usize = 4096;
 const LOCAL_MAX: u8 = 3;
 const GLOBAL_MAX: u8 = 7;
 /// This many neighbours in each batch's worth are always tried, so that the stream's end shows.
-const PROBE_PAGES: u32 = 4;
+const PROBE_PAGES: usize = 4;
 
 /// A two-bit counter for each region and a three-bit one for the block. A page is expected not to
 /// compress when both have their top bit set.
@@ -35,7 +36,7 @@ impl Predictor {
     pub fn should_try(&self, page: PageId) -> bool {
         self.global <= GLOBAL_MAX / 2
             || self.local[region(page)] <= LOCAL_MAX / 2
-            || page.0 % (BATCH_PAGES as u32) < PROBE_PAGES
+            || page.0 as usize % BATCH_PAGES < PROBE_PAGES
     }
 
     /// Learns from a sorted batch that was encoded. `compressed` is asked by position.

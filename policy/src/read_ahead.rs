@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::BATCH_PAGES;
+use crate::units::BATCH_PAGES;
 
 /// Runs followed at once: several vCPUs, each with a source and a destination.
 const STREAMS: usize = 16;

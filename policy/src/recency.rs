@@ -53,7 +53,7 @@ const PLACES: [Place; 8] = [
     Place::Lent,
     Place::Leaving,
 ];
-const PINNED: usize = 7;
+const PINNED: u8 = 7;
 
 /// One page's recency node. All zeros is a page that has never been resident.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -83,6 +83,7 @@ const TOGETHER: u32 = 128;
 pub(crate) const LENT_PAGES: Range<u32> = 512..4096;
 const TICK_MILLIS: u32 = 100;
 
+#[expect(clippy::cast_possible_truncation, reason = "ticks wrap")]
 fn ticks(time: Duration) -> u32 {
     (time.as_millis() / u128::from(TICK_MILLIS)) as u32
 }
@@ -246,17 +247,17 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
 
     /// Whether `page` counts as pinned.
     pub fn is_pinned(&self, page: PageId) -> bool {
-        usize::from(self.nodes[page.0 as usize].place) == PINNED
+        self.nodes[page.0 as usize].place == PINNED
     }
 
     /// How many pages do.
     pub fn pinned_count(&self) -> u32 {
-        self.queues[PINNED].len
+        self.queues[usize::from(PINNED)].len
     }
 
     /// Those pages, oldest first.
     pub fn pinned(&self) -> impl Iterator<Item = PageId> {
-        let Queue { oldest, len, .. } = self.queues[PINNED];
+        let Queue { oldest, len, .. } = self.queues[usize::from(PINNED)];
         (0..len).scan(oldest, |next, _| {
             let newer = self.nodes[*next as usize].newer;
             Some(PageId(std::mem::replace(next, newer)))
@@ -297,12 +298,12 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
     /// Makes a page the newest of `place`, which is not `Away`.
     pub fn put(&mut self, page: PageId, place: Place) {
         debug_assert_ne!(place, Place::Away);
-        self.enqueue(page, place as usize);
+        self.enqueue(page, place as u8);
     }
 
-    fn enqueue(&mut self, page: PageId, index: usize) {
+    fn enqueue(&mut self, page: PageId, index: u8) {
         self.unlink(page);
-        let queue = &mut self.queues[index];
+        let queue = &mut self.queues[usize::from(index)];
         if queue.len == 0 {
             queue.oldest = page.0;
         } else {
@@ -310,7 +311,7 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
         }
         let node = &mut self.nodes[page.0 as usize];
         node.older = queue.newest;
-        node.place = index as u8;
+        node.place = index;
         queue.newest = page.0;
         queue.len += 1;
     }

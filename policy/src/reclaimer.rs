@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{MIB, PAGE_BYTES};
+use crate::units::{MIB, PAGE_BYTES};
 
 /// The purchase is taken back in this many steps.
 const STEPS: u64 = 32;

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ControlBlock, Objectives, PAGE_BYTES};
+use crate::control_block::{ControlBlock, Objectives};
+use crate::units::PAGE_BYTES;
 
 /// What a vCPU waits for a fault beyond the pager's own time: the exit, and two wake-ups.
 const ROUND_TRIP: Duration = Duration::from_micros(40);
@@ -115,7 +116,7 @@ fn concave_hull(times: impl Iterator<Item = f64>) -> Vec<(f64, usize)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::MIB;
+    use crate::units::MIB;
 
     /// 256 MiB that compress fourfold, of which the `i`th sampled page is back after `seconds(i)`.
     fn curve(seconds: impl Fn(u32) -> Option<f64>) -> Vec<Estimate> {

@@ -1,0 +1,93 @@
+//! The pager's thresholds and paces. They are public for its sake, and any release may change them.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use crate::units::{BATCH_BYTES, BATCH_PAGES, MIB};
+
+/// The longest sleep, and so the pace of retries after a spill error.
+pub const TICK: Duration = Duration::from_millis(250);
+/// While events come this close together the pager polls, since waking takes longer than a fault.
+pub const POLL_TIME: Duration = Duration::from_micros(80);
+/// The first and the longest wait for a VMM whose remove event makes every ioctl fail.
+pub const BUSY_WAITS: Range<Duration> = Duration::from_micros(20)..Duration::from_millis(5);
+/// How often a pager with no supervisor looks for VMs that have ended.
+pub const REAP_EVERY: Duration = Duration::from_millis(200);
+/// A pager that is silent for this long is taken for dead.
+pub const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+/// The same for its first answer, which takes no work.
+pub const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+/// A shrinking block that the ring has left alone for this long goes on by itself.
+pub const RING_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What the ladder needs to work in, beside the metadata.
+pub const WORKING_DRAM_BYTES: u64 = 32 * MIB;
+/// With less room than this, a fault with a full window has to wait.
+pub const FAULT_ROOM_BYTES: u64 = BATCH_BYTES;
+/// The room that a guess needs, so that it leaves enough for a fault.
+pub const GUESS_ROOM_BYTES: u64 = BATCH_BYTES + FAULT_ROOM_BYTES;
+
+/// How long the guest has to touch a probe. Also the least time between probes.
+pub const PROBE_TIME: Duration = Duration::from_millis(25);
+/// Pages installed between probes, so that guesses made only to be probed add little.
+pub const PROBE_SPACING: u64 = 256;
+/// A window is not lent if this many of its pages left so lately that they could have stayed.
+pub const LEND_RECENT_PAGES: usize = BATCH_PAGES / 4;
+/// Windows that are not lent after a write to one that was. A write to a lent page is a fault.
+pub const LEND_BAN_WINDOWS: u32 = 256;
+
+/// Pages armed in one step: more than a batch, so that arming keeps ahead of eviction.
+pub const ARM_PAGES: usize = 4 * BATCH_PAGES;
+/// Batches of candidates looked at in one step, which faults wait for.
+pub const CANDIDATE_ROUNDS: usize = 4;
+/// With faults waiting, this many touched candidates in a row end the search for cold ones.
+pub const TOUCHED_CANDIDATES: u32 = 16384;
+/// Batches that the worker holds at most: one in hand and one ready.
+pub const WORKER_BATCHES: usize = 2;
+/// Objects moved in one step of compaction: twice what emptying a page can take.
+pub const COMPACTION_MOVES: usize = 512;
+/// The pause between looks at incompressible pages, while looking finds nothing that compresses.
+pub const RECHECK_EVERY: Duration = Duration::from_millis(50);
+/// There is no such pause after a batch that saved more than one part in this many.
+pub const RECHECK_SAVING_SHARE: u64 = 8;
+/// The pause between two tests of pinned pages, which cost microseconds a page.
+pub const PIN_REVIEW_EVERY: Duration = Duration::from_millis(100);
+/// The same while faults wait for the DRAM of those pages.
+pub const URGENT_PIN_REVIEW_EVERY: Duration = Duration::from_millis(5);
+
+/// Table entries searched in one step for pages to spill or bring back.
+pub const SPILL_SEARCH_PAGES: u32 = 32768;
+/// While spilled pages keep coming back, one batch in this many is taken from the store. Without
+/// turns, a cold store would keep its DRAM while hot incompressible pages thrash.
+pub const SPILL_STORE_TURN: u32 = 4;
+
+/// Table entries searched in one step for pages that have gone cold.
+pub const SWEEP_PAGES: u32 = 4096;
+/// Candidates are gathered for this many clusters, to fill one even if half are duplicates.
+pub const SWEEP_CLUSTERS: usize = 2;
+/// The pause after the cold tier was full, or a search of the whole table found too little.
+pub const SWEEP_REST: Duration = Duration::from_millis(500);
+/// What each page adds to the pause after such a search, so that large guests cost no more CPU.
+pub const SWEEP_REST_PER_PAGE: Duration = Duration::from_micros(2);
+/// Clusters are rewritten while more than one part in this many of the store is stale.
+pub const STALE_SHARE: u64 = 64;
+/// A guest is not kept waiting for a cluster that takes longer than this to encode.
+pub const CLUSTER_TIMEOUT: Duration = Duration::from_millis(200);
+
+/// How long a stream of remove events may keep background work waiting.
+pub const DISCARD_SLICE: Duration = Duration::from_millis(8);
+/// The silence after which background work goes on sooner.
+pub const DISCARD_GAP: Duration = Duration::from_micros(150);
+/// For this long after a remove event, the VMM is taken to be between a punch and the next event.
+pub const DISCARD_GUESS_BAN: Duration = Duration::from_millis(1);
+/// How often the count of resident pages is compared with the kernel's.
+pub const AUDIT_EVERY: Duration = Duration::from_secs(1);
+/// A RAM file may be this many pages smaller than that count while a remove event is on its way.
+pub const AUDIT_SHORTFALL_PAGES: u32 = 2048;
+
+/// About how many pages a survey evicts.
+pub const SURVEY_PAGES: u32 = 2048;
+/// A denser sample of a small guest would slow it, and look like a run to read-ahead.
+pub const SURVEY_MIN_STRIDE: u32 = 16;
+/// The density of the cold tier over that of zstd page by page: the least that was measured.
+pub const COLD_TIER_PERCENT: usize = 120;
