@@ -146,7 +146,7 @@ impl Host {
     }
 
     fn tick(&mut self, tick: u64) {
-        let (now, seed) = (TICK * tick as u32, self.seed);
+        let (now, seed) = (TICK * u32::try_from(tick).unwrap(), self.seed);
         self.walk_ring(now);
         for (block, swings) in self.blocks.iter_mut().zip(&mut self.swings) {
             block.spill_works |= tick >= UNREST;

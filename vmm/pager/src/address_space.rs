@@ -1,18 +1,20 @@
 //! A VMM's address space: the handles on it, and where guest RAM lies in it.
 
 use std::fs::{self, File};
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use bellows_policy::PAGE_BYTES;
 use bellows_process::PidFd;
-use serde::{Deserialize, Serialize};
+use procfs_core::FromBufRead;
+use procfs_core::process::{MMPermissions, MemoryMaps};
+use rustix::fs::{major, minor};
 
-use crate::error::During;
-use crate::sys::uffd::{HostRange, Uffd};
-use crate::{Error, GuestMemory, Result};
+use crate::error::{During, Error, Result};
+use crate::guest_memory::GuestMemory;
+use crate::region::Region;
+use crate::sys::uffd::Uffd;
 
 /// What a pager needs to reach into one VMM process.
 #[derive(Debug)]
@@ -99,50 +101,34 @@ impl RamMapping {
     pub fn abandon(self) {
         for region in &self.regions {
             // This fails only when the address space has gone, and its faults with it.
-            let _ = self
-                .uffd
-                .unregister(region.host_range(region.pages.clone()));
+            let _ = self.uffd.unregister(region.whole());
         }
     }
 }
 
 fn find_regions(pid: u32, ram: &fs::Metadata) -> Result<Vec<Region>> {
-    let device = format!(
-        "{:02x}:{:02x}",
-        libc::major(ram.dev()),
-        libc::minor(ram.dev())
+    let device = (
+        major(ram.dev()).cast_signed(),
+        minor(ram.dev()).cast_signed(),
     );
     let maps = fs::read(format!("/proc/{pid}/maps")).during("read the VMM's mappings")?;
-    parse_regions(
-        &String::from_utf8_lossy(&maps),
-        &device,
-        ram.ino(),
-        (ram.len() / PAGE_BYTES) as u32,
-    )
+    // The parser takes only UTF-8, which the names of other files need not be.
+    let maps = String::from_utf8_lossy(&maps);
+    parse_regions(&maps, device, ram.ino(), ram.len() / PAGE_BYTES)
 }
 
-fn parse_regions(maps: &str, device: &str, inode: u64, pages: u32) -> Result<Vec<Region>> {
-    let hex = |text| {
-        u64::from_str_radix(text, 16).map_err(|_| Error::Mapping("has an unreadable memory map"))
-    };
+fn parse_regions(maps: &str, device: (i32, i32), inode: u64, pages: u64) -> Result<Vec<Region>> {
+    const UNREADABLE: Error = Error::Mapping("has an unreadable memory map");
+    let page = |offset: u64| u32::try_from(offset / PAGE_BYTES).map_err(|_| UNREADABLE);
+    let maps = MemoryMaps::from_buf_read(maps.as_bytes()).map_err(|_| UNREADABLE)?;
     let mut regions = Vec::new();
-    for line in maps.lines() {
-        let fields: Vec<_> = line.splitn(6, ' ').collect();
-        let [span, permissions, offset, its_device, its_inode, ..] = fields[..] else {
-            continue;
-        };
-        if its_device != device || its_inode.parse() != Ok(inode) {
-            continue;
-        }
-        if !permissions.ends_with('s') {
+    for map in (maps.iter()).filter(|map| (map.dev, map.inode) == (device, inode)) {
+        if !map.perms.contains(MMPermissions::SHARED) {
             return Err(Error::Mapping("maps guest RAM privately"));
         }
-        let (start, end) = span.split_once('-').unwrap_or_default();
-        let (address, first) = (hex(start)?, (hex(offset)? / PAGE_BYTES) as u32);
-        regions.push(Region {
-            address,
-            pages: first..first + ((hex(end)? - address) / PAGE_BYTES) as u32,
-        });
+        let (address, end) = map.address;
+        let pages = page(map.offset)?..page(map.offset + (end - address))?;
+        regions.push(Region { address, pages });
     }
     regions.sort_by_key(|region| region.pages.start);
     let mut next = 0;
@@ -154,42 +140,10 @@ fn parse_regions(maps: &str, device: &str, inode: u64, pages: u32) -> Result<Vec
             next = region.pages.end;
         }
     }
-    if next != pages {
+    if u64::from(next) != pages {
         return Err(Error::Mapping("has not mapped all of guest RAM"));
     }
     Ok(regions)
-}
-
-/// One mapping of guest RAM in the VMM.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Region {
-    pub address: u64,
-    /// The pages of the RAM file that it maps.
-    pub pages: Range<u32>,
-}
-
-impl Region {
-    /// Where the VMM sees `pages`, which lie in this region.
-    pub fn host_range(&self, pages: Range<u32>) -> HostRange {
-        debug_assert!(self.pages.start <= pages.start && pages.end <= self.pages.end);
-        HostRange {
-            start: self.address + u64::from(pages.start - self.pages.start) * PAGE_BYTES,
-            len: pages.len() as u64 * PAGE_BYTES,
-        }
-    }
-
-    /// The pages of this region that the addresses touch.
-    pub fn pages_at(&self, addresses: Range<u64>) -> Range<u32> {
-        let clamp = |pages: u64| self.pages.start + pages.min(self.pages.len() as u64) as u32;
-        let start = addresses.start.saturating_sub(self.address) / PAGE_BYTES;
-        clamp(start)
-            ..clamp(
-                addresses
-                    .end
-                    .saturating_sub(self.address)
-                    .div_ceil(PAGE_BYTES),
-            )
-    }
 }
 
 #[cfg(test)]
@@ -203,7 +157,7 @@ mod tests {
     const OTHER: &str = "550000000000-550000001000 r-xp 00000000 fe:00 42    /usr/bin/vmm\n";
 
     fn parse(lines: &[&str]) -> Result<Vec<Region>> {
-        parse_regions(&lines.concat(), "00:01", 42, 4)
+        parse_regions(&lines.concat(), (0, 1), 42, 4)
     }
 
     #[test]
@@ -228,6 +182,11 @@ mod tests {
                 .pages_at(0x7f00_0000_0000..0x7f00_0000_1000)
                 .is_empty()
         );
+    }
+
+    #[test]
+    fn an_offset_of_16_tib_is_not_taken_for_zero() {
+        assert!(parse(&[&LOW.replace(" 00000000 ", " 100000000000 "), HIGH]).is_err());
     }
 
     #[test]

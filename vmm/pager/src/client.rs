@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
 
+use bellows_policy::tuning::{GREETING_TIMEOUT, REPLY_TIMEOUT};
 use bellows_policy::{Death, Objectives, Rung, Survey};
 use bellows_process::{PidFd, channel};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -15,14 +15,11 @@ use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
-use crate::error::During;
-use crate::protocol::{Reply, Request, VERSION};
-use crate::{AddressSpace, BlockStatus, Error, GuestMemory, PROCESS_NAME, Result, VmOptions};
+use crate::address_space::AddressSpace;
+use crate::error::{During, Error, Result};
+use crate::guest_memory::GuestMemory;
+use crate::protocol::{BlockStatus, PROCESS_NAME, Reply, Request, VERSION, VmOptions};
 
-/// A pager that is silent for this long is taken for dead.
-const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
-/// The same for its first answer, which takes no work.
-const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 const LAST_WORDS_BYTES: usize = 512;
 
 /// A running pager. Dropping it kills the process, which loses nothing.
@@ -33,11 +30,12 @@ pub struct Pager {
     /// Absent if an earlier supervisor started it.
     child: Option<Child>,
     socket: UnixStream,
-    pin_test: Option<std::result::Result<(), String>>,
+    pin_test: Option<Result<(), String>>,
 }
 
 impl Pager {
-    /// Starts `command`, a program that calls [`crate::main`] when it is named [`PROCESS_NAME`].
+    /// Starts `command`, a program that calls [`main`](crate::server::main) when it is named
+    /// [`PROCESS_NAME`].
     ///
     /// The pager gets a process group of its own. It exits when this process does, unless it has
     /// been told to [`linger`](Self::linger).

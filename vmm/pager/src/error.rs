@@ -7,6 +7,8 @@ use bellows_policy::Death;
 
 use crate::protocol::Refusal;
 
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// A failure to set up or talk to a pager. Each message includes its cause.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -79,11 +81,11 @@ impl From<Refusal> for Error {
 
 /// Names the action that a failed system call was part of.
 pub(crate) trait During<T> {
-    fn during(self, action: &'static str) -> Result<T, Error>;
+    fn during(self, action: &'static str) -> Result<T>;
 }
 
 impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
-    fn during(self, action: &'static str) -> Result<T, Error> {
+    fn during(self, action: &'static str) -> Result<T> {
         self.map_err(|cause| Error::System {
             action,
             cause: cause.into(),

@@ -7,23 +7,22 @@ use std::path::Path;
 
 use bellows_compressor::{Store, StoreFiles, table_bytes};
 use bellows_policy::PAGE_BYTES;
+use bellows_policy::tuning::WORKING_DRAM_BYTES;
 use bellows_process::{PidFd, lock};
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 
-use crate::error::During;
+use crate::error::{During, Error, Result};
 use crate::sys::cipher::create_key;
+use crate::sys::journal::Journal;
 use crate::sys::nodes;
-use crate::sys::notes::Notes;
 use crate::sys::ram::sealed_memfd;
-use crate::{Error, Result};
+use crate::units::narrow;
 
 const MAX_MEMORY_BYTES: u64 = 2 << 40;
-/// What the ladder needs to work in, beside the metadata.
-const WORKING_DRAM_BYTES: u64 = 32 << 20;
 
 /// The least DRAM that a guest of `memory_bytes` can run in: 32 MiB and its metadata, in whole MiB.
 pub fn minimum_dram(memory_bytes: u64) -> u64 {
-    let pages = (memory_bytes.min(MAX_MEMORY_BYTES) / PAGE_BYTES) as u32;
+    let pages = narrow(memory_bytes.min(MAX_MEMORY_BYTES) / PAGE_BYTES);
     (WORKING_DRAM_BYTES + metadata_bytes(pages)).next_multiple_of(1 << 20)
 }
 
@@ -36,7 +35,7 @@ pub fn metadata_bytes(pages: u32) -> u64 {
 pub struct GuestMemory {
     pub(crate) ram: File,
     pub(crate) store: StoreFiles,
-    pub(crate) notes: File,
+    pub(crate) journal: File,
     pub(crate) spill: File,
     pub(crate) key: OwnedFd,
 }
@@ -51,11 +50,11 @@ impl GuestMemory {
             return Err(Error::MemorySize(bytes));
         }
         let spill = create_spill_file(spill_dir)?;
-        let pages = (bytes / PAGE_BYTES) as u32;
+        let pages = narrow(bytes / PAGE_BYTES);
         Ok(Self {
             ram: sealed_memfd(&format!("bellows-ram:{name}"), bytes).during("create guest RAM")?,
             store: StoreFiles::create(name, pages)?,
-            notes: Notes::create(name, pages).during("create the pager's notes")?,
+            journal: Journal::create(name, pages).during("create the pager's notes")?,
             spill,
             key: create_key().during("create the spill file's key")?,
         })
@@ -67,7 +66,7 @@ impl GuestMemory {
             self.ram.as_fd(),
             self.store.table.as_fd(),
             self.store.arena.as_fd(),
-            self.notes.as_fd(),
+            self.journal.as_fd(),
             self.spill.as_fd(),
             self.key.as_fd(),
         ]
@@ -75,18 +74,18 @@ impl GuestMemory {
 
     /// Takes copies of [`Self::descriptors`]. A format that is too new is refused untouched.
     pub fn adopt(descriptors: [OwnedFd; Self::DESCRIPTORS]) -> Result<Self> {
-        let [ram, table, arena, notes, spill, key] = descriptors;
+        let [ram, table, arena, journal, spill, key] = descriptors;
         let memory = Self {
             ram: ram.into(),
             store: StoreFiles {
                 table: table.into(),
                 arena: arena.into(),
             },
-            notes: notes.into(),
+            journal: journal.into(),
             spill: spill.into(),
             key,
         };
-        Notes::check(&memory.notes, Store::check_format(&memory.store)?)?;
+        Journal::check(&memory.journal, Store::check_format(&memory.store)?)?;
         Ok(memory)
     }
 
@@ -111,7 +110,7 @@ impl GuestMemory {
                 .during("measure guest memory")
         };
         let (before, arena, after) = (held(&self.ram)?, held(&self.store.arena)?, held(&self.ram)?);
-        Ok(before.min(after) + arena + held(&self.store.table)? + held(&self.notes)?)
+        Ok(before.min(after) + arena + held(&self.store.table)? + held(&self.journal)?)
     }
 }
 
@@ -140,4 +139,24 @@ fn create_spill_file(dir: &Path) -> Result<File> {
             }
             _ => refuse(cause.to_string()),
         })
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::fs::{MemfdFlags, memfd_create};
+
+    use super::*;
+
+    impl GuestMemory {
+        /// Memory whose spill file is a memfd, so that it needs nothing of the host.
+        pub(crate) fn without_disk(pages: u32) -> Self {
+            Self {
+                ram: sealed_memfd("ram", u64::from(pages) * PAGE_BYTES).unwrap(),
+                store: StoreFiles::create("test", pages).unwrap(),
+                journal: Journal::create("test", pages).unwrap(),
+                spill: memfd_create("spill", MemfdFlags::CLOEXEC).unwrap().into(),
+                key: create_key().unwrap(),
+            }
+        }
+    }
 }

@@ -16,18 +16,19 @@ mod client;
 mod engine;
 mod error;
 mod guest_memory;
+mod mapping;
+mod pages;
 mod protocol;
+mod region;
 mod server;
 mod sys;
+mod units;
 
 pub use address_space::{AddressSpace, RamMapping};
 pub use client::Pager;
 pub use error::Error;
 pub use guest_memory::{GuestMemory, metadata_bytes, minimum_dram};
-pub use protocol::{BlockStatus, FaultLatency, Format, Tracking, VmOptions, VmUsage, Work};
+pub use protocol::{
+    BlockStatus, FaultLatency, Format, PROCESS_NAME, Tracking, VmOptions, VmUsage, Work,
+};
 pub use server::main;
-
-/// The pager's `argv[0]` and process name.
-pub const PROCESS_NAME: &str = "bellows-pager";
-
-type Result<T> = std::result::Result<T, Error>;

@@ -6,7 +6,11 @@ use bellows_compressor::Codec;
 use bellows_policy::{Objectives, Pressure, Rung, Survey};
 use serde::{Deserialize, Serialize};
 
-use crate::address_space::Region;
+use crate::region::Region;
+use crate::units::narrow;
+
+/// The pager's `argv[0]` and process name.
+pub const PROCESS_NAME: &str = "bellows-pager";
 
 /// Changes when a pager and a supervisor of different builds could misread each other, or their
 /// stored formats differ. Every version answers [`Request::Status`] with its number.
@@ -86,7 +90,7 @@ pub struct FaultLatency {
 
 impl FaultLatency {
     pub(crate) fn record(&mut self, latency: Duration) {
-        let nanos = latency.as_nanos() as u64;
+        let nanos: u64 = narrow(latency.as_nanos());
         let bucket = (u64::BITS - (nanos / 1000).leading_zeros()) as usize;
         self.buckets[bucket.min(self.buckets.len() - 1)] += 1;
         self.total_ns += nanos;

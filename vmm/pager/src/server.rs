@@ -7,27 +7,25 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use bellows_policy::{Objectives, Survey};
+use bellows_policy::tuning::{POLL_TIME, REAP_EVERY};
+use bellows_policy::{PageId, Survey};
 use bellows_process::channel;
-use nix::errno::Errno;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::signal::{SigHandler, Signal, signal};
-use nix::sys::time::TimeSpec;
+use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+use rustix::io::Errno;
 
-use crate::engine::{Engine, Guest};
-use crate::error::During;
-use crate::protocol::{Refusal, Reply, Request};
+use crate::engine::Engine;
+use crate::engine::guest::Guest;
+use crate::error::{During, Error, Result};
+use crate::protocol::{BlockStatus, PROCESS_NAME, Refusal, Reply, Request};
 use crate::sys::pins::PinTest;
 use crate::sys::sandbox;
-use crate::{BlockStatus, Error, PROCESS_NAME, Result};
+use crate::units::narrow;
 
 /// Epoll tokens. A guest's token is its first page id, which is smaller.
 const CONTROL: u64 = u64::MAX;
 const WORKER: u64 = u64::MAX - 1;
 const LISTENER: u64 = u64::MAX - 2;
-const POLL_TIME: Duration = Duration::from_micros(80);
-/// How often a pager with no supervisor looks for VMs that have ended.
-const REAP_EVERY: Duration = Duration::from_millis(200);
 
 /// Runs a pager on the socket that is standard input, until it has no supervisor and no VM to
 /// linger for. Call it before anything has opened a file: it closes all but the standard three.
@@ -52,13 +50,18 @@ pub fn main() -> ExitCode {
     }
 }
 
+/// Has `token` reported while `source` can be read.
+fn watch(epoll: &OwnedFd, source: impl AsFd, token: u64) -> rustix::io::Result<()> {
+    epoll::add(epoll, source, EventData::new_u64(token), EventFlags::IN)
+}
+
 struct Server {
     /// Absent between two supervisors.
     socket: Option<UnixStream>,
     /// Where the next supervisor will connect, if there is to be one.
     listener: Option<UnixListener>,
     reap_at: Instant,
-    epoll: Epoll,
+    epoll: OwnedFd,
     engine: Engine,
     /// How the latest request went, until that has been sent.
     outcome: Option<Result<()>>,
@@ -70,30 +73,22 @@ struct Server {
 
 impl Server {
     fn start() -> Result<Self> {
-        nix::sys::prctl::set_name(&CString::new(PROCESS_NAME).during("name the process")?)
-            .during("name the process")?;
+        let name = CString::new(PROCESS_NAME).during("name the process")?;
+        nix::sys::prctl::set_name(&name).during("name the process")?;
         // SAFETY: ignoring a signal runs no code. A file-size limit must fail a spill, not kill us.
         unsafe { signal(Signal::SIGXFSZ, SigHandler::SigIgn) }.during("ignore SIGXFSZ")?;
-        let socket = UnixStream::from(
-            io::stdin()
-                .as_fd()
-                .try_clone_to_owned()
-                .during("take the control socket")?,
-        );
+        let stdin = io::stdin().as_fd().try_clone_to_owned();
+        let socket = UnixStream::from(stdin.during("take the control socket")?);
         // Making a huge page of the pin test's mapping would fill guest RAM's holes.
         nix::sys::prctl::set_thp_disable(true).during("turn off huge pages")?;
         let pin_test = PinTest::open();
         sandbox::drop_privileges().during("drop the pager's privileges")?;
-        let engine = Engine::new(Objectives::new(0), pin_test)?;
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).during("create an epoll set")?;
-        epoll
-            .add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, CONTROL))
-            .during("watch the control socket")?;
+        let engine = Engine::new(pin_test)?;
+        let epoll = epoll::create(CreateFlags::CLOEXEC).during("create an epoll set")?;
+        watch(&epoll, &socket, CONTROL).during("watch the control socket")?;
         // Edge-triggered, so that the counter need never be read.
-        let finished = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, WORKER);
-        epoll
-            .add(engine.worker_event(), finished)
-            .during("watch the worker")?;
+        let (token, edges) = (EventData::new_u64(WORKER), EventFlags::IN | EventFlags::ET);
+        epoll::add(&epoll, engine.worker_event(), token, edges).during("watch the worker")?;
         sandbox::confine().during("install the pager's seccomp filter")?;
         Ok(Self {
             socket: Some(socket),
@@ -108,7 +103,10 @@ impl Server {
     }
 
     fn run(&mut self) -> Result<()> {
-        let mut events = [EpollEvent::empty(); 32];
+        let mut events = [Event {
+            flags: EventFlags::empty(),
+            data: EventData::new_u64(0),
+        }; 32];
         while self.socket.is_some() || self.lingers()? {
             let timeout = self.engine.work()?;
             if !self.engine.is_visiting() {
@@ -119,11 +117,11 @@ impl Server {
                 .during("wait for events")?;
             let mut called = false;
             for event in &events[..ready] {
-                match event.data() {
+                match event.data.u64() {
                     CONTROL => self.take_request()?,
                     LISTENER => called = true,
                     WORKER => {}
-                    base => self.engine.read_events(base as u32)?,
+                    base => self.engine.read_events(PageId(narrow(base)))?,
                 }
             }
             // This comes last, or an event of the old socket would be taken for the new one's.
@@ -149,9 +147,7 @@ impl Server {
         let Some(Ok((socket, _))) = self.listener.as_ref().map(UnixListener::accept) else {
             return Ok(());
         };
-        self.epoll
-            .add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, CONTROL))
-            .during("watch the control socket")?;
+        watch(&self.epoll, &socket, CONTROL).during("watch the control socket")?;
         self.hang_up()?;
         self.socket = Some(socket);
         Ok(())
@@ -162,22 +158,22 @@ impl Server {
         self.engine.end_take_over();
         let socket = self.socket.take();
         socket
-            .map_or(Ok(()), |socket| self.epoll.delete(socket))
+            .map_or(Ok(()), |socket| epoll::delete(&self.epoll, socket))
             .during("stop watching the control socket")
     }
 
     /// While events follow each other closely, polls for a moment before it sleeps. Waking up would
     /// take longer than serving the fault.
-    fn await_events(&mut self, events: &mut [EpollEvent], timeout: Duration) -> nix::Result<usize> {
+    fn await_events(&mut self, events: &mut [Event], timeout: Duration) -> io::Result<usize> {
         let started = Instant::now();
         let mut ready = 0;
         while ready == 0 && self.polling && started.elapsed() < POLL_TIME.min(timeout) {
             // Anyone else who wants this core comes first.
             std::thread::yield_now();
-            ready = self.wait(events, Duration::ZERO.into())?;
+            ready = self.wait(events, Duration::ZERO)?;
         }
         if ready == 0 {
-            ready = self.wait(events, timeout.into())?;
+            ready = self.wait(events, timeout)?;
         }
         if !timeout.is_zero() {
             self.polling = ready > 0 && started.elapsed() < POLL_TIME;
@@ -185,28 +181,10 @@ impl Server {
         Ok(ready)
     }
 
-    /// `epoll_wait` counts in milliseconds, too coarse for retrying a fault, and nix has no
-    /// `epoll_pwait2`.
-    fn wait(&self, events: &mut [EpollEvent], timeout: TimeSpec) -> nix::Result<usize> {
-        use std::os::fd::AsRawFd;
-        let (epoll, no_mask) = (self.epoll.0.as_raw_fd(), std::ptr::null::<libc::sigset_t>());
-        // SAFETY: `EpollEvent` is a transparent `epoll_event`, and the kernel writes at most
-        // `events.len()` of them.
-        let ready = unsafe {
-            libc::syscall(
-                libc::SYS_epoll_pwait2,
-                epoll,
-                events.as_mut_ptr(),
-                events.len(),
-                std::ptr::from_ref::<libc::timespec>(timeout.as_ref()),
-                no_mask,
-                0,
-            )
-        };
-        match Errno::result(ready) {
-            Ok(ready) => Ok(ready.cast_unsigned() as usize),
-            Err(Errno::EINTR) => Ok(0),
-            Err(errno) => Err(errno),
+    fn wait(&self, events: &mut [Event], timeout: Duration) -> io::Result<usize> {
+        match epoll::wait(&self.epoll, events, Some(&narrow(timeout))) {
+            Err(Errno::INTR) => Ok(0),
+            ready => Ok(ready?),
         }
     }
 
@@ -252,12 +230,9 @@ impl Server {
                 regions,
                 options,
             } => {
-                let guest = self
-                    .engine
-                    .attach(Guest::open(name, regions, options, fds)?)?;
-                let faults = EpollEvent::new(EpollFlags::EPOLLIN, u64::from(guest.base));
-                self.epoll
-                    .add(&guest.uffd, faults)
+                let guest = Guest::open(name, regions, &options, fds)?;
+                let guest = self.engine.attach(guest, options.unattached_bytes)?;
+                watch(&self.epoll, &guest.mapping, guest.pages.ids().start.into())
                     .during("watch a userfaultfd")?;
             }
             Request::Detach { name } => self.detach(&name)?,
@@ -266,9 +241,7 @@ impl Server {
             Request::Linger => {
                 let missing = || Error::Refused("the pager did not get a listener".to_owned());
                 let listener = UnixListener::from(fds.pop().ok_or_else(missing)?);
-                self.epoll
-                    .add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))
-                    .during("watch the listener")?;
+                watch(&self.epoll, &listener, LISTENER).during("watch the listener")?;
                 self.listener = Some(listener);
             }
             Request::TakeOver(rung) => self.engine.take_over(rung),
@@ -282,8 +255,6 @@ impl Server {
 
     fn detach(&mut self, name: &str) -> Result<()> {
         let guest = self.engine.detach(name)?;
-        self.epoll
-            .delete(&guest.uffd)
-            .during("stop watching a userfaultfd")
+        epoll::delete(&self.epoll, &guest.mapping).during("stop watching a userfaultfd")
     }
 }

@@ -1,183 +1,102 @@
 //! Finds cold pages: arms the cold end of the recency list, and later looks at what was touched.
 
+use std::iter::from_fn;
+
+use arrayvec::ArrayVec;
+use bellows_policy::tuning::{ARM_PAGES, CANDIDATE_ROUNDS, TOUCHED_CANDIDATES};
 use bellows_policy::{BATCH_PAGES, PageId, Place};
-use nix::errno::Errno;
 
-use super::{Engine, Guest, Progress, Run, Runs};
-use crate::Tracking;
-use crate::sys::tracker::host_has_swap;
-use crate::sys::uffd::HostRange;
+use super::block::Block;
+use super::guests::{Guests, by_guest};
+use super::progress::Progress;
+use crate::pages::states::{Picks, Seeking};
+use crate::protocol::Tracking;
 
-/// Pages armed in one step: more than a batch, so that arming keeps ahead of eviction.
-const ARM_PAGES: usize = 4 * BATCH_PAGES;
-/// Batches of candidates looked at in one step.
-const ROUNDS: usize = 4;
-/// With faults waiting, this many touched candidates in a row end the search for cold ones.
-const PATIENCE: u32 = 16384;
+/// Tops up the watched segment, once the block is near its limit.
+pub(super) fn age(block: &mut Block) -> Progress {
+    let shortfall = block.states.recency().watch_shortfall() as usize;
+    if !block.states.budget.should_track() || shortfall < BATCH_PAGES {
+        return Progress::Idle;
+    }
+    watch_more(block);
+    Progress::Made
+}
 
-/// Scratch space for choosing pages.
-pub(super) struct Picks {
-    candidates: Vec<PageId>,
-    ranges: Vec<HostRange>,
-    /// The outcome of the latest choice, sorted. These pages are `Leaving`.
-    pub chosen: Vec<PageId>,
+fn watch_more(block: &mut Block) {
+    let ids = sorted::<ARM_PAGES>(from_fn(|| block.states.watch_next()));
+    arm(&mut block.guests, &ids);
+}
+
+/// The first `N` of `ids`, in order.
+pub(super) fn sorted<const N: usize>(ids: impl Iterator<Item = PageId>) -> ArrayVec<PageId, N> {
+    let mut ids: ArrayVec<_, N> = ids.take(N).collect();
+    ids.sort_unstable();
+    ids
+}
+
+pub(super) fn arm<const N: usize>(guests: &mut Guests, ids: &ArrayVec<PageId, N>) {
+    for (index, runs) in by_guest(&guests.runs(ids)) {
+        (guests[index].mapping).arm(runs.iter().map(|run| run.pages.clone()));
+    }
+}
+
+/// Pages that cannot be unmapped always look touched. This keeps them from stopping eviction.
+#[derive(Default)]
+pub(super) struct ColdSearch {
     /// Candidates since the last one that was cold.
-    fruitless: u32,
+    fruitless: usize,
 }
 
-impl Default for Picks {
-    fn default() -> Self {
-        Self {
-            candidates: Vec::with_capacity(ARM_PAGES),
-            ranges: Vec::with_capacity(ARM_PAGES),
-            chosen: Vec::with_capacity(BATCH_PAGES),
-            fruitless: 0,
+impl ColdSearch {
+    /// Like [`choose`], from the recency list.
+    pub fn choose(&mut self, block: &mut Block, limit: usize) -> Picks {
+        if block.states.recency().count(Place::Watched) == 0 {
+            watch_more(block);
         }
-    }
-}
-
-/// Which candidates a choice is after.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Seeking {
-    /// Pages on the recency list that were not touched: to compress.
-    Cold,
-    /// Incompressible pages that were not touched: to spill.
-    ColdIncompressible,
-    /// Incompressible pages that were touched, or passed over: to try again.
-    Changed,
-}
-
-impl Engine {
-    /// Tops up the watched segment, once the block is near its limit.
-    pub(super) fn age(&mut self) -> Progress {
-        if !self.block.should_track() || (self.recency.watch_shortfall() as usize) < BATCH_PAGES {
-            return Progress::Idle;
-        }
-        self.watch_more();
-        Progress::Made
-    }
-
-    fn watch_more(&mut self) {
-        let Picks {
-            candidates, ranges, ..
-        } = &mut self.picks;
-        candidates.clear();
-        candidates.extend(std::iter::from_fn(|| self.recency.next_to_watch()).take(ARM_PAGES));
-        candidates.sort_unstable();
-        arm(&mut self.guests, candidates, ranges);
-    }
-
-    /// Fills `picks.chosen` with up to `limit` pages, a batch at most.
-    pub(super) fn choose(&mut self, seeking: Seeking, limit: usize) {
-        self.picks.chosen.clear();
-        let from = if seeking == Seeking::Cold {
-            Place::Watched
-        } else {
-            Place::Incompressible
+        let patience = match block.guests.are_waiting() {
+            true => TOUCHED_CANDIDATES,
+            false => TOUCHED_CANDIDATES.max(block.states.recency().listed()),
         };
-        if seeking == Seeking::Cold && self.recency.count(from) == 0 {
-            self.watch_more();
-        }
-        // Pages that cannot be unmapped always look touched, and must not stop eviction.
-        let patience = if self.faults_waiting() {
-            PATIENCE
-        } else {
-            PATIENCE.max(self.recency.listed())
+        let seeking = match self.fruitless > patience as usize {
+            true => Seeking::Oldest,
+            false => Seeking::Cold,
         };
-        let blind = seeking == Seeking::Cold && self.picks.fruitless > patience;
-        let Picks {
-            candidates,
-            chosen,
-            fruitless,
-            ranges,
-        } = &mut self.picks;
-        for _ in 0..ROUNDS {
-            candidates.clear();
-            candidates.extend(
-                std::iter::from_fn(|| self.recency.take_oldest(from)).take(limit - chosen.len()),
-            );
-            candidates.sort_unstable();
-            let mut runs = Runs::default();
-            while let Some(run) = runs.next(&self.guests, candidates) {
-                let touches = if blind {
-                    0
-                } else {
-                    touches(&self.guests[run.guest], &run)
-                };
-                for (bit, &id) in candidates[run.slots()].iter().enumerate() {
-                    let untried = seeking == Seeking::Changed && self.recency.take_untried(id);
-                    match (seeking, untried || touches >> bit & 1 == 1) {
-                        (Seeking::Changed, false) => self.recency.put(id, from),
-                        (Seeking::Cold, true) => self.recency.touched(id),
-                        (Seeking::ColdIncompressible, true) => self.recency.put(id, Place::Fresh),
-                        (Seeking::Cold, false) if !blind && !self.recency.confirm_cold(id) => {}
-                        _ => chosen.push(id),
-                    }
+        let (chosen, seen) = choose(block, seeking, limit);
+        self.fruitless += seen;
+        if !chosen.is_empty() {
+            self.fruitless = 0;
+        }
+        chosen
+    }
+}
+
+/// Up to `limit` pages, a batch at most, which are sorted and leaving. Also says how many candidates
+/// it looked at.
+pub(super) fn choose(block: &mut Block, seeking: Seeking, limit: usize) -> (Picks, usize) {
+    let from = match seeking {
+        Seeking::Cold | Seeking::Oldest => Place::Watched,
+        Seeking::ColdIncompressible | Seeking::Changed => Place::Incompressible,
+    };
+    let (states, mut chosen, mut seen) = (&mut block.states, Picks::new(), 0);
+    for _ in 0..CANDIDATE_ROUNDS {
+        let candidates: Picks =
+            sorted(from_fn(|| states.pick_oldest(from)).take(limit - chosen.len()));
+        seen += candidates.len();
+        for run in block.guests.runs(&candidates) {
+            let mapping = &block.guests[run.guest].mapping;
+            // Under write tracking a touch is a fault, and has moved the page already.
+            let unseen = seeking == Seeking::Oldest || mapping.tracking() == Tracking::Writes;
+            let touches = if unseen { 0 } else { mapping.mapped(run.pages) };
+            for (bit, &id) in candidates[run.slots].iter().enumerate() {
+                if states.judge(id, seeking, touches >> bit & 1 == 1) {
+                    chosen.push(id);
                 }
             }
-            if seeking == Seeking::Cold {
-                *fruitless = if chosen.is_empty() {
-                    *fruitless + candidates.len() as u32
-                } else {
-                    0
-                };
-            }
-            if chosen.len() > limit / 2 {
-                break;
-            }
         }
-        chosen.sort_unstable();
-        if seeking == Seeking::Changed {
-            arm(&mut self.guests, chosen, ranges);
+        if chosen.len() > limit / 2 {
+            break;
         }
     }
-}
-
-/// One bit for each page of a run, set if it was touched since it was armed.
-///
-/// Under write tracking a touch is a fault, and has moved the page already.
-fn touches(guest: &Guest, run: &Run) -> u64 {
-    match guest.tracking {
-        Tracking::ReadsAndWrites => guest
-            .tracker
-            .mapped(guest.host_range(run.pages.clone()))
-            .unwrap_or(0),
-        Tracking::Writes => 0,
-    }
-}
-
-/// Whether unmapping a guest's pages is allowed, and sends none of them to swap.
-pub(super) fn can_unmap(guest: &Guest) -> bool {
-    !guest.unmap_denied && (guest.options.swap_shielded || !host_has_swap())
-}
-
-/// Makes the next touch of each page show. A page that stays unarmed is misjudged once, no more.
-fn arm(guests: &mut [Guest], ids: &[PageId], ranges: &mut Vec<HostRange>) {
-    let mut runs = Runs::default();
-    let mut next = runs.next(guests, ids);
-    while let Some(index) = next.as_ref().map(|run| run.guest) {
-        ranges.clear();
-        while let Some(run) = next.take_if(|run| run.guest == index) {
-            ranges.push(guests[index].host_range(run.pages));
-            next = runs.next(guests, ids);
-        }
-        let guest = &mut guests[index];
-        let safe = can_unmap(guest);
-        if safe {
-            guest.unmap_denied = matches!(
-                guest.tracker.unmap(ranges),
-                Err(Errno::EPERM | Errno::EACCES | Errno::ENOSYS | Errno::EINVAL)
-            );
-        }
-        guest.tracking = if safe && !guest.unmap_denied {
-            Tracking::ReadsAndWrites
-        } else {
-            Tracking::Writes
-        };
-        if guest.tracking == Tracking::Writes {
-            let _ = ranges
-                .iter()
-                .try_for_each(|&range| guest.uffd.protect(range));
-        }
-    }
+    chosen.sort_unstable();
+    (chosen, seen)
 }

@@ -1,25 +1,26 @@
 //! The way out: protect, test for pins, encode, store, punch.
 
-use std::ops::Range;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::iter::from_fn;
+use std::time::Instant;
 
-use bellows_compressor::PageIndex;
-use bellows_policy::{BATCH_PAGES, PAGE_BYTES, Place, Supply};
+use arrayvec::ArrayVec;
+use bellows_policy::tuning::{RECHECK_EVERY, RECHECK_SAVING_SHARE};
+use bellows_policy::{BATCH_PAGES, PAGE_BYTES, Place, Predictor};
 use fail::fail_point;
 
-use super::aging::Seeking;
-use super::worker::{Batch, Purpose, Source};
-use super::{Engine, Progress, Runs, owner};
-use crate::error::During;
-use crate::{Format, Result, Tracking};
-
-/// The pause between looks at incompressible pages, while looking finds nothing that compresses.
-const RECHECK_EVERY: Duration = Duration::from_millis(50);
+use super::aging::{self, ColdSearch};
+use super::block::Block;
+use super::pins::set_pinned_aside;
+use super::prefetch;
+use super::progress::Progress;
+use super::worker::{Batch, Purpose, Worker};
+use crate::error::{During, Result};
+use crate::pages::states::{Picks, Seeking};
+use crate::protocol::{Format, Tracking};
 
 /// Which thread encodes a batch.
-#[derive(Clone, Copy)]
-enum Encode {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Encode {
     OnWorker,
     Here,
 }
@@ -31,238 +32,235 @@ enum Fate {
     Incompressible,
     Pinned,
     /// It has changed or gone, and has been dealt with.
-    Cancelled,
+    Void,
 }
 
-impl Engine {
-    /// Sends a batch of cold pages on its way to the store.
-    pub(super) fn compress(&mut self, supply: &Supply) -> Result<Progress> {
-        let Some(encoder) = self.free_encoder() else {
+/// Sends pages to the store, and learns which are worth the try.
+pub(super) struct Evictor {
+    search: ColdSearch,
+    predictor: Predictor,
+    recheck_at: Instant,
+}
+
+impl Evictor {
+    pub fn new() -> Self {
+        Self {
+            search: ColdSearch::default(),
+            predictor: Predictor::default(),
+            recheck_at: Instant::now(),
+        }
+    }
+
+    /// Sends a batch of cold pages on its way.
+    pub fn compress(&mut self, block: &mut Block) -> Result<Progress> {
+        let Some(encode) = free_encoder(block) else {
             return Ok(Progress::Idle);
         };
-        self.choose_cold(BATCH_PAGES);
-        self.evict(Purpose::Evict, encoder, supply)
+        let (chosen, _) = self.choose_cold(block, BATCH_PAGES);
+        self.evict(block, chosen, Purpose::Evict, encode)
     }
 
     /// Compresses up to `pages` cold pages for the host. Says how many were dealt with.
-    pub(super) fn compress_for_host(
+    pub fn compress_for_host(
         &mut self,
+        block: &mut Block,
         pages: usize,
-        supply: &Supply,
     ) -> Result<(usize, Progress)> {
-        let encoder = match self.offloading {
-            true if self.pipeline.is_full() => return Ok((0, Progress::Idle)),
+        let encode = match block.worker.has_own_cores() {
+            true if block.worker.is_full() => return Ok((0, Progress::Idle)),
             true => Encode::OnWorker,
             false => Encode::Here,
         };
+        let (chosen, found) = self.choose_cold(block, pages);
+        let progress = self.evict(block, chosen, Purpose::Visit, encode)?;
         // A search that finds nothing cold counts for something too, so that every visit ends.
-        let found = self.choose_cold(pages).max(1);
-        Ok((found, self.evict(Purpose::Visit, encoder, supply)?))
+        Ok((found.max(1), progress))
     }
 
-    /// Compresses the chosen pages of a survey before it returns.
-    pub(super) fn evict_sample(&mut self) -> Result<Progress> {
-        self.evict(Purpose::Sample, Encode::Here, &self.supply())
+    pub fn is_recheck_due(&self, block: &Block) -> bool {
+        block.states.recency().count(Place::Incompressible) > 0 && Instant::now() >= self.recheck_at
     }
 
     /// Tries incompressible pages again, if the guest has touched them.
-    pub(super) fn recheck(&mut self, supply: &Supply) -> Result<Progress> {
+    pub fn recheck(&mut self, block: &mut Block) -> Result<Progress> {
         self.recheck_at = Instant::now() + RECHECK_EVERY;
-        if let Some(encoder) = self.free_encoder() {
-            self.choose(Seeking::Changed, BATCH_PAGES);
-            self.evict(Purpose::Recheck, encoder, supply)?;
+        if let Some(encode) = free_encoder(block) {
+            let (chosen, _) = aging::choose(block, Seeking::Changed, BATCH_PAGES);
+            aging::arm(&mut block.guests, &chosen);
+            self.evict(block, chosen, Purpose::Recheck, encode)?;
         }
         Ok(Progress::Made)
     }
 
-    /// With the worker full, this thread encodes only if the guest is waiting anyway.
-    fn free_encoder(&self) -> Option<Encode> {
-        if self.pipeline.is_full() {
-            (self.faults_waiting() && self.is_short_of_room()).then_some(Encode::Here)
-        } else {
-            Some(Encode::OnWorker)
-        }
-    }
-
-    /// Chooses cold pages, and says how many it found. Those that are expected not to compress
-    /// wait among the incompressible ones, until a recheck has time for them.
-    fn choose_cold(&mut self, pages: usize) -> usize {
-        self.choose(Seeking::Cold, pages);
-        let found = self.picks.chosen.len();
-        let format = |id| self.guests[owner(&self.guests, id)].options.format;
-        self.picks.chosen.retain(|&id| {
+    /// The cold pages that are expected to compress, and how many cold ones it found in all.
+    fn choose_cold(&mut self, block: &mut Block, pages: usize) -> (Picks, usize) {
+        let mut chosen = self.search.choose(block, pages);
+        let found = chosen.len();
+        let format = |id| block.guests[block.guests.owner(id)].format;
+        chosen.retain(|&mut id| {
             let tried = self.predictor.should_try(id) || format(id) != Format::Auto;
             if !tried {
-                self.recency.pass_over(id);
+                block.states.pass_over(id);
             }
             tried
         });
-        self.work.passed_over_pages += (found - self.picks.chosen.len()) as u64;
-        found
+        block.work.passed_over_pages += (found - chosen.len()) as u64;
+        (chosen, found)
     }
 
-    /// Sends the chosen pages on their way.
-    fn evict(&mut self, purpose: Purpose, encoder: Encode, supply: &Supply) -> Result<Progress> {
-        let back_to = if purpose == Purpose::Recheck {
-            Place::Incompressible
-        } else {
-            Place::Watched
+    /// Sends sorted, leaving pages on their way.
+    pub fn evict(
+        &mut self,
+        block: &mut Block,
+        chosen: Picks,
+        purpose: Purpose,
+        encode: Encode,
+    ) -> Result<Progress> {
+        let dense = block.states.budget.wants_density(&block.sizes());
+        let auto = if dense { Format::Zstd } else { Format::Auto };
+        let back_to = match purpose {
+            Purpose::Recheck => Place::Incompressible,
+            _ => Place::Watched,
         };
-        let progress = self.protect_chosen(back_to);
-        if self.picks.chosen.is_empty() {
+        let (protected, progress) = protect(block, &chosen, back_to);
+        if protected.is_empty() {
             return Ok(progress);
         }
         fail_point!("evict.protected");
-        let mut batch = self.pipeline.empty_batch();
-        batch.purpose = purpose;
-        batch.ids.extend_from_slice(&self.picks.chosen);
-        let mut runs = Runs::default();
-        while let Some(run) = runs.next(&self.guests, &batch.ids) {
-            let guest = &self.guests[run.guest];
-            let format = match guest.options.format {
-                Format::Auto if self.block.wants_density(supply) => Format::Zstd,
-                format => format,
-            };
-            batch.sources.push(Source {
-                ram: Arc::clone(&guest.ram),
-                pages: run.pages,
-                codecs: format.codecs(),
-            });
-        }
-        match encoder {
-            Encode::OnWorker => {
-                self.work.offloaded_batches += 1;
-                self.pipeline.submit(batch);
-            }
-            Encode::Here => {
-                self.work.offload_fallbacks +=
-                    u64::from(matches!(batch.purpose, Purpose::Evict | Purpose::Recheck));
-                self.pipeline.encode_here(&mut batch, &mut self.buffer);
-                self.commit(batch, 0)?;
-            }
+        let mut batch = block.worker.empty_batch(purpose);
+        let runs = block.guests.runs(&protected);
+        (batch.sources).extend(runs.iter().map(|run| block.source(run, auto)));
+        batch.ids = protected;
+        if encode == Encode::OnWorker {
+            block.work.offloaded_batches += 1;
+            block.states.begin_copying(&batch.ids);
+            block.worker.submit(batch);
+        } else {
+            block.work.offload_fallbacks +=
+                u64::from(matches!(batch.purpose, Purpose::Evict | Purpose::Recheck));
+            block.worker.encode_here(&mut batch, &mut block.buffer);
+            self.commit(block, &mut batch, 0)?;
+            block.worker.recycle(batch);
         }
         Ok(Progress::Made)
     }
 
-    /// Write-protects the chosen pages. Those that cannot be protected are no longer chosen.
-    pub(super) fn protect_chosen(&mut self, back_to: Place) -> Progress {
-        let (mut kept, mut progress) = (0, Progress::Made);
-        let mut runs = Runs::default();
-        while let Some(run) = runs.next(&self.guests, &self.picks.chosen) {
-            let guest = &mut self.guests[run.guest];
-            // The pages of a guest that is over stay off every list until it is detached.
-            if !guest.is_live() {
-                continue;
+    /// Commits the batches that `next` gives: [`Worker::finished`] or [`Worker::wait`].
+    pub fn collect(
+        &mut self,
+        block: &mut Block,
+        next: fn(&mut Worker) -> Option<Batch>,
+    ) -> Result<()> {
+        while let Some(mut batch) = next(&mut block.worker) {
+            if let Purpose::Prefetch(window) = &batch.purpose {
+                prefetch::install_decoded(block, &batch, window);
+            } else {
+                let void = block.states.end_copying();
+                self.commit(block, &mut batch, void)?;
             }
-            match guest.uffd.protect(guest.host_range(run.pages.clone())) {
-                Ok(()) => {
-                    self.picks.chosen.copy_within(run.slots(), kept);
-                    kept += run.pages.len();
-                }
-                Err(refusal) => {
-                    progress = guest.refused(refusal);
-                    run.pages
-                        .for_each(|page| self.recency.put_oldest(guest.id(page), back_to));
-                }
-            }
-        }
-        self.picks.chosen.truncate(kept);
-        progress
-    }
-
-    /// Commits the batches that the worker has finished.
-    pub(super) fn collect_batches(&mut self) -> Result<()> {
-        while let Some((batch, cancelled)) = self.pipeline.finished() {
-            self.commit(batch, cancelled)?;
+            block.worker.recycle(batch);
         }
         Ok(())
     }
 
-    /// Waits for every batch in flight, and commits it.
-    pub(super) fn drain_batches(&mut self) -> Result<()> {
-        while let Some((batch, cancelled)) = self.pipeline.wait() {
-            self.commit(batch, cancelled)?;
-        }
-        Ok(())
-    }
-
-    /// Stores and punches a batch's pages, but for those whose bit in `cancelled` is set.
-    fn commit(&mut self, mut batch: Batch, cancelled: u64) -> Result<()> {
-        if let Purpose::Prefetch(window) = batch.purpose.clone() {
-            self.install_decoded(batch, &window);
-            return Ok(());
-        }
-        batch.take_outcome().during("test and read guest RAM")?;
+    /// Stores and punches a batch's pages, but for those whose bit in `void` is set.
+    fn commit(&mut self, block: &mut Block, batch: &mut Batch, void: u64) -> Result<()> {
+        let pinned = batch.take_outcome().during("test and read guest RAM")?;
         fail_point!("evict.encoded");
-        let used = self.block.used();
-        let mut runs = Runs::default();
-        while let Some(run) = runs.next(&self.guests, &batch.ids) {
-            let fate = |slot: usize| match () {
-                () if cancelled >> slot & 1 == 1 => Fate::Cancelled,
-                () if batch.pinned >> slot & 1 == 1 => Fate::Pinned,
-                () if batch.encoded[slot].is_incompressible() => Fate::Incompressible,
-                () => Fate::Stored,
-            };
-            let mut slot = run.at;
-            while slot < run.slots().end {
-                let len = (slot..run.slots().end)
-                    .take_while(|&other| fate(other) == fate(slot))
-                    .count();
-                let first = run.pages.start + (slot - run.at) as u32;
-                let pages = first..first + len as u32;
-                match fate(slot) {
-                    Fate::Stored => {
-                        let guest = &mut self.guests[run.guest];
-                        let mut encoded = pages.clone().zip(&batch.encoded[slot..]);
-                        match encoded.try_for_each(|(page, encoded)| {
-                            guest.store.put(PageIndex(page), encoded)
-                        }) {
-                            Ok(()) => self.punch(run.guest, pages)?,
-                            Err(error) => guest.fail(error),
+        let (now, states) = (block.clock(), &mut block.states);
+        let used = states.budget.used();
+        let fate = |slot: usize| match () {
+            () if void >> slot & 1 == 1 => Fate::Void,
+            () if pinned >> slot & 1 == 1 => Fate::Pinned,
+            () if batch.encoded[slot].is_incompressible() => Fate::Incompressible,
+            () => Fate::Stored,
+        };
+        let fates: ArrayVec<_, BATCH_PAGES> = (0..batch.ids.len()).map(fate).collect();
+        for run in block.guests.runs(&batch.ids) {
+            let (guest, mut slot) = (&mut block.guests[run.guest], run.slots.start);
+            for alike in fates[run.slots.clone()].chunk_by(Fate::eq) {
+                let pages = run.part(slot..slot + alike.len());
+                let (table, copies) = (&mut guest.pages, &batch.encoded[slot..]);
+                match alike[0] {
+                    Fate::Stored => match states.store(table, pages.clone(), copies) {
+                        Ok(()) => states.evict(table, pages, now)?,
+                        Err(error) => guest.fail(error),
+                    },
+                    Fate::Incompressible => {
+                        if guest.mapping.tracking() == Tracking::ReadsAndWrites {
+                            // If this fails, the next write faults and is let through then.
+                            let _ = guest.mapping.unprotect(pages.clone());
                         }
+                        pages.for_each(|page| states.reject(table.id(page)));
                     }
-                    Fate::Incompressible => self.reject(run.guest, pages),
-                    Fate::Pinned => {
-                        (batch.ids[slot..][..len].iter()).for_each(|&id| self.recency.pin(id))
-                    }
-                    Fate::Cancelled => {}
+                    Fate::Pinned => pages.for_each(|page| states.pin(table, page)),
+                    Fate::Void => {}
                 }
-                slot += len;
+                slot += alike.len();
             }
         }
-        let saved = used.saturating_sub(self.block.used());
+        let tried = batch.ids.len() as u64;
+        let saved = used.saturating_sub(states.budget.used());
         if batch.purpose != Purpose::Recheck {
-            self.block.record_saving(batch.ids.len() as u64, saved);
+            states.budget.record_saving(tried, saved);
             let compressed = |slot: usize| !batch.encoded[slot].is_incompressible();
             self.predictor.learn(&batch.ids, compressed);
-        } else if saved > batch.ids.len() as u64 * PAGE_BYTES / 8 {
+        } else if saved > tried * PAGE_BYTES / RECHECK_SAVING_SHARE {
             self.recheck_at = Instant::now();
         }
-        self.visit.unbilled += batch.cpu;
-        self.pipeline.recycle(batch);
         Ok(())
     }
+}
 
-    /// Frees protected pages whose copies are in the store or the spill file.
-    pub(super) fn punch(&mut self, index: usize, pages: Range<u32>) -> Result<()> {
-        self.settle(index);
-        let (now, guest) = (self.clock(), &mut self.guests[index]);
-        fail_point!("evict.stored");
-        guest.ram.punch(pages.clone()).during("free guest pages")?;
-        fail_point!("evict.punched");
-        guest.resident -= pages.len() as u32;
-        pages.for_each(|page| self.recency.evicted(guest.id(page), now));
-        self.settle(index);
-        Ok(())
+/// With the worker full, this thread encodes only if the guest is waiting anyway.
+fn free_encoder(block: &Block) -> Option<Encode> {
+    if block.worker.is_full() {
+        (block.guests.are_waiting() && block.is_short_of_room()).then_some(Encode::Here)
+    } else {
+        Some(Encode::OnWorker)
     }
+}
 
-    /// Leaves pages that fail the 1.15x rule as they are, and takes them off the recency list.
-    fn reject(&mut self, index: usize, pages: Range<u32>) {
-        let guest = &self.guests[index];
-        if guest.tracking == Tracking::ReadsAndWrites {
-            // If this fails, the next write faults and is let through then.
-            let _ = guest.uffd.unprotect(guest.host_range(pages.clone()));
+/// Write-protects the chosen pages, and returns those that it could. The others go `back_to`.
+pub(super) fn protect(block: &mut Block, chosen: &Picks, back_to: Place) -> (Picks, Progress) {
+    let (mut protected, mut progress) = (Picks::new(), Progress::Made);
+    for run in block.guests.runs(chosen) {
+        let guest = &mut block.guests[run.guest];
+        let ids = chosen[run.slots].iter().copied();
+        // The pages of a guest that is over stay off every list until it is detached.
+        if !guest.is_live() {
+            continue;
         }
-        pages.for_each(|page| self.recency.put(guest.id(page), Place::Incompressible));
+        match guest.mapping.protect(run.pages) {
+            Ok(()) => protected.extend(ids),
+            Err(refusal) => {
+                progress = guest.refused(refusal);
+                ids.for_each(|id| block.states.put_back(id, back_to));
+            }
+        }
     }
+    (protected, progress)
+}
+
+/// Takes back all the pages that scans have left behind. One pass can lend several windows, and
+/// loans that piled up would push other pages out.
+pub(super) fn recall_due_loans(block: &mut Block) -> Result<Progress> {
+    let mut progress = Progress::Idle;
+    while progress != Progress::Busy && block.states.recency().has_loans_due() {
+        progress = recall_loans(block)?;
+    }
+    Ok(progress)
+}
+
+/// Takes back the oldest batch of lent pages.
+pub(super) fn recall_loans(block: &mut Block) -> Result<Progress> {
+    let oldest = aging::sorted(from_fn(|| block.states.pick_oldest(Place::Lent)));
+    // They are protected already. This shows that the mapping is the same and no discard is pending.
+    let (mut protected, progress) = protect(block, &oldest, Place::Lent);
+    set_pinned_aside(block, &mut protected)?;
+    for run in block.guests.runs(&protected) {
+        let (now, table) = (block.clock(), &mut block.guests[run.guest].pages);
+        block.states.evict(table, run.pages, now)?;
+    }
+    Ok(progress)
 }

@@ -1,467 +1,293 @@
-//! One block's pages and what happens to them.
+//! What is done to one block's pages, and in which order.
 //!
-//! A page comes in through `faults`: fault, look up, decode, install. It goes out through `aging`
-//! and `eviction`: age, protect, test for pins, encode, punch. One thread owns all of this state;
-//! the worker only tests, reads and encodes.
-//!
-//! Two rules make a kill at any instruction harmless:
-//! - A page enters the store before it leaves RAM, and leaves the store after it enters RAM.
-//! - So a page that is in both, as a lent one is, is current in RAM. A new pager drops the copy.
+//! A page comes in through `faults` and `install`: fault, look up, decode, install. It goes out
+//! through `aging` and `eviction`: age, protect, test for pins, encode, punch. Those steps work on a
+//! [`Block`], and do not know the [`Engine`] that calls them. One thread owns all of this state; the
+//! others only test, read and encode.
 
 mod aging;
-mod cooler;
-mod cooling;
-mod discards;
+mod block;
+mod cluster_encoder;
+mod cold_tier;
 mod eviction;
 mod faults;
-mod guest;
-mod offload;
+pub(crate) mod guest;
+mod guests;
+mod install;
 mod pins;
 mod prefetch;
-mod scans;
+mod prefetcher;
+mod progress;
+mod sample;
 mod spilling;
 mod status;
-mod surveying;
+mod survey;
+mod sweep;
 mod visit;
 mod worker;
 
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bellows_compressor::ClusterEncoder;
-use bellows_policy::{
-    ControlBlock, GraceClock, Objectives, PAGE_BYTES, PageId, Place, Predictor, Recency, Rung,
-    Step, Supply,
+use bellows_policy::tuning::{
+    AUDIT_EVERY, BUSY_WAITS, DISCARD_GAP, DISCARD_SLICE, RING_TIMEOUT, TICK,
 };
+use bellows_policy::{GraceClock, Objectives, PageId, Place, Rung, Step, Supply, Survey};
 
-use self::aging::Picks;
-use self::cooler::Cooler;
-use self::cooling::Motive;
-pub(crate) use self::guest::Guest;
-use self::visit::{RING_TIMEOUT, Visit};
-use self::worker::{Batch, Pipeline};
-use crate::error::During;
-use crate::sys::buffer::PageBuffer;
-use crate::sys::nodes::{self, Nodes};
+use self::block::Block;
+use self::cold_tier::Motive;
+use self::eviction::Evictor;
+use self::guest::Guest;
+use self::pins::PinReview;
+use self::progress::Progress;
+use self::spilling::Spiller;
+use self::visit::Visit;
+use self::worker::Worker;
+use crate::error::Result;
+use crate::protocol::BlockStatus;
 use crate::sys::pins::PinTest;
-use crate::{Error, Result, Work};
-
-pub(crate) const STAGING_BYTES: u64 =
-    (Pipeline::BYTES + PageBuffer::BYTES + ClusterEncoder::STAGING_BYTES) as u64;
-/// The longest sleep, and so the pace of retries after a spill error.
-const TICK: Duration = Duration::from_millis(250);
-/// The first and the longest wait for a VMM whose remove event makes every ioctl fail.
-const BUSY_WAITS: Range<Duration> = Duration::from_micros(20)..Duration::from_millis(5);
-/// How long remove events may keep background work waiting, and the silence that ends a stream.
-const DISCARD_SLICE: Duration = Duration::from_millis(8);
-const DISCARD_GAP: Duration = Duration::from_micros(150);
-const COMPACTION_MOVES: usize = 512;
-
-/// What came of a piece of work, most urgent last.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Progress {
-    /// Nothing can be done until an event comes.
-    Idle,
-    /// The kernel said to try again, and no event will say when.
-    Busy,
-    /// Something changed, so there may be more to do.
-    Made,
-}
 
 pub(crate) struct Engine {
-    block: ControlBlock,
-    peak_used: u64,
-    recency: Recency<Nodes>,
-    /// In order of their page ids.
-    guests: Vec<Guest>,
-    pipeline: Pipeline,
-    /// The means to tell pinned pages, or why the host has none.
-    pin_test: std::result::Result<Arc<PinTest>, String>,
-    pins_reviewed_at: Instant,
-    /// The worker has cores of its own.
-    offloading: bool,
-    /// A window that the worker has decoded, while it is being installed.
-    decoded: Option<Batch>,
-    predictor: Predictor,
-    work: Work,
-    cooler: Cooler,
-    started: Instant,
-    buffer: PageBuffer,
-    /// Scratch lists, kept so that paging never allocates.
-    picks: Picks,
-    busy_wait: Duration,
-    /// Counts passes, so that guests take turns at being served first.
-    turn: usize,
-    spill_batches: u32,
-    /// Pages have been faulted in from a spill file since the store was last spilled from.
-    spill_refaulted: bool,
+    block: Block,
+    evictor: Evictor,
+    spiller: Spiller,
+    pin_review: PinReview,
+    visit: Visit,
+    grace_clock: GraceClock,
+    /// While a block is being taken over, the DRAM of its VMs that are not on the books yet.
+    unattached_bytes: Option<u64>,
     /// The ladder asked for a spill, and nothing could be spilled.
-    cornered: bool,
+    out_of_room: bool,
     /// A remove event has come since the last pass.
     discarding: bool,
-    worked_at: Instant,
-    grace_clock: GraceClock,
-    /// A block is being taken over, and not all of its VMs are on the books yet.
-    holding: bool,
-    /// The DRAM that those others have.
-    unattached_bytes: u64,
-    visit: Visit,
+    busy_wait: Duration,
     /// Until then, an overdraft is left to the ring.
     paced_until: Instant,
-    recheck_at: Instant,
     audit_at: Instant,
 }
 
 impl Engine {
-    pub fn new(objectives: Objectives, pin_test: Result<PinTest>) -> Result<Self> {
-        let mut block = ControlBlock::new(objectives);
-        block.charge(STAGING_BYTES);
-        let pin_test = pin_test.map(Arc::new).map_err(|why| why.to_string());
-        let pipeline = Pipeline::start(pin_test.clone().ok())?;
+    pub fn new(pin_test: Result<PinTest>) -> Result<Self> {
+        let block = Block::new(Worker::start(pin_test)?)?;
         Ok(Self {
-            block,
-            peak_used: 0,
-            recency: Recency::new(Nodes::new().during("allocate recency nodes")?),
-            guests: Vec::new(),
-            cooler: Cooler::start(Arc::clone(pipeline.event()))?,
-            pipeline,
-            pin_test,
-            pins_reviewed_at: Instant::now(),
-            offloading: false,
-            decoded: None,
-            predictor: Predictor::default(),
-            work: Work::default(),
-            started: Instant::now(),
-            buffer: PageBuffer::new().during("allocate a staging buffer")?,
-            picks: Picks::default(),
-            busy_wait: BUSY_WAITS.start,
-            turn: 0,
-            spill_batches: 0,
-            spill_refaulted: false,
-            cornered: false,
-            discarding: false,
-            worked_at: Instant::now(),
-            grace_clock: GraceClock::default(),
-            holding: false,
-            unattached_bytes: 0,
+            evictor: Evictor::new(),
+            spiller: Spiller::default(),
+            pin_review: PinReview::new(),
             visit: Visit::default(),
-            paced_until: Instant::now(),
-            recheck_at: Instant::now(),
-            audit_at: Instant::now(),
+            grace_clock: GraceClock::default(),
+            unattached_bytes: None,
+            out_of_room: false,
+            discarding: false,
+            busy_wait: BUSY_WAITS.start,
+            paced_until: block.now(),
+            audit_at: block.now(),
+            block,
         })
     }
 
     /// Becomes readable when a batch or a cluster has been encoded.
     pub fn worker_event(&self) -> BorrowedFd<'_> {
-        self.pipeline.event().as_fd()
+        self.block.worker.event().as_fd()
+    }
+
+    pub fn offload(&mut self) {
+        self.block.worker.note_own_cores();
     }
 
     pub fn set_objectives(&mut self, objectives: Objectives) {
-        if self.block.overdraft() == 0 {
+        if self.block.states.budget.overdraft() == 0 {
             self.paced_until = Instant::now() + RING_TIMEOUT;
         }
-        self.block.set_objectives(objectives);
+        self.block.states.budget.set_objectives(objectives);
     }
 
     /// Stops all paging until [`Self::resume`], and puts the block on `rung`.
     pub fn take_over(&mut self, rung: Rung) {
-        self.holding = true;
-        self.block.resume_at(rung);
+        self.unattached_bytes.get_or_insert(0);
+        self.block.states.budget.resume_at(rung);
     }
 
     pub fn resume(&mut self) {
-        (self.holding, self.unattached_bytes) = (false, 0);
+        self.unattached_bytes = None;
     }
 
     /// Resumes without a supervisor, and leaves the VMs that it never attached their DRAM.
     pub fn end_take_over(&mut self) {
-        if self.holding {
-            let mut objectives = self.block.objectives();
-            objectives.dram_bytes = objectives.dram_bytes.saturating_sub(self.unattached_bytes);
-            self.block.set_objectives(objectives);
-            self.resume();
+        if let Some(bytes) = self.unattached_bytes.take() {
+            let mut objectives = self.block.states.budget.objectives();
+            objectives.dram_bytes = objectives.dram_bytes.saturating_sub(bytes);
+            self.block.states.budget.set_objectives(objectives);
         }
     }
 
     /// The name of a guest whose VMM has exited.
     pub fn find_ended(&self) -> Option<String> {
-        let ended = |guest: &&Guest| guest.tracker.pidfd.has_exited(Duration::ZERO);
-        Some(self.guests.iter().find(ended)?.name.clone())
+        let ended = |guest: &&Guest| guest.mapping.has_exited();
+        Some(self.block.guests.iter().find(ended)?.name.clone())
     }
 
     pub fn is_empty(&self) -> bool {
-        self.guests.is_empty()
+        self.block.guests.is_empty()
     }
 
     /// Takes a guest in whatever state its files are, and serves it from now on.
-    pub fn attach(&mut self, mut guest: Guest) -> Result<&Guest> {
-        if self.guests.iter().any(|other| other.name == guest.name) {
-            return Err(Error::Refused(format!(
-                "a VM named {:?} is already attached",
-                guest.name
-            )));
-        }
-        let index = self.find_ids(&mut guest)?;
-        guest.register()?;
-        self.recency
-            .storage()
-            .allocate(guest.ids())
-            .during("allocate recency nodes")?;
-        if self.holding {
-            self.unattached_bytes = guest.options.unattached_bytes;
-        }
-        self.guests.insert(index, guest);
-        self.finish_discards(index);
-        let guest = &mut self.guests[index];
-        guest.charged = guest.used_bytes();
-        self.block.charge(guest.charged);
+    pub fn attach(&mut self, guest: Guest, unattached_bytes: u64) -> Result<&Guest> {
+        let Block { guests, states, .. } = &mut self.block;
+        let index = guests.insert(guest, states)?;
+        self.unattached_bytes = self.unattached_bytes.and(Some(unattached_bytes));
+        let guest = &mut guests[index];
+        faults::finish_discards(guest, states)?;
         // What a spilling block kept in RAM did not compress, or was hot and will prove so again.
         // Trying it all once more would hold up the first spill, and every fault behind that.
-        let spilling = self.holding && self.block.rung() == Rung::Spilling;
-        self.resync(
-            index,
-            if spilling {
-                Place::Incompressible
-            } else {
-                Place::Fresh
-            },
-            Guest::left_in_ram,
-        )?;
+        let place = match (self.unattached_bytes, states.budget.rung()) {
+            (Some(_), Rung::Spilling) => Place::Incompressible,
+            _ => Place::Fresh,
+        };
+        states.adopt(&mut guest.pages, place)?;
         // A pager before this one may have read faults that it never answered.
-        self.guests[index].wake_all();
-        Ok(&self.guests[index])
-    }
-
-    /// Gives the guest the lowest free range of page ids, and says where it goes among the guests.
-    fn find_ids(&self, guest: &mut Guest) -> Result<usize> {
-        let (mut index, mut base) = (0, 0);
-        let span = u64::from(guest.pages().next_multiple_of(nodes::ALIGNMENT));
-        while let Some(next) = self
-            .guests
-            .get(index)
-            .filter(|next| u64::from(next.base) < base + span)
-        {
-            (index, base) = (
-                index + 1,
-                u64::from(next.ids().end.next_multiple_of(nodes::ALIGNMENT)),
-            );
-        }
-        if base + span > u64::from(u32::MAX) {
-            return Err(Error::Refused(
-                "the VMs of one block must have under 16 TiB of memory together".to_owned(),
-            ));
-        }
-        guest.base = base as u32;
-        Ok(index)
-    }
-
-    fn position(&self, name: &str) -> Result<usize> {
-        let index = self.guests.iter().position(|guest| guest.name == name);
-        index.ok_or_else(|| Error::Refused(format!("no VM named {name:?} is attached")))
+        guest.mapping.wake_all();
+        Ok(guest)
     }
 
     pub fn detach(&mut self, name: &str) -> Result<Guest> {
-        let index = self.position(name)?;
-        self.drain_batches()?;
-        let guest = self.guests.remove(index);
-        self.cooler.job.take_if(|job| job.owner == guest.base);
-        guest.ids().for_each(|id| self.recency.forget(PageId(id)));
-        self.recency
-            .storage()
-            .release(guest.ids())
-            .during("release recency nodes")?;
-        self.block.credit(guest.charged);
-        Ok(guest)
+        let (index, block) = (self.block.guests.named(name)?, &mut self.block);
+        self.evictor.collect(block, Worker::wait)?;
+        (block.cluster_encoder).end_job_of(block.guests[index].pages.id(0));
+        block.guests.remove(index, &mut block.states)
+    }
+
+    /// Reads what the kernel has for the guest whose first page is `first`.
+    pub fn read_events(&mut self, first: PageId) -> Result<()> {
+        let Block { guests, states, .. } = &mut self.block;
+        if let Some(guest) = guests.iter_mut().find(|guest| guest.pages.id(0) == first) {
+            self.discarding |= faults::read_events(guest, states)?;
+        }
+        Ok(())
+    }
+
+    pub fn start_visit(&mut self, pages: u32) {
+        self.visit = Visit::start(&mut self.block, pages);
+        self.paced_until = Instant::now() + RING_TIMEOUT;
+    }
+
+    pub fn is_visiting(&self) -> bool {
+        !self.visit.is_over()
+    }
+
+    pub fn start_survey(&mut self, name: &str) -> Result<()> {
+        survey::start(&mut self.block, name)
+    }
+
+    pub fn end_survey(&mut self, name: &str) -> Result<Survey> {
+        survey::end(&mut self.block, name)
+    }
+
+    pub fn status(&self) -> BlockStatus {
+        let (block, supply) = (&self.block, self.supply());
+        BlockStatus {
+            wants_visit: block.states.budget.wants_visit(&supply)
+                || cold_tier::wants_allowance(block, &supply),
+            visit_cpu: self.visit.cpu(),
+            ..status::of(block, &supply, self.out_of_room)
+        }
     }
 
     /// Serves waiting faults and does one step of background work. Returns how long to sleep.
     pub fn work(&mut self) -> Result<Duration> {
-        if self.guests.is_empty() || self.holding {
+        let block = &mut self.block;
+        if block.guests.is_empty() || self.unattached_bytes.is_some() {
             self.visit = Visit::default();
+            block.worker.take_unbilled();
             return Ok(TICK);
         }
         // The VMM waits for us to read each of a balloon's many remove events, and what it frees
         // need not be compressed or spilled. So background work makes way while they stream in.
-        if std::mem::take(&mut self.discarding) && self.worked_at.elapsed() < DISCARD_SLICE {
+        if std::mem::take(&mut self.discarding) && block.now().elapsed() < DISCARD_SLICE {
             // Faults can be served only between two of the balloon's requests, so look for that gap.
-            return Ok(match self.serve_faults() {
+            return Ok(match faults::serve_all(block, &mut self.spiller) {
                 Progress::Busy => BUSY_WAITS.start,
                 _ => DISCARD_GAP,
             });
         }
-        self.collect_batches()?;
-        let served = self
-            .serve_faults()
-            .max(self.lead())
-            .max(self.follow_scans()?)
-            .max(self.review_pins()?);
+        self.evictor.collect(block, Worker::finished)?;
+        let served = faults::serve_all(block, &mut self.spiller)
+            .max(prefetch::lead(block))
+            .max(eviction::recall_due_loans(block)?)
+            .max(self.pin_review.step(block)?);
         let supply = self.supply();
         let progress = served
             .max(self.climb(&supply)?)
             .max(self.continue_visit()?)
-            .max(self.continue_survey()?)
-            .max(self.age())
-            .max(self.cool(&supply));
-        self.worked_at = Instant::now();
-        let cold_pages = self.guests.iter().map(|g| g.store.usage().cold_pages).sum();
-        self.grace_clock
-            .observe(self.clock(), &self.block, cold_pages);
-        self.forget_spill_troubles();
-        self.audit()?;
-        if progress == Progress::Busy {
-            let longer = (self.busy_wait * 2).min(BUSY_WAITS.end);
-            return Ok(std::mem::replace(&mut self.busy_wait, longer));
-        }
-        self.busy_wait = BUSY_WAITS.start;
-        Ok(if progress == Progress::Made {
-            Duration::ZERO
-        } else {
-            TICK.min(self.until_pin_review())
+            .max(survey::step(&mut self.block, &mut self.evictor)?)
+            .max(aging::age(&mut self.block))
+            .max(cold_tier::step(&mut self.block, &supply));
+        self.end_pass()?;
+        let wait = std::mem::replace(&mut self.busy_wait, BUSY_WAITS.start);
+        Ok(match progress {
+            Progress::Made => Duration::ZERO,
+            Progress::Idle => TICK.min(self.pin_review.due_in(&self.block)),
+            Progress::Busy => {
+                self.busy_wait = (wait * 2).min(BUSY_WAITS.end);
+                wait
+            }
         })
+    }
+
+    fn supply(&self) -> Supply {
+        Supply {
+            recheck_due: self.evictor.is_recheck_due(&self.block),
+            can_densify: cold_tier::can_densify(&self.block),
+            paced: self.block.now() < self.paced_until,
+            overdrawn_for: self.grace_clock.read(self.block.clock()),
+            ..self.block.sizes()
+        }
     }
 
     /// Carries out the ladder's next step.
     fn climb(&mut self, supply: &Supply) -> Result<Progress> {
-        let rung = self.block.rung();
-        let step = self.block.next_step(supply);
+        let block = &mut self.block;
+        let rung = block.states.budget.rung();
+        let step = block.states.budget.next_step(supply);
         let progress = match step {
             Step::Rest => Progress::Idle,
-            Step::Compact => self.compact(),
-            Step::Compress => self.compress(supply)?,
-            Step::Recall => self.recall_loans()?,
-            Step::Recheck => self.recheck(supply)?,
-            Step::Densify => self.start_cluster(Motive::Cornered),
-            Step::Spill => self.spill()?,
-            Step::Unspill => self.unspill(),
+            Step::Compact => block.compact(),
+            Step::Compress => self.evictor.compress(block)?,
+            Step::Recall => eviction::recall_loans(block)?,
+            Step::Recheck => self.evictor.recheck(block)?,
+            Step::Densify => cold_tier::start_cluster(block, Motive::OutOfRoom),
+            Step::Spill => self.spiller.spill(block)?,
+            Step::Unspill => spilling::unspill(block),
         };
         if step != Step::Recheck {
-            self.cornered = step == Step::Spill && progress == Progress::Idle;
+            self.out_of_room = step == Step::Spill && progress == Progress::Idle;
         }
-        Ok(if self.block.rung() == rung {
-            progress
-        } else {
-            Progress::Made
-        })
+        let climbed = block.states.budget.rung() != rung;
+        Ok(if climbed { Progress::Made } else { progress })
     }
 
-    /// The time of the latest pass, as the recency list counts it.
-    fn clock(&self) -> Duration {
-        self.worked_at - self.started
+    fn continue_visit(&mut self) -> Result<Progress> {
+        if self.visit.is_over() {
+            return Ok(Progress::Idle);
+        }
+        let supply = self.supply();
+        self.visit.step(&mut self.block, &mut self.evictor, &supply)
     }
 
-    fn supply(&self) -> Supply {
-        let mut supply = Supply {
-            fixed: STAGING_BYTES + u64::from(self.recency.pinned_count()) * PAGE_BYTES,
-            listed: u64::from(self.recency.listed()) * PAGE_BYTES,
-            lent: u64::from(self.recency.count(Place::Lent)) * PAGE_BYTES,
-            in_flight: self.pipeline.pages_in_flight() * PAGE_BYTES,
-            recheck_due: self.recency.count(Place::Incompressible) > 0
-                && Instant::now() >= self.recheck_at,
-            can_densify: self.can_densify(),
-            paced: self.worked_at < self.paced_until,
-            overdrawn_for: self.grace_clock.read(self.clock()),
-            ..Supply::default()
-        };
-        for guest in &self.guests {
-            supply.fixed += guest.metadata_bytes();
-            if guest.is_live() {
-                let usage = guest.store.usage();
-                supply.arena += usage.arena_bytes;
-                supply.reclaimable += usage.reclaimable_bytes;
-                supply.spilled += usage.spilled_pages * PAGE_BYTES;
+    fn end_pass(&mut self) -> Result<()> {
+        let block = &mut self.block;
+        block.end_pass();
+        let cold_pages = |guest: &Guest| guest.pages.store().usage().cold_pages;
+        let cold_pages = block.guests.iter().map(cold_pages).sum();
+        (self.grace_clock).observe(block.clock(), &block.states.budget, cold_pages);
+        spilling::forget_troubles(block);
+        if block.now() >= self.audit_at {
+            self.audit_at = block.now() + AUDIT_EVERY;
+            for guest in block.guests.iter_mut() {
+                if let Some(page) = block.states.audit(&mut guest.pages)? {
+                    guest.fail_for_replaced(page);
+                }
             }
         }
-        supply
-    }
-
-    fn compact(&mut self) -> Progress {
-        let Some(index) = self.live_guest_with_most(|guest| guest.store.usage().reclaimable_bytes)
-        else {
-            return Progress::Idle;
-        };
-        let guest = &mut self.guests[index];
-        if let Err(error) = guest.store.compact(COMPACTION_MOVES) {
-            guest.fail(error);
-        }
-        self.settle(index);
-        Progress::Made
-    }
-
-    fn live_guest_with_most(&self, amount: impl Fn(&Guest) -> u64) -> Option<usize> {
-        let amounts = self
-            .guests
-            .iter()
-            .enumerate()
-            .filter(|(_, guest)| guest.is_live())
-            .map(|(index, guest)| (amount(guest), index));
-        amounts
-            .max()
-            .filter(|&(amount, _)| amount > 0)
-            .map(|(_, index)| index)
-    }
-
-    /// Books the change in a guest's use against the block. Call it at every peak.
-    fn settle(&mut self, index: usize) {
-        let guest = &mut self.guests[index];
-        let used = guest.used_bytes();
-        match used.checked_sub(guest.charged) {
-            Some(more) if guest.resident > guest.charged_resident => self.block.charge(more),
-            Some(more) => self.block.charge_for_move(more),
-            None => self.block.credit(guest.charged - used),
-        }
-        (guest.charged, guest.charged_resident) = (used, guest.resident);
-        guest.peak_used = guest.peak_used.max(used);
-        self.peak_used = self.peak_used.max(self.block.used());
-    }
-}
-
-/// Neighbouring pages in one mapping of one guest, which one system call can cover.
-struct Run {
-    guest: usize,
-    pages: Range<u32>,
-    /// Where its first page is in the list that it was found in.
-    at: usize,
-}
-
-/// Which of the guests has a page.
-fn owner(guests: &[Guest], id: PageId) -> usize {
-    guests.partition_point(|guest| guest.base <= id.0) - 1
-}
-
-/// The run that starts at `ids[at]`, in a sorted list.
-fn run_at(guests: &[Guest], ids: &[PageId], at: usize) -> Option<Run> {
-    let first = ids.get(at)?.0;
-    let guest = owner(guests, PageId(first));
-    let start = first - guests[guest].base;
-    let room = (guests[guest].region(start).pages.end - start) as usize;
-    let len = ids[at..]
-        .iter()
-        .zip(first..)
-        .take(room)
-        .take_while(|(id, expected)| id.0 == *expected)
-        .count();
-    Some(Run {
-        guest,
-        pages: start..start + len as u32,
-        at,
-    })
-}
-
-impl Run {
-    /// Where its pages are in the list that it was found in.
-    fn slots(&self) -> Range<usize> {
-        self.at..self.at + self.pages.len()
-    }
-}
-
-/// Walks a sorted list of pages run by run, without borrowing the engine in between.
-#[derive(Default)]
-struct Runs(usize);
-
-impl Runs {
-    fn next(&mut self, guests: &[Guest], ids: &[PageId]) -> Option<Run> {
-        run_at(guests, ids, self.0).inspect(|run| self.0 = run.slots().end)
+        Ok(())
     }
 }

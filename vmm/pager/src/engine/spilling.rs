@@ -1,248 +1,151 @@
 //! The last rung: cold pages go to the spill file, and come back when there is room.
 
-use std::io;
-use std::time::Instant;
-
-use bellows_compressor::{Location, Page, PageIndex, SpillSlot};
+use arrayvec::ArrayVec;
+use bellows_compressor::{Location, Usage};
+use bellows_policy::tuning::SPILL_STORE_TURN;
 use bellows_policy::{BATCH_PAGES, Place, Window};
-use bytemuck::Zeroable;
-use fail::fail_point;
 
-use super::aging::Seeking;
-use super::faults::{Held, Wanted};
-use super::guest::SpillTrouble;
-use super::{Engine, Guest, Progress, Runs, TICK};
-use crate::Result;
-use crate::error::During;
-use crate::sys::cipher::Seal;
+use super::aging;
+use super::block::Block;
+use super::eviction::protect;
+use super::guest::Guest;
+use super::guests::by_guest;
+use super::install::{Installer, Wanted};
+use super::pins::set_pinned_aside;
+use super::progress::Progress;
+use crate::error::{During, Result};
+use crate::pages::states::Seeking;
 use crate::sys::uffd::Access;
+use crate::units::narrow;
 
-/// Table entries searched in one step.
-const SEARCH_PAGES: u32 = 32768;
-/// While spilled pages keep coming back, one batch in this many is taken from the store.
-const STORE_TURN: u32 = 4;
+/// Chooses between incompressible pages, which free the most for each write, and the store.
+#[derive(Default)]
+pub(super) struct Spiller {
+    batches: u32,
+    /// Pages have been faulted in from a spill file since the store last had its turn.
+    refaulted: bool,
+}
 
-impl Engine {
-    /// Spills one batch. Incompressible pages go first, as they free the most for each write.
-    pub(super) fn spill(&mut self) -> Result<Progress> {
+impl Spiller {
+    pub fn note_refault(&mut self) {
+        self.refaulted = true;
+    }
+
+    /// Spills one batch.
+    pub fn spill(&mut self, block: &mut Block) -> Result<Progress> {
         // A lent page's copy must stay in the store.
-        debug_assert_eq!(self.recency.count(Place::Lent), 0);
-        if !self.guests.iter().any(Guest::may_spill) {
+        debug_assert_eq!(block.states.recency().count(Place::Lent), 0);
+        if !block.guests.iter().any(may_spill) {
             return Ok(Progress::Idle);
         }
-        self.spill_batches = self.spill_batches.wrapping_add(1);
-        // Without turns, a cold store would keep its DRAM while hot incompressible pages thrash.
-        let store_turn = self.spill_batches.is_multiple_of(STORE_TURN)
-            && std::mem::take(&mut self.spill_refaulted);
-        if store_turn && self.spill_stored() == Progress::Made {
+        self.batches = self.batches.wrapping_add(1);
+        let store_turn =
+            self.batches.is_multiple_of(SPILL_STORE_TURN) && std::mem::take(&mut self.refaulted);
+        if store_turn && spill_stored(block) == Progress::Made {
             return Ok(Progress::Made);
         }
-        Ok(match self.spill_resident()? {
-            Progress::Idle => self.spill_stored(),
+        Ok(match spill_resident(block)? {
+            Progress::Idle => spill_stored(block),
             progress => progress,
         })
     }
+}
 
-    fn spill_resident(&mut self) -> Result<Progress> {
-        let before = self.recency.count(Place::Incompressible);
-        self.choose(Seeking::ColdIncompressible, BATCH_PAGES);
-        if self.protect_chosen(Place::Incompressible) == Progress::Busy
-            && self.picks.chosen.is_empty()
-        {
-            return Ok(Progress::Busy);
-        }
-        self.set_pinned_aside()?;
-        let mut runs = Runs::default();
-        while let Some(run) = runs.next(&self.guests, &self.picks.chosen) {
-            self.guests[run.guest]
-                .ram
-                .read(run.pages.start, &mut self.buffer[run.slots()])
-                .during("read guest RAM")?;
-        }
-        // Each guest's pages go out in one write, however scattered they were in RAM.
-        let (mut runs, mut written_to, mut tried) = (Runs::default(), 0, None);
-        while let Some(run) = runs.next(&self.guests, &self.picks.chosen) {
-            let guest = &mut self.guests[run.guest];
-            if tried.replace(run.guest) != Some(run.guest) {
-                let (base, end) = (guest.base, guest.ids().end);
-                let pages = self.picks.chosen[run.at..]
-                    .iter()
-                    .take_while(|id| id.0 < end)
-                    .map(|id| id.0 - base);
-                let contents = &mut self.buffer[run.at..run.at + pages.clone().count()];
-                written_to = run.at + guest.write_spilled(pages, contents);
-            }
-            let split = run
-                .pages
-                .end
-                .min(run.pages.start + written_to.saturating_sub(run.at) as u32);
-            (split..run.pages.end)
-                .for_each(|page| self.recency.put(guest.id(page), Place::Incompressible));
-            if split > run.pages.start {
-                self.punch(run.guest, run.pages.start..split)?;
-            }
-        }
-        Ok(if self.recency.count(Place::Incompressible) < before {
-            Progress::Made
-        } else {
-            Progress::Idle
-        })
+fn may_spill(guest: &Guest) -> bool {
+    guest.is_live() && guest.pages.spill.is_worth_trying()
+}
+
+/// The guest with the most of `pages`, among those whose spill file is worth trying.
+fn guest_with_most(block: &Block, pages: fn(Usage) -> u64) -> Option<usize> {
+    let pages = |guest: &Guest| pages(guest.pages.store().usage());
+    (block.guests).live_with_most(|guest| if may_spill(guest) { pages(guest) } else { 0 })
+}
+
+fn spill_resident(block: &mut Block) -> Result<Progress> {
+    let before = block.states.recency().count(Place::Incompressible);
+    let (chosen, _) = aging::choose(block, Seeking::ColdIncompressible, BATCH_PAGES);
+    let (mut chosen, progress) = protect(block, &chosen, Place::Incompressible);
+    if progress == Progress::Busy && chosen.is_empty() {
+        return Ok(Progress::Busy);
     }
-
-    /// Spills compressed pages, in address order. Compaction then returns their DRAM.
-    fn spill_stored(&mut self) -> Progress {
-        let stored = |guest: &Guest| {
-            if guest.may_spill() {
-                guest.store.usage().compressed_pages
-            } else {
-                0
-            }
-        };
-        let Some(index) = self.live_guest_with_most(stored) else {
-            return Progress::Idle;
-        };
-        let guest = &mut self.guests[index];
-        let (mut pages, mut count) = ([0; BATCH_PAGES], 0);
-        while count < BATCH_PAGES
-            && let Some(page) = guest.search(|location| location == Location::Compressed)
-            && (count == 0 || page > pages[count - 1])
-        {
-            if let Err(error) = guest.store.read(PageIndex(page), &mut self.buffer[count]) {
-                guest.fail(error);
-                return Progress::Made;
-            }
-            pages[count] = page;
-            count += 1;
+    set_pinned_aside(block, &mut chosen)?;
+    let (now, states, runs) = (block.clock(), &mut block.states, block.guests.runs(&chosen));
+    for run in &runs {
+        let out = &mut block.buffer[run.slots.clone()];
+        let ram = block.guests[run.guest].pages.ram();
+        ram.read(run.pages.start, out).during("read guest RAM")?;
+    }
+    // Each guest's pages go out in one write, however scattered they were in RAM.
+    for (index, runs) in by_guest(&runs) {
+        let guest = &mut block.guests[index];
+        let pages: ArrayVec<_, BATCH_PAGES> =
+            runs.iter().flat_map(|run| run.pages.clone()).collect();
+        let mut written_to = runs[0].slots.start;
+        if guest.is_live() {
+            written_to += states.spill(&mut guest.pages, &pages, &mut block.buffer[written_to..]);
         }
-        let written = guest.write_spilled(pages.into_iter(), &mut self.buffer[..count]);
-        self.settle(index);
-        if count > 0 && written == 0 {
-            Progress::Idle
-        } else {
-            Progress::Made
+        for run in runs {
+            let split = written_to.clamp(run.slots.start, run.slots.end);
+            (run.part(split..run.slots.end)).for_each(|page| states.reject(guest.pages.id(page)));
+            if split > run.slots.start {
+                states.evict(&mut guest.pages, run.part(run.slots.start..split), now)?;
+            }
         }
     }
+    Ok(match states.recency().count(Place::Incompressible) {
+        after if after < before => Progress::Made,
+        _ => Progress::Idle,
+    })
+}
 
-    /// Forgets the errors that hold nothing up. One that still matters comes again.
-    pub(super) fn forget_spill_troubles(&mut self) {
-        let (now, has_room) = (self.worked_at, !self.is_short_of_room());
-        for guest in &mut self.guests {
-            let is_idle = has_room && guest.faults.is_empty();
-            (guest.spill_trouble).take_if(|trouble| is_idle && now >= trouble.retry_at);
-        }
-    }
-
-    /// Brings one window of spilled pages back into RAM.
-    pub(super) fn unspill(&mut self) -> Progress {
-        let spilled = |guest: &Guest| {
-            if guest.may_spill() {
-                guest.store.usage().spilled_pages
-            } else {
-                0
-            }
-        };
-        let Some(index) = self.live_guest_with_most(spilled) else {
-            return Progress::Idle;
-        };
-        let guest = &mut self.guests[index];
-        if guest.is_discarding() {
-            return Progress::Busy;
-        }
-        let Some(page) = guest.search(|location| matches!(location, Location::Spilled(_))) else {
+/// Spills compressed pages, in address order. Compaction then returns their DRAM.
+fn spill_stored(block: &mut Block) -> Progress {
+    let Some(index) = guest_with_most(block, |usage| usage.compressed_pages) else {
+        return Progress::Idle;
+    };
+    let (guest, mut pages) = (&mut block.guests[index], ArrayVec::<_, BATCH_PAGES>::new());
+    while !pages.is_full()
+        && let Some(page) = guest.pages.search(|at| at == Location::Compressed)
+        && pages.last().is_none_or(|&last| page > last)
+    {
+        if let Err(error) = (guest.pages).read_stored(page, &mut block.buffer[pages.len()]) {
+            guest.fail(error);
             return Progress::Made;
-        };
-        let window = Window {
-            span: page..page + BATCH_PAGES as u32,
-            ..Window::single(page)
         }
-        .within(&guest.region(page).pages);
-        match self.install(index, &window, Wanted::Spilled, Access::ReadWrite) {
-            Ok(()) => Progress::Made,
-            Err(Held(progress)) => progress,
-        }
+        pages.push(page);
+    }
+    match (block.states).spill(&mut guest.pages, &pages, &mut block.buffer) {
+        0 if !pages.is_empty() => Progress::Idle,
+        _ => Progress::Made,
     }
 }
 
-impl Guest {
-    /// Whether its spill file is worth trying.
-    fn may_spill(&self) -> bool {
-        self.is_live()
-            && self
-                .spill_trouble
-                .as_ref()
-                .is_none_or(|trouble| Instant::now() >= trouble.retry_at)
+/// Brings one window of spilled pages back into RAM.
+pub(super) fn unspill(block: &mut Block) -> Progress {
+    let Some(index) = guest_with_most(block, |usage| usage.spilled_pages) else {
+        return Progress::Idle;
+    };
+    let guest = &mut block.guests[index];
+    if guest.mapping.is_discarding() {
+        return Progress::Busy;
     }
+    let Some(page) = guest.pages.search(|at| matches!(at, Location::Spilled(_))) else {
+        return Progress::Made;
+    };
+    let mut window = Window::single(page);
+    window.span.end = page + narrow::<u32>(BATCH_PAGES);
+    let window = window.within(guest.mapping.region(page));
+    let mut installer = Installer::new(block, index, Wanted::Spilled);
+    let installed = installer.install(&window, Access::ReadWrite);
+    installed.err().unwrap_or(Progress::Made)
+}
 
-    /// The next page from the cursor on that is `wanted`, if there is one nearby.
-    fn search(&mut self, wanted: impl Fn(Location) -> bool) -> Option<u32> {
-        let start = self.cursor % self.pages();
-        let end = self.pages().min(start + SEARCH_PAGES);
-        let found = (start..end).find(|&page| wanted(self.location(page)));
-        self.cursor = found.map_or(end, |page| page + 1);
-        found
-    }
-
-    /// Encrypts `contents` in place and writes them out as `pages`. Says how many of them, from the
-    /// first, got there.
-    fn write_spilled(
-        &mut self,
-        mut pages: impl Iterator<Item = u32> + Clone,
-        contents: &mut [Page],
-    ) -> usize {
-        let mut seals = [Seal::zeroed(); BATCH_PAGES];
-        let nonces = pages.clone().zip(self.notes.take_nonces(contents.len())..);
-        for ((contents, seal), (page, nonce)) in contents.iter_mut().zip(&mut seals).zip(nonces) {
-            *seal = self.cipher.seal(PageIndex(page), nonce, contents);
+/// Forgets the errors that hold nothing up.
+pub(super) fn forget_troubles(block: &mut Block) {
+    let (now, has_room) = (block.now(), !block.is_short_of_room());
+    for guest in block.guests.iter_mut() {
+        if has_room && guest.faults.waiting.is_empty() {
+            guest.pages.spill.forget_trouble(now);
         }
-        fail_point!("spill.encrypted");
-        let mut done = 0;
-        while done < contents.len() && self.may_spill() {
-            let written = self.spill.write(&contents[done..]);
-            fail_point!("spill.written");
-            let slots = self.note("write", written).unwrap_or_default();
-            for (slot, page) in slots.map(SpillSlot).zip(&mut pages) {
-                self.notes.set_seal(slot, &seals[done]);
-                fail_point!("spill.sealed");
-                self.store
-                    .put_spilled(PageIndex(page), slot, &contents[done]);
-                fail_point!("spill.published");
-                done += 1;
-            }
-        }
-        self.peak_spilled_pages = self
-            .peak_spilled_pages
-            .max(self.store.usage().spilled_pages);
-        done
-    }
-
-    /// Reads consecutive slots. False if that failed.
-    pub(super) fn read_spilled(&mut self, first: SpillSlot, out: &mut [Page]) -> bool {
-        let read = self.spill.read(first, out);
-        // A file that can be read may still be full, so only a failure is news.
-        read.is_ok() || self.note("read", read).is_some()
-    }
-
-    /// Checks and decrypts what was read from `slot`.
-    pub(super) fn unseal(
-        &self,
-        page: PageIndex,
-        slot: SpillSlot,
-        contents: &mut Page,
-    ) -> bellows_compressor::Result<()> {
-        self.store.verify_spilled(page, contents)?;
-        if self.cipher.unseal(page, self.notes.seal(slot), contents) {
-            return Ok(());
-        }
-        let reason = "its copy in the spill file is not the one that was written";
-        Err(bellows_compressor::Error::Damaged { page, reason })
-    }
-
-    /// Remembers whether the spill file works.
-    fn note<T>(&mut self, verb: &str, outcome: io::Result<T>) -> Option<T> {
-        self.spill_trouble = outcome.as_ref().err().map(|cause| SpillTrouble {
-            reason: format!("cannot {verb} the spill file: {cause}"),
-            retry_at: Instant::now() + TICK,
-        });
-        outcome.ok()
     }
 }

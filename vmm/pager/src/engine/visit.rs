@@ -1,58 +1,59 @@
 //! A visit of the ring: compression that the host has asked for, and pays for in CPU time.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use bellows_policy::BATCH_PAGES;
+use bellows_policy::{BATCH_PAGES, Supply};
 
-use super::{Engine, Progress};
-use crate::Result;
+use super::block::Block;
+use super::eviction::Evictor;
+use super::progress::Progress;
+use super::{aging, cold_tier};
+use crate::error::Result;
 use crate::sys::thread_cpu_time;
-
-/// A shrinking block that the ring has left alone for this long goes on by itself.
-pub(super) const RING_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Visit {
     pages_left: usize,
-    /// What the visit has cost so far.
-    pub cpu: Duration,
-    /// What the worker has spent since the visit began. It goes on the next one's bill.
-    pub unbilled: Duration,
+    cpu: Duration,
 }
 
-impl Engine {
-    pub fn start_visit(&mut self, pages: u32) {
-        self.visit = Visit {
-            pages_left: pages as usize,
-            cpu: self.visit.unbilled,
-            unbilled: Duration::ZERO,
-        };
-        self.paced_until = Instant::now() + RING_TIMEOUT;
+impl Visit {
+    /// What the worker has spent on the last visit goes on this one's bill.
+    pub fn start(block: &mut Block, pages: u32) -> Self {
+        let (pages_left, cpu) = (pages as usize, block.worker.take_unbilled());
+        Self { pages_left, cpu }
     }
 
-    pub fn is_visiting(&self) -> bool {
-        self.visit.pages_left > 0
+    pub fn is_over(&self) -> bool {
+        self.pages_left == 0
     }
 
-    /// Does one batch of a visit.
-    pub(super) fn continue_visit(&mut self) -> Result<Progress> {
-        if !self.is_visiting() {
-            return Ok(Progress::Idle);
-        }
-        let supply = self.supply();
-        if !self.block.wants_visit(&supply) {
-            let pages = std::mem::take(&mut self.visit.pages_left);
-            if self.wants_allowance(&supply) {
-                self.visit.cpu += self.cooler.allow(pages);
+    /// What the visit has cost so far.
+    pub fn cpu(&self) -> Duration {
+        self.cpu
+    }
+
+    /// Does one batch.
+    pub fn step(
+        &mut self,
+        block: &mut Block,
+        evictor: &mut Evictor,
+        supply: &Supply,
+    ) -> Result<Progress> {
+        if !block.states.budget.wants_visit(supply) {
+            let pages = std::mem::take(&mut self.pages_left);
+            if cold_tier::wants_allowance(block, supply) {
+                block.cluster_encoder.allow(pages);
+                self.cpu += block.cluster_encoder.take_unbilled();
             }
             return Ok(Progress::Made);
         }
         let before = thread_cpu_time();
-        let pages = self.visit.pages_left.min(BATCH_PAGES);
-        let (done, progress) = self.compress_for_host(pages, &supply)?;
-        self.visit.pages_left -= done;
-        self.age();
-        self.visit.cpu += thread_cpu_time() - before;
+        let pages = self.pages_left.min(BATCH_PAGES);
+        let (done, progress) = evictor.compress_for_host(block, pages)?;
+        self.pages_left -= done;
+        aging::age(block);
+        self.cpu += thread_cpu_time() - before;
         Ok(progress)
     }
 }

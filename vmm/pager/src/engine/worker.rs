@@ -1,6 +1,5 @@
 //! Works on batches on a thread of their own, so that faults are served meanwhile.
 
-use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,19 +7,16 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Duration;
 
 use bellows_compressor::{Codec, Decoder, Encoded, Encoder, Page};
+use bellows_policy::tuning::WORKER_BATCHES;
 use bellows_policy::{BATCH_PAGES, PageId, Window};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use crate::Result;
-use crate::error::During;
+use crate::error::{During, Result};
+use crate::pages::states::Picks;
 use crate::sys::buffer::PageBuffer;
 use crate::sys::pins::PinTest;
 use crate::sys::ram::Ram;
 use crate::sys::thread_cpu_time;
-
-/// Batches that the worker holds at most: one in hand and one ready.
-const DEPTH: usize = 2;
-const _: () = assert!(BATCH_PAGES <= u64::BITS as usize);
 
 /// Starts a thread that does `work` on each job that it is sent, and then signals `finished`.
 pub(super) fn spawn<J: Send + 'static, R: Send + 'static>(
@@ -28,7 +24,8 @@ pub(super) fn spawn<J: Send + 'static, R: Send + 'static>(
     finished: Arc<EventFd>,
     mut work: impl FnMut(J) -> R + Send + 'static,
 ) -> Result<(SyncSender<J>, Receiver<R>)> {
-    let ((to_thread, jobs), (results, from_thread)) = (sync_channel(DEPTH), sync_channel(DEPTH));
+    let (to_thread, jobs) = sync_channel(WORKER_BATCHES);
+    let (results, from_thread) = sync_channel(WORKER_BATCHES);
     let run = move || {
         for job in jobs {
             if results.send(work(job)).is_ok() {
@@ -67,29 +64,26 @@ pub(super) enum Purpose {
 pub(super) struct Batch {
     pub purpose: Purpose,
     /// Sorted. `sources` covers the same pages in the same order, unless they are to be decoded.
-    pub ids: Vec<PageId>,
+    pub ids: Picks,
     pub sources: Vec<Source>,
     pub encoded: Vec<Encoded>,
-    /// One bit for each page that a device holds, and whose copy is therefore void.
-    pub pinned: u64,
     /// For each page to decode, the eviction that its copy is from. None if that is damaged.
     pub evictions: [Option<u32>; BATCH_PAGES],
     /// What a visit's batch took on the worker.
-    pub cpu: Duration,
-    outcome: io::Result<()>,
+    cpu: Duration,
+    outcome: io::Result<u64>,
 }
 
 impl Batch {
-    pub fn new() -> Self {
+    fn new() -> Self {
         Self {
             purpose: Purpose::Evict,
-            ids: Vec::with_capacity(BATCH_PAGES),
+            ids: Picks::new(),
             sources: Vec::with_capacity(BATCH_PAGES),
             encoded: vec![Encoded::default(); BATCH_PAGES],
-            pinned: 0,
             evictions: [None; BATCH_PAGES],
             cpu: Duration::ZERO,
-            outcome: Ok(()),
+            outcome: Ok(0),
         }
     }
 
@@ -100,95 +94,94 @@ impl Batch {
         }
     }
 
+    /// The contents of an away page whose latest eviction is `eviction`, if they are here.
+    pub fn decoded(&self, id: PageId, eviction: u32) -> Option<&Page> {
+        let slot = self.ids.binary_search(&id).ok()?;
+        (self.evictions[slot] == Some(eviction)).then(|| self.encoded[slot].expanded())
+    }
+
     /// The test comes first, since a device could write and let go between the two.
-    fn encode(&mut self, test: Option<&PinTest>, encoder: &mut Encoder, buffer: &mut PageBuffer) {
-        self.outcome = (test.map_or(Ok(()), |test| self.find_pinned(test)))
-            .and_then(|()| self.read_and_encode(encoder, buffer));
+    fn encode(&mut self, test: &MaybePinTest, encoder: &mut Encoder, buffer: &mut PageBuffer) {
+        self.outcome = find_pinned(test, &self.sources).and_then(|pinned| {
+            let mut encoded = self.encoded.iter_mut();
+            for source in &self.sources {
+                let pages = &mut buffer[..source.pages.len()];
+                source.ram.read(source.pages.start, pages)?;
+                for (page, out) in pages.iter().zip(&mut encoded) {
+                    encoder.encode_with_first(source.codecs, page, out);
+                }
+            }
+            Ok(pinned)
+        });
         self.sources.clear();
     }
 
-    fn find_pinned(&mut self, test: &PinTest) -> io::Result<()> {
-        let mut slot = 0;
-        for sources in self.sources.chunk_by(|a, b| Arc::ptr_eq(&a.ram, &b.ram)) {
-            let runs = sources.iter().map(|source| source.pages.clone());
-            self.pinned |= test.pinned(&sources[0].ram, runs.clone())? << slot;
-            slot += runs.map(|run| run.len()).sum::<usize>();
-        }
-        Ok(())
-    }
-
-    fn read_and_encode(
-        &mut self,
-        encoder: &mut Encoder,
-        buffer: &mut PageBuffer,
-    ) -> io::Result<()> {
-        let mut encoded = self.encoded.iter_mut();
-        self.sources.iter().try_for_each(|source| {
-            let pages = &mut buffer[..source.pages.len()];
-            source.ram.read(source.pages.start, pages)?;
-            pages
-                .iter()
-                .zip(&mut encoded)
-                .for_each(|(page, out)| encoder.encode_with_first(source.codecs, page, out));
-            Ok(())
-        })
-    }
-
-    /// Whether `encoded` is complete.
-    pub fn take_outcome(&mut self) -> io::Result<()> {
-        std::mem::replace(&mut self.outcome, Ok(()))
+    /// If `encoded` is complete, a bit for each page that a device holds, and whose copy is void.
+    pub fn take_outcome(&mut self) -> io::Result<u64> {
+        std::mem::replace(&mut self.outcome, Ok(0))
     }
 }
 
-/// Our record of a batch that the worker has.
-struct Ticket {
-    ids: [PageId; BATCH_PAGES],
-    len: usize,
-    /// One bit for each page that has changed or gone since it was protected.
-    cancelled: u64,
+/// The means to tell pinned pages, or why the host has none.
+type MaybePinTest = Result<Arc<PinTest>, String>;
+
+/// One bit for each page of `sources`, set if it is pinned.
+fn find_pinned(test: &MaybePinTest, sources: &[Source]) -> io::Result<u64> {
+    let Ok(test) = test else { return Ok(0) };
+    let (mut pinned, mut slot) = (0, 0);
+    for sources in sources.chunk_by(|a, b| Arc::ptr_eq(&a.ram, &b.ram)) {
+        let runs = sources.iter().map(|source| source.pages.clone());
+        pinned |= test.pinned(&sources[0].ram, runs.clone())? << slot;
+        slot += runs.map(|run| run.len()).sum::<usize>();
+    }
+    Ok(pinned)
 }
 
-/// The worker thread, and the batches that go round between it and the engine.
-pub(super) struct Pipeline {
-    to_worker: SyncSender<Batch>,
-    from_worker: Receiver<Batch>,
+/// The worker thread, and the batches that go round between it and the caller, in order.
+pub(super) struct Worker {
+    to_thread: SyncSender<Batch>,
+    from_thread: Receiver<Batch>,
     event: Arc<EventFd>,
-    tickets: VecDeque<Ticket>,
+    /// How many batches the thread has.
+    held: usize,
     spare: Vec<Batch>,
-    /// For batches that the engine encodes itself.
+    own_cores: bool,
+    unbilled: Duration,
+    /// These are for the calling thread.
     encoder: Encoder,
-    pin_test: Option<Arc<PinTest>>,
+    pin_test: MaybePinTest,
 }
 
-impl Pipeline {
-    /// The staging memory that a pipeline holds.
-    pub const BYTES: usize = ((DEPTH + 1) * BATCH_PAGES * size_of::<Encoded>())
+impl Worker {
+    /// The staging memory that a worker holds.
+    pub const BYTES: usize = ((WORKER_BATCHES + 1) * BATCH_PAGES * size_of::<Encoded>())
         .next_multiple_of(4096)
         + PageBuffer::BYTES;
 
-    pub fn start(pin_test: Option<Arc<PinTest>>) -> Result<Self> {
-        let event =
-            Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC).during("create an eventfd")?);
+    pub fn start(pin_test: Result<PinTest>) -> Result<Self> {
+        let pin_test = pin_test.map(Arc::new).map_err(|why| why.to_string());
+        let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC).during("create an eventfd")?;
         let (mut encoder, mut decoder) = (Encoder::new()?, Decoder::new()?);
         let mut buffer = PageBuffer::new().during("allocate a staging buffer")?;
-        let test = pin_test.clone();
-        let (to_worker, from_worker) =
-            spawn("encoder", Arc::clone(&event), move |mut batch: Batch| {
-                let before = (batch.purpose == Purpose::Visit).then(thread_cpu_time);
-                match batch.purpose {
-                    Purpose::Prefetch(_) => batch.decode(&mut decoder),
-                    _ => batch.encode(test.as_deref(), &mut encoder, &mut buffer),
-                }
-                batch.cpu = before.map_or(Duration::ZERO, |before| thread_cpu_time() - before);
-                batch
-            })?;
-        let spare = std::iter::repeat_with(Batch::new).take(DEPTH + 1).collect();
+        let (event, test) = (Arc::new(event), pin_test.clone());
+        let work = move |mut batch: Batch| {
+            let before = (batch.purpose == Purpose::Visit).then(thread_cpu_time);
+            match batch.purpose {
+                Purpose::Prefetch(_) => batch.decode(&mut decoder),
+                _ => batch.encode(&test, &mut encoder, &mut buffer),
+            }
+            batch.cpu = before.map_or(Duration::ZERO, |before| thread_cpu_time() - before);
+            batch
+        };
+        let (to_thread, from_thread) = spawn("encoder", Arc::clone(&event), work)?;
         Ok(Self {
-            to_worker,
-            from_worker,
+            to_thread,
+            from_thread,
             event,
-            tickets: VecDeque::with_capacity(DEPTH),
-            spare,
+            held: 0,
+            spare: (0..=WORKER_BATCHES).map(|_| Batch::new()).collect(),
+            own_cores: false,
+            unbilled: Duration::ZERO,
             encoder: Encoder::new()?,
             pin_test,
         })
@@ -199,28 +192,44 @@ impl Pipeline {
     }
 
     pub fn is_full(&self) -> bool {
-        self.tickets.len() == DEPTH
+        self.held == WORKER_BATCHES
     }
 
-    pub fn pages_in_flight(&self) -> u64 {
-        self.tickets.iter().map(|ticket| ticket.len as u64).sum()
+    pub fn note_own_cores(&mut self) {
+        self.own_cores = true;
     }
 
-    pub fn empty_batch(&mut self) -> Batch {
-        self.spare
-            .pop()
-            .expect("there is one batch more than the worker can hold")
+    pub fn has_own_cores(&self) -> bool {
+        self.own_cores
+    }
+
+    /// The CPU time that visits have cost the thread since the last call.
+    pub fn take_unbilled(&mut self) -> Duration {
+        std::mem::take(&mut self.unbilled)
+    }
+
+    pub fn empty_batch(&mut self, purpose: Purpose) -> Batch {
+        let batch = self.spare.pop().expect("one more than the thread can hold");
+        Batch { purpose, ..batch }
     }
 
     pub fn recycle(&mut self, mut batch: Batch) {
         batch.ids.clear();
-        (batch.cpu, batch.pinned) = (Duration::ZERO, 0);
+        self.unbilled += std::mem::take(&mut batch.cpu);
         self.spare.push(batch);
     }
 
     /// Encodes a batch on the calling thread.
     pub fn encode_here(&mut self, batch: &mut Batch, buffer: &mut PageBuffer) {
-        batch.encode(self.pin_test.as_deref(), &mut self.encoder, buffer);
+        batch.encode(&self.pin_test, &mut self.encoder, buffer);
+    }
+
+    pub fn can_test_pins(&self) -> Result<(), String> {
+        self.pin_test.clone().map(drop)
+    }
+
+    pub fn find_pinned_here(&self, sources: &[Source]) -> io::Result<u64> {
+        find_pinned(&self.pin_test, sources)
     }
 
     /// What a page would take in the store.
@@ -230,42 +239,35 @@ impl Pipeline {
         encoded.arena_bytes()
     }
 
-    /// Hands a batch to the worker, which is not full.
+    /// Hands a batch to the thread, which is not full.
     pub fn submit(&mut self, batch: Batch) {
-        let leaving = match batch.purpose {
-            Purpose::Prefetch(_) => &[],
-            _ => &batch.ids[..],
-        };
-        let mut ticket = Ticket {
-            ids: [PageId(0); BATCH_PAGES],
-            len: leaving.len(),
-            cancelled: 0,
-        };
-        ticket.ids[..ticket.len].copy_from_slice(leaving);
-        self.tickets.push_back(ticket);
-        self.to_worker
-            .send(batch)
-            .expect("the worker outlives the pipeline");
+        self.held += 1;
+        self.to_thread.send(batch).expect("its thread outlives it");
     }
 
-    /// Voids every copy of a page that is in flight.
-    pub fn cancel(&mut self, id: PageId) {
-        for ticket in &mut self.tickets {
-            if let Ok(slot) = ticket.ids[..ticket.len].binary_search(&id) {
-                ticket.cancelled |= 1 << slot;
-            }
-        }
+    /// A batch that is done.
+    pub fn finished(&mut self) -> Option<Batch> {
+        self.from_thread.try_recv().ok().inspect(|_| self.held -= 1)
     }
 
-    /// A batch that is done, and which of its pages were cancelled.
-    pub fn finished(&mut self) -> Option<(Batch, u64)> {
-        let batch = self.from_worker.try_recv().ok()?;
-        Some((batch, self.tickets.pop_front()?.cancelled))
+    /// Like [`Self::finished`], but waits if the thread has one.
+    pub fn wait(&mut self) -> Option<Batch> {
+        self.held = self.held.checked_sub(1)?;
+        self.from_thread.recv().ok()
     }
+}
 
-    /// Like [`Self::finished`], but waits if a batch is in flight.
-    pub fn wait(&mut self) -> Option<(Batch, u64)> {
-        let ticket = self.tickets.pop_front()?;
-        Some((self.from_worker.recv().ok()?, ticket.cancelled))
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_from_before_the_latest_eviction_is_not_used() {
+        let mut batch = Batch::new();
+        batch.ids.extend([PageId(5), PageId(6)]);
+        batch.evictions[..2].copy_from_slice(&[Some(40), None]);
+        let found = [(5, 40), (5, 41), (6, 40), (7, 40)]
+            .map(|(id, eviction)| batch.decoded(PageId(id), eviction).is_some());
+        assert_eq!(found, [true, false, false, false]);
     }
 }

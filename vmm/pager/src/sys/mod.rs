@@ -2,12 +2,12 @@
 
 pub(crate) mod buffer;
 pub(crate) mod cipher;
+pub(crate) mod journal;
 pub(crate) mod nodes;
-pub(crate) mod notes;
 pub(crate) mod pins;
 pub(crate) mod ram;
 pub(crate) mod sandbox;
-pub(crate) mod spill;
+pub(crate) mod spill_file;
 pub(crate) mod tracker;
 pub(crate) mod uffd;
 

@@ -8,9 +8,10 @@ use std::ops::{Deref, DerefMut, Range};
 
 use bellows_policy::{Node, PAGE_BYTES};
 use memmap2::{Advice, MmapMut, RemapOptions};
-use nix::sys::memfd::{MFdFlags, memfd_create};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::ram::punch;
+use crate::units::narrow;
 
 /// A VM's nodes start at a multiple of this, which is a page boundary.
 pub(crate) const ALIGNMENT: u32 = 2048;
@@ -29,7 +30,7 @@ pub(crate) struct Nodes {
 
 impl Nodes {
     pub fn new() -> io::Result<Self> {
-        let file = File::from(memfd_create("bellows-recency", MFdFlags::MFD_CLOEXEC)?);
+        let file = File::from(memfd_create("bellows-recency", MemfdFlags::CLOEXEC)?);
         file.set_len(bytes_for(1))?;
         // SAFETY: no other process has the file, and it never shrinks.
         let map = unsafe { MmapMut::map_mut(&file)? };
@@ -40,7 +41,7 @@ impl Nodes {
 
     /// Backs the nodes of `ids`, which start aligned, with zeroed memory.
     pub fn allocate(&mut self, ids: Range<u32>) -> io::Result<()> {
-        let (start, end) = (bytes_for(ids.start) as usize, bytes_for(ids.end) as usize);
+        let [start, end]: [usize; 2] = [ids.start, ids.end].map(|id| narrow(bytes_for(id)));
         if end > self.map.len() {
             self.file.set_len(end as u64)?;
             // SAFETY: the file now covers the new length, and `&mut self` rules out borrowed nodes.

@@ -12,18 +12,18 @@ use std::os::unix::fs::FileExt;
 
 use bellows_policy::{BATCH_PAGES, PAGE_BYTES};
 use fail::fail_point;
+use linux_raw_sys::mempolicy::MPOL_MF_MOVE_ALL;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use nix::errno::Errno;
+use procfs_core::process::MemoryPageFlags;
 
-use super::ram::{Ram, offset, sealed_memfd};
+use super::ram::{Ram, sealed_memfd};
 use super::tracker::{PAGEMAP_PRESENT, read_pagemap};
 use super::uffd::{HostRange, Refusal, Uffd};
-use crate::Error;
-use crate::error::During;
+use crate::error::{During, Error};
+use crate::units::{bytes, narrow};
 
-const PAGEMAP_FRAME: u64 = (1 << 55) - 1;
-/// Also pages that other processes map.
-const MPOL_MF_MOVE_ALL: u32 = 1 << 2;
+const PAGEMAP_FRAME: u64 = MemoryPageFlags::PFN.bits();
 
 /// The means to make the test. Any number of threads may use them at once.
 pub(crate) struct PinTest {
@@ -80,15 +80,15 @@ impl PinTest {
         };
         // A mapping that lasted would gather page tables, and keep its pages from being tracked.
         let map = MmapOptions::new()
-            .offset(offset(span.start))
-            .len((offset(span.end) - offset(span.start)) as usize)
+            .offset(bytes(span.start))
+            .len(narrow(bytes(span.end - span.start)))
             .map_raw_read_only(&ram.0)?;
         let view = whole(&map);
         self.uffd.register_minor(view)?;
         let places = runs.scan(0, |slot, run| {
             let slots = *slot..*slot + run.len();
             *slot = slots.end;
-            Some((view.start + offset(run.start - span.start), slots))
+            Some((view.start + bytes(run.start - span.start), slots))
         });
         let (mut before, mut after) = ([0; BATCH_PAGES], [0; BATCH_PAGES]);
         let mut candidates = 0;
@@ -139,8 +139,8 @@ fn whole(map: &MmapRaw) -> HostRange {
     }
 }
 
-/// Asks for every page that is mapped in `view` to be moved. The default policy is the one that a
-/// new mapping has, so the kernel leaves the file's own NUMA policy as it is.
+/// Asks for every page that is mapped in `view` to be moved, though other processes map it too. The
+/// default policy is the one that a new mapping has, so the file keeps its own NUMA policy.
 fn move_pages(view: HostRange) -> nix::Result<()> {
     let (policy, no_nodes) = (libc::MPOL_DEFAULT, std::ptr::null::<u64>());
     // SAFETY: the only pointer is null, and a page that moves keeps its address and its contents.

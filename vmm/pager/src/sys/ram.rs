@@ -8,61 +8,46 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use bellows_compressor::Page;
 use bellows_policy::PAGE_BYTES;
-use nix::errno::Errno;
-use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::unistd::{Whence, lseek};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags, SeekFrom};
+use rustix::io::{Errno, retry_on_intr};
+
+use crate::units::{bytes, narrow};
 
 pub(crate) struct Ram(pub File);
 
-pub(crate) fn offset(page: u32) -> u64 {
-    u64::from(page) * PAGE_BYTES
-}
-
 /// A memfd of `bytes` whose size cannot change.
 pub(crate) fn sealed_memfd(name: &str, bytes: u64) -> io::Result<File> {
-    let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
-    let file = File::from(memfd_create(name, flags)?);
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = File::from(fs::memfd_create(name, flags)?);
     file.set_len(bytes)?;
-    let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
-    fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)
 }
 
 pub(crate) fn punch(file: &File, bytes: Range<u64>) -> io::Result<()> {
-    let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-    loop {
-        match fallocate(
-            file,
-            flags,
-            bytes.start.cast_signed(),
-            (bytes.end - bytes.start).cast_signed(),
-        ) {
-            Err(Errno::EINTR) => {}
-            done => return Ok(done?),
-        }
-    }
+    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    let punch = || fs::fallocate(file, flags, bytes.start, bytes.end - bytes.start);
+    Ok(retry_on_intr(punch)?)
 }
 
 impl Ram {
     /// Holes read as zeros, and stay holes.
     pub fn read(&self, first: u32, pages: &mut [Page]) -> io::Result<()> {
-        self.0
-            .read_exact_at(pages.as_flattened_mut(), offset(first))
+        self.0.read_exact_at(pages.as_flattened_mut(), bytes(first))
     }
 
     pub fn punch(&self, pages: Range<u32>) -> io::Result<()> {
-        punch(&self.0, offset(pages.start)..offset(pages.end))
+        punch(&self.0, bytes(pages.start)..bytes(pages.end))
     }
 
     /// How many pages the kernel holds for the file.
     pub fn resident_pages(&self) -> io::Result<u32> {
-        Ok((self.0.metadata()?.blocks() * 512 / PAGE_BYTES) as u32)
+        Ok(narrow(self.0.metadata()?.blocks() * 512 / PAGE_BYTES))
     }
 
     /// The first resident page at or after `page`.
     pub fn next_resident(&self, page: u32) -> io::Result<Option<u32>> {
-        self.seek(page, Whence::SeekData)
+        self.seek(SeekFrom::Data(bytes(page)))
     }
 
     /// The first run of resident pages at or after `page`. It takes time in proportion to the run.
@@ -70,14 +55,14 @@ impl Ram {
         let Some(start) = self.next_resident(page)? else {
             return Ok(None);
         };
-        Ok(self.seek(start, Whence::SeekHole)?.map(|end| start..end))
+        let end = self.seek(SeekFrom::Hole(bytes(start)))?;
+        Ok(end.map(|end| start..end))
     }
 
-    fn seek(&self, page: u32, whence: Whence) -> io::Result<Option<u32>> {
-        match lseek(&self.0, offset(page).cast_signed(), whence) {
-            Ok(found) => Ok(Some((found.cast_unsigned() / PAGE_BYTES) as u32)),
-            Err(Errno::ENXIO) => Ok(None),
-            Err(errno) => Err(errno.into()),
+    fn seek(&self, to: SeekFrom) -> io::Result<Option<u32>> {
+        match fs::seek(&self.0, to) {
+            Err(Errno::NXIO) => Ok(None),
+            found => Ok(Some(narrow(found? / PAGE_BYTES))),
         }
     }
 }

@@ -5,14 +5,14 @@ use std::io;
 use std::ptr::NonNull;
 
 use bellows_process::Allowlist;
-use caps::{CapSet, Capability, CapsHashSet};
 use nix::sys::resource::{Resource, setrlimit};
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
 use super::uffd;
 
 /// The two that `process_madvise` asks for, of which `mbind` needs the first. The filter leaves no
 /// other call that could use them.
-const CAPABILITIES: [Capability; 2] = [Capability::CAP_SYS_NICE, Capability::CAP_SYS_PTRACE];
+const CAPABILITIES: CapabilitySet = CapabilitySet::SYS_NICE.union(CapabilitySet::SYS_PTRACE);
 /// More stack than the main thread uses between `main` and the cipher.
 const STACK_BYTES: usize = 96 << 10;
 /// A page for each VM's key.
@@ -55,12 +55,13 @@ pub(crate) fn drop_privileges() -> io::Result<()> {
     bellows_process::forbid_core_dumps()?;
     nix::sys::prctl::set_dumpable(false)?;
     nix::unistd::chdir("/")?;
-    let held = caps::read(None, CapSet::Permitted).map_err(io::Error::other)?;
-    let kept: CapsHashSet = &held & &CAPABILITIES.into();
-    caps::clear(None, CapSet::Inheritable)
-        .and_then(|()| caps::set(None, CapSet::Effective, &kept))
-        .and_then(|()| caps::set(None, CapSet::Permitted, &kept))
-        .map_err(io::Error::other)
+    let kept = capabilities(None)?.permitted & CAPABILITIES;
+    let sets = CapabilitySets {
+        effective: kept,
+        permitted: kept,
+        inheritable: CapabilitySet::empty(),
+    };
+    Ok(set_capabilities(None, sets)?)
 }
 
 /// Keeps the stack below the caller out of swap, since the cipher leaves parts of its key there.

@@ -8,10 +8,12 @@ use std::os::unix::fs::FileExt;
 use bellows_policy::PAGE_BYTES;
 use bellows_process::PidFd;
 use nix::errno::Errno;
+use procfs_core::process::MemoryPageFlags;
 
 use super::uffd::HostRange;
+use crate::units::narrow;
 
-pub(super) const PAGEMAP_PRESENT: u64 = 1 << 63;
+pub(super) const PAGEMAP_PRESENT: u64 = MemoryPageFlags::PRESENT.bits();
 
 pub(crate) struct Tracker {
     pub pidfd: PidFd,
@@ -49,7 +51,7 @@ impl Tracker {
     /// One bit for each page of `range`, 64 at most, set if the VMM has it mapped.
     pub fn mapped(&self, range: HostRange) -> io::Result<u64> {
         let mut entries = [0_u64; 64];
-        let entries = &mut entries[..(range.len / PAGE_BYTES) as usize];
+        let entries = &mut entries[..narrow(range.len / PAGE_BYTES)];
         read_pagemap(&self.pagemap, range.start, entries)?;
         Ok(entries.iter().rev().fold(0, |bits, entry| {
             bits << 1 | u64::from(entry & PAGEMAP_PRESENT != 0)

@@ -1,103 +1,58 @@
 //! The userfaultfd interface.
 //!
-//! The `userfaultfd` crate lacks the shared-memory features, and misreads a copy that fails with
-//! `EAGAIN`, so the few structures are declared here.
+//! The `userfaultfd` crate (0.9) cannot stand in. It has no flag for write protection or minor faults
+//! on shared memory, and cannot install a page write-protected. It reports a copy that did nothing
+//! as a partial one of nearly 2^64 bytes. And it reads events into a buffer of its own, where a kill
+//! would lose them.
 
 use std::io;
+use std::marker::PhantomData;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use bellows_compressor::Page;
 use bellows_policy::PAGE_BYTES;
 use bytemuck::{Pod, Zeroable};
 use fail::fail_point;
+use linux_raw_sys::{general as kernel, ioctl};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use rustix::mm::{UserfaultfdFlags, userfaultfd};
 
-const USER_MODE_ONLY: i32 = 1;
-const API: u64 = 0xaa;
-const FEATURE_EVENT_REMOVE: u64 = 1 << 3;
-const FEATURE_MISSING_SHMEM: u64 = 1 << 5;
-const FEATURE_MINOR_SHMEM: u64 = 1 << 10;
-const FEATURE_WP_HUGETLBFS_SHMEM: u64 = 1 << 12;
-const REGISTER_MODE_MISSING: u64 = 1;
-const REGISTER_MODE_WP: u64 = 2;
-const REGISTER_MODE_MINOR: u64 = 4;
-const COPY_MODE_WP: u64 = 2;
-const WRITEPROTECT_MODE_WP: u64 = 1;
-const EVENT_PAGEFAULT: u8 = 0x12;
-const EVENT_REMOVE: u8 = 0x15;
-const PAGEFAULT_FLAG_WP: u64 = 2;
+use crate::units::narrow;
 
-/// Addresses in the VMM. Laid out as both `uffdio_range` and `iovec`.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub(crate) struct HostRange {
-    pub start: u64,
-    pub len: u64,
-}
+/// `linux-raw-sys` lacks this one.
+const UFFDIO_WRITEPROTECT_MODE_WP: u64 = 1;
 
-#[repr(C)]
-struct Api {
-    api: u64,
-    features: u64,
-    ioctls: u64,
-}
-
-/// `uffdio_register`, `uffdio_zeropage` and `uffdio_continue`.
-#[repr(C)]
-struct RangeWithResult {
-    range: HostRange,
-    mode: u64,
-    result: i64,
-}
-
-#[repr(C)]
-struct Copy {
-    dst: u64,
-    src: u64,
-    len: u64,
-    mode: u64,
-    result: i64,
-}
-
-#[repr(C)]
-struct WriteProtect {
-    range: HostRange,
-    mode: u64,
-}
+/// Addresses in the VMM. Also laid out as an `iovec`.
+pub(crate) type HostRange = kernel::uffdio_range;
 
 /// An argument structure, and the ioctl that takes it.
-struct Ioctl<T>(libc::Ioctl, std::marker::PhantomData<T>);
+struct Ioctl<T>(u32, PhantomData<T>);
 
 impl<T> Ioctl<T> {
-    /// The number is spelled out, and checked at compile time against the size of `T`.
-    const fn new(number: libc::Ioctl) -> Self {
+    /// The number is checked at compile time against the size of `T`.
+    const fn new(number: u32) -> Self {
         assert!((number >> 16 & 0x3fff) as usize == size_of::<T>());
-        Self(number, std::marker::PhantomData)
+        Self(number, PhantomData)
     }
 }
 
-const UFFDIO_API: Ioctl<Api> = Ioctl::new(0xc018_aa3f);
-const UFFDIO_REGISTER: Ioctl<RangeWithResult> = Ioctl::new(0xc020_aa00);
-const UFFDIO_UNREGISTER: Ioctl<HostRange> = Ioctl::new(0x8010_aa01);
-const UFFDIO_WAKE: Ioctl<HostRange> = Ioctl::new(0x8010_aa02);
-const UFFDIO_COPY: Ioctl<Copy> = Ioctl::new(0xc028_aa03);
-const UFFDIO_ZEROPAGE: Ioctl<RangeWithResult> = Ioctl::new(0xc020_aa04);
-const UFFDIO_WRITEPROTECT: Ioctl<WriteProtect> = Ioctl::new(0xc018_aa06);
-const UFFDIO_CONTINUE: Ioctl<RangeWithResult> = Ioctl::new(0xc020_aa07);
+const API: Ioctl<kernel::uffdio_api> = Ioctl::new(ioctl::UFFDIO_API);
+const REGISTER: Ioctl<kernel::uffdio_register> = Ioctl::new(ioctl::UFFDIO_REGISTER);
+const UNREGISTER: Ioctl<HostRange> = Ioctl::new(ioctl::UFFDIO_UNREGISTER);
+const WAKE: Ioctl<HostRange> = Ioctl::new(ioctl::UFFDIO_WAKE);
+const COPY: Ioctl<kernel::uffdio_copy> = Ioctl::new(ioctl::UFFDIO_COPY);
+const ZEROPAGE: Ioctl<kernel::uffdio_zeropage> = Ioctl::new(ioctl::UFFDIO_ZEROPAGE);
+const PROTECT: Ioctl<kernel::uffdio_writeprotect> = Ioctl::new(ioctl::UFFDIO_WRITEPROTECT);
+const CONTINUE: Ioctl<kernel::uffdio_continue> = Ioctl::new(ioctl::UFFDIO_CONTINUE);
 
 /// The ioctls that a pager makes. The handshake is its supervisor's.
 pub(super) const PAGER_IOCTLS: [u32; 6] = [
-    UFFDIO_REGISTER.0 as u32,
-    UFFDIO_WAKE.0 as u32,
-    UFFDIO_COPY.0 as u32,
-    UFFDIO_ZEROPAGE.0 as u32,
-    UFFDIO_WRITEPROTECT.0 as u32,
-    UFFDIO_CONTINUE.0 as u32,
+    REGISTER.0, WAKE.0, COPY.0, ZEROPAGE.0, PROTECT.0, CONTINUE.0,
 ];
 
-/// A `uffd_msg`.
+/// A `uffd_msg`, without the union that would keep it from being plain bytes.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Message {
@@ -119,10 +74,11 @@ pub(crate) enum Event {
 impl Message {
     pub fn event(&self) -> Option<Event> {
         let [first, second, _] = self.arguments;
-        match self.event {
-            EVENT_PAGEFAULT if first & PAGEFAULT_FLAG_WP != 0 => Some(Event::Protected(second)),
-            EVENT_PAGEFAULT => Some(Event::Missing(second)),
-            EVENT_REMOVE => Some(Event::Removed(first..second)),
+        let protected = first & u64::from(kernel::UFFD_PAGEFAULT_FLAG_WP) != 0;
+        match self.event.into() {
+            kernel::UFFD_EVENT_PAGEFAULT if protected => Some(Event::Protected(second)),
+            kernel::UFFD_EVENT_PAGEFAULT => Some(Event::Missing(second)),
+            kernel::UFFD_EVENT_REMOVE => Some(Event::Removed(first..second)),
             _ => None,
         }
     }
@@ -176,71 +132,66 @@ impl AsFd for Uffd {
 }
 
 impl Uffd {
-    fn ioctl<T>(&self, ioctl: Ioctl<T>, argument: &mut T) -> nix::Result<()> {
+    fn ioctl<T>(&self, Ioctl(number, _): Ioctl<T>, argument: &mut T) -> nix::Result<()> {
         fail_point!(
             "uffd.busy",
-            [UFFDIO_COPY.0, UFFDIO_ZEROPAGE.0, UFFDIO_WRITEPROTECT.0].contains(&ioctl.0),
+            [COPY.0, ZEROPAGE.0, PROTECT.0].contains(&number),
             |_| Err(Errno::EAGAIN)
         );
+        let argument = std::ptr::from_mut(argument);
         // SAFETY: `Ioctl<T>` ties each number to the structure that the kernel reads and writes for
         // it. The one pointer inside any of them is a copy's source, which `copy` borrows.
-        Errno::result(unsafe {
-            libc::ioctl(self.0.as_raw_fd(), ioctl.0, std::ptr::from_mut(argument))
-        })
-        .map(drop)
+        Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), number.into(), argument) }).map(drop)
     }
 
     /// Needed once in a userfaultfd's life, before anything else.
     pub fn handshake(&self) -> nix::Result<()> {
         fcntl(&self.0, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        self.enable(FEATURE_EVENT_REMOVE)
+        self.enable(kernel::UFFD_FEATURE_EVENT_REMOVE)
     }
 
     /// One for this process, which raises no events. Any user may create it.
-    pub fn for_own_mappings() -> nix::Result<Self> {
-        // SAFETY: the call takes only flags.
-        let fd = unsafe { libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | USER_MODE_ONLY) };
-        // SAFETY: the call has just made this descriptor.
-        let uffd = Self(unsafe { OwnedFd::from_raw_fd(Errno::result(fd)? as RawFd) });
-        uffd.enable(FEATURE_MINOR_SHMEM).map(|()| uffd)
+    pub fn for_own_mappings() -> io::Result<Self> {
+        let user_mode = UserfaultfdFlags::from_bits_retain(kernel::UFFD_USER_MODE_ONLY);
+        // SAFETY: only the pin test's own mappings are registered with it, and nothing borrows them.
+        let uffd = Self(unsafe { userfaultfd(UserfaultfdFlags::CLOEXEC | user_mode) }?);
+        uffd.enable(kernel::UFFD_FEATURE_MINOR_SHMEM)?;
+        Ok(uffd)
     }
 
-    fn enable(&self, more: u64) -> nix::Result<()> {
-        let features = more | FEATURE_MISSING_SHMEM | FEATURE_WP_HUGETLBFS_SHMEM;
-        self.ioctl(
-            UFFDIO_API,
-            &mut Api {
-                api: API,
-                features,
-                ioctls: 0,
-            },
-        )
+    fn enable(&self, more: u32) -> nix::Result<()> {
+        let shared = kernel::UFFD_FEATURE_MISSING_SHMEM | kernel::UFFD_FEATURE_WP_HUGETLBFS_SHMEM;
+        let mut request = kernel::uffdio_api {
+            api: kernel::UFFD_API.into(),
+            features: (shared | more).into(),
+            ioctls: 0,
+        };
+        self.ioctl(API, &mut request)
     }
 
     pub fn register(&self, range: HostRange) -> nix::Result<()> {
-        self.register_for(range, REGISTER_MODE_MISSING | REGISTER_MODE_WP)
+        let mode = kernel::UFFDIO_REGISTER_MODE_MISSING | kernel::UFFDIO_REGISTER_MODE_WP;
+        self.register_for(range, mode)
     }
 
     /// Prepares a range for [`Self::map_existing`].
     pub fn register_minor(&self, range: HostRange) -> nix::Result<()> {
-        self.register_for(range, REGISTER_MODE_MINOR)
+        self.register_for(range, kernel::UFFDIO_REGISTER_MODE_MINOR)
     }
 
     /// Wakes the range's waiters, and leaves its faults to the kernel, which fills holes with zeros.
     pub fn unregister(&self, mut range: HostRange) -> nix::Result<()> {
-        self.ioctl(UFFDIO_UNREGISTER, &mut range)?;
-        self.ioctl(UFFDIO_WAKE, &mut range)
+        self.ioctl(UNREGISTER, &mut range)?;
+        self.ioctl(WAKE, &mut range)
     }
 
-    fn register_for(&self, range: HostRange, mode: u64) -> nix::Result<()> {
-        self.ioctl(
-            UFFDIO_REGISTER,
-            &mut RangeWithResult {
-                range,
-                mode,
-                result: 0,
-            },
-        )
+    fn register_for(&self, range: HostRange, mode: u32) -> nix::Result<()> {
+        let mut request = kernel::uffdio_register {
+            range,
+            mode: mode.into(),
+            ioctls: 0,
+        };
+        self.ioctl(REGISTER, &mut request)
     }
 
     /// The messages that are waiting, as many as fit. Reading a remove event lets the VMM go on.
@@ -257,60 +208,53 @@ impl Uffd {
         fail_point!("uffd.partial", pages.len() > 1, |_| {
             self.copy(address, &pages[..pages.len() / 2], access)
         });
-        let mut copy = Copy {
+        let mut request = kernel::uffdio_copy {
             dst: address,
             src: pages.as_ptr() as u64,
             len: size_of_val(pages) as u64,
-            mode: if access == Access::ReadOnly {
-                COPY_MODE_WP
-            } else {
-                0
+            mode: match access {
+                Access::ReadOnly => kernel::UFFDIO_COPY_MODE_WP.into(),
+                Access::ReadWrite => 0,
             },
-            result: 0,
+            copy: 0,
         };
-        let outcome = self.ioctl(UFFDIO_COPY, &mut copy);
-        pages_done(outcome, copy.result)
+        pages_done(self.ioctl(COPY, &mut request), request.copy)
     }
 
     /// Like [`Self::copy`], with zeros.
     pub fn zero(&self, range: HostRange) -> Result<u32, Refusal> {
-        self.fill(UFFDIO_ZEROPAGE, range)
+        let mut request = kernel::uffdio_zeropage {
+            range,
+            mode: 0,
+            zeropage: 0,
+        };
+        pages_done(self.ioctl(ZEROPAGE, &mut request), request.zeropage)
     }
 
     /// Like [`Self::copy`], with the pages that the file has. A hole is `EFAULT`.
     pub fn map_existing(&self, range: HostRange) -> Result<u32, Refusal> {
-        self.fill(UFFDIO_CONTINUE, range)
-    }
-
-    fn fill(&self, ioctl: Ioctl<RangeWithResult>, range: HostRange) -> Result<u32, Refusal> {
-        let mut request = RangeWithResult {
+        let mut request = kernel::uffdio_continue {
             range,
             mode: 0,
-            result: 0,
+            mapped: 0,
         };
-        let outcome = self.ioctl(ioctl, &mut request);
-        pages_done(outcome, request.result)
+        pages_done(self.ioctl(CONTINUE, &mut request), request.mapped)
     }
 
     /// On return no thread can write to the range, whether or not its pages are mapped.
     pub fn protect(&self, range: HostRange) -> Result<(), Refusal> {
-        Ok(self.ioctl(
-            UFFDIO_WRITEPROTECT,
-            &mut WriteProtect {
-                range,
-                mode: WRITEPROTECT_MODE_WP,
-            },
-        )?)
+        let mode = UFFDIO_WRITEPROTECT_MODE_WP;
+        Ok(self.ioctl(PROTECT, &mut kernel::uffdio_writeprotect { range, mode })?)
     }
 
     /// Also wakes the range's waiters.
     pub fn unprotect(&self, range: HostRange) -> Result<(), Refusal> {
-        Ok(self.ioctl(UFFDIO_WRITEPROTECT, &mut WriteProtect { range, mode: 0 })?)
+        Ok(self.ioctl(PROTECT, &mut kernel::uffdio_writeprotect { range, mode: 0 })?)
     }
 
     /// Has the range's waiters try their access again.
     pub fn wake(&self, mut range: HostRange) -> Result<(), Refusal> {
-        Ok(self.ioctl(UFFDIO_WAKE, &mut range)?)
+        Ok(self.ioctl(WAKE, &mut range)?)
     }
 }
 
@@ -318,7 +262,7 @@ impl Uffd {
 /// or nothing at all, in the count.
 fn pages_done(outcome: nix::Result<()>, count: i64) -> Result<u32, Refusal> {
     match (outcome, u64::try_from(count)) {
-        (_, Ok(bytes @ 1..)) => Ok((bytes / PAGE_BYTES) as u32),
+        (_, Ok(bytes @ 1..)) => Ok(narrow(bytes / PAGE_BYTES)),
         (Ok(()), _) => Err(Refusal::Busy),
         (Err(errno), _) => Err(errno.into()),
     }

@@ -214,7 +214,7 @@ pub fn what_stays_cold_is_made_denser_until_the_guest_fits() {
                     index
                         .pow(5)
                         .wrapping_mul(0x9e37_79b9_7f4a_7c15)
-                        .rotate_left(index as u32),
+                        .rotate_left(u32::try_from(index).unwrap()),
                     Relaxed,
                 )
             })
@@ -287,11 +287,8 @@ pub fn what_follows_a_stream_of_noise_is_compressed() {
     vm.fill(0..24 * M, Data::Noise(1));
     vm.fill(24 * M..100 * M, Data::Text(1));
     let status = settle(&mut pager);
-    let passed_over = status.work.passed_over_pages;
-    assert!(
-        (12 * M..25 * M).contains(&(passed_over as u32)),
-        "{status:#?}"
-    );
+    let passed_over = u32::try_from(status.work.passed_over_pages).unwrap();
+    assert!((12 * M..25 * M).contains(&passed_over), "{status:#?}");
     assert_eq!(status.compressed_memory_faults, 0);
     vm.verify(0..24 * M, Data::Noise(1));
     vm.verify(24 * M..100 * M, Data::Text(1));

@@ -85,7 +85,7 @@ pub fn storm(vm: &Vm, meanwhile: impl FnOnce()) -> u32 {
             vm.write(page, *data);
             // These pages are written just often enough to be chosen for eviction now and then.
             let counter = (version / 8) as usize % counters.len();
-            let word = &vm.words(96 * M + counter as u32 * THREADS + thread)[0];
+            let word = &vm.words(96 * M + u32::try_from(counter).unwrap() * THREADS + thread)[0];
             assert_eq!(
                 word.fetch_add(1, Relaxed),
                 counters[counter],

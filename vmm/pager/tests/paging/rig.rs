@@ -25,7 +25,7 @@ pub fn userfaultfd() -> std::io::Result<OwnedFd> {
         libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC)
     })?;
     // SAFETY: it succeeded, so nothing else owns the descriptor.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
+    Ok(unsafe { OwnedFd::from_raw_fd(fd.try_into().unwrap()) })
 }
 
 /// What a page holds: a function of its number and this.

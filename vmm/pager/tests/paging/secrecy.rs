@@ -60,7 +60,7 @@ pub fn the_spill_file_is_private_nameless_and_encrypted() {
     let plain: std::collections::HashSet<_> = (0..80 * M)
         .map(|page| Data::Noise(1).word(page, 7).to_le_bytes())
         .collect();
-    let mut contents = vec![0; metadata.len() as usize];
+    let mut contents = vec![0; metadata.len().try_into().unwrap()];
     file.read_exact_at(&mut contents, 0).unwrap();
     let (slots, _) = contents.as_chunks::<4096>();
     assert!(slots.len() > 40 * M as usize);

@@ -4,38 +4,40 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
-use bellows_compressor::{Cluster, ClusterEncoder};
+use bellows_compressor::Cluster;
+use bellows_policy::PageId;
 use nix::sys::eventfd::EventFd;
 
 use super::worker::spawn;
-use crate::Result;
+use crate::error::Result;
 use crate::sys::thread_cpu_time;
 
 /// A cluster that has been gathered and not yet committed.
 #[derive(Clone, Copy)]
 pub(super) struct Job {
-    /// The first page id of its guest.
-    pub owner: u32,
+    /// The first page of its guest.
+    pub owner: PageId,
     pub since: Instant,
     /// The host has asked for it, so its CPU time goes on the ring's bill.
     pub for_host: bool,
 }
 
-pub(super) struct Cooler {
+pub(super) struct ClusterEncoder {
     to_thread: SyncSender<Cluster>,
     from_thread: Receiver<(Cluster, Duration)>,
     /// Absent while the thread has it.
     cluster: Option<Cluster>,
-    pub job: Option<Job>,
+    job: Option<Job>,
     /// Pages that the ring has allowed the host to have made denser.
-    pub allowance: usize,
+    allowance: usize,
     unbilled: Duration,
 }
 
-impl Cooler {
+impl ClusterEncoder {
     /// `finished` is signalled whenever a cluster has been encoded.
     pub fn start(finished: Arc<EventFd>) -> Result<Self> {
-        let mut encoder = ClusterEncoder::new()?;
+        let mut encoder = bellows_compressor::ClusterEncoder::new()?;
+        // Operators' tools know the thread by this name.
         let (to_thread, from_thread) = spawn("cooler", finished, move |mut cluster: Cluster| {
             let before = thread_cpu_time();
             encoder.encode(&mut cluster);
@@ -72,12 +74,28 @@ impl Cooler {
         self.job = Some(job);
         self.to_thread
             .send(cluster)
-            .expect("the cooler's thread outlives it");
+            .expect("its thread outlives it");
     }
 
-    /// Takes a new allowance, and returns the CPU time that the last one cost.
-    pub fn allow(&mut self, pages: usize) -> Duration {
+    pub fn job(&self) -> Option<Job> {
+        self.job
+    }
+
+    /// Forgets the job if it is this guest's: it has been committed, or never will be.
+    pub fn end_job_of(&mut self, owner: PageId) {
+        self.job.take_if(|job| job.owner == owner);
+    }
+
+    pub fn allow(&mut self, pages: usize) {
         self.allowance = pages;
+    }
+
+    pub fn has_allowance(&self) -> bool {
+        self.allowance > 0
+    }
+
+    /// The CPU time that the host's jobs have cost since the last call.
+    pub fn take_unbilled(&mut self) -> Duration {
         std::mem::take(&mut self.unbilled)
     }
 }

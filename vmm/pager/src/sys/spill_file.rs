@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 
 use bellows_compressor::{Page, SpillSlot};
 
-use super::ram::offset;
+use crate::units::{bytes, narrow};
 
 pub(crate) struct SpillFile {
     file: File,
@@ -57,7 +57,7 @@ impl SpillFile {
     pub fn end(&self) -> u32 {
         let last = self.taken.iter().rposition(|&word| word != 0);
         last.map_or(0, |word| {
-            (word as u32 + 1) * 64 - self.taken[word].leading_zeros()
+            narrow::<u32>(word + 1) * 64 - self.taken[word].leading_zeros()
         })
     }
 
@@ -67,22 +67,19 @@ impl SpillFile {
             self.first_free_word += 1;
         }
         let word = self.taken.get(self.first_free_word).copied().unwrap_or(0);
-        let start = self.first_free_word as u32 * 64 + word.trailing_ones();
+        let start = narrow::<u32>(self.first_free_word) * 64 + word.trailing_ones();
         let free = (start..self.quota)
             .take(pages.len())
             .take_while(|&slot| !self.is_taken(slot))
             .count();
         if free == 0 {
-            let reason = format!("it has reached its quota of {} bytes", offset(self.quota));
+            let reason = format!("it has reached its quota of {} bytes", bytes(self.quota));
             return Err(io::Error::new(io::ErrorKind::QuotaExceeded, reason));
         }
-        let written = match self
-            .file
-            .write_at(pages[..free].as_flattened(), offset(start))?
-            / size_of::<Page>()
-        {
+        let done = (self.file).write_at(pages[..free].as_flattened(), bytes(start))?;
+        let written = match narrow::<u32>(done / size_of::<Page>()) {
             0 => return Err(io::ErrorKind::StorageFull.into()),
-            pages => start..start + pages as u32,
+            pages => start..start + pages,
         };
         written.clone().for_each(|slot| self.take(SpillSlot(slot)));
         Ok(written)
@@ -90,7 +87,7 @@ impl SpillFile {
 
     pub fn read(&self, first: SpillSlot, pages: &mut [Page]) -> io::Result<()> {
         self.file
-            .read_exact_at(pages.as_flattened_mut(), offset(first.0))
+            .read_exact_at(pages.as_flattened_mut(), bytes(first.0))
     }
 
     /// Gives the file system back everything past the last slot in use.
@@ -100,7 +97,7 @@ impl SpillFile {
         if words < self.taken.len() {
             self.taken.truncate(words);
             self.first_free_word = self.first_free_word.min(words);
-            self.file.set_len(offset(end))?;
+            self.file.set_len(bytes(end))?;
         }
         Ok(())
     }

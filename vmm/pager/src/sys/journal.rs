@@ -1,5 +1,5 @@
 //! What a pager leaves for the next beside the store: the events that it has read and not applied,
-//! and the seal of each spilled page. `docs/store.md` has the layout.
+//! and the seal of each spilled page. The file, and messages to operators, call it the notes.
 
 use std::fs::File;
 use std::io;
@@ -7,18 +7,17 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use bellows_compressor::{PAGE_SIZE, SpillSlot};
-use memmap2::{Advice, MmapMut};
+use memmap2::{Advice, MmapMut, MmapOptions};
 
 use super::cipher::Seal;
 use super::ram::{punch, sealed_memfd};
 use super::uffd::Message;
-use crate::error::During;
-use crate::{Error, Result};
+use crate::error::{During, Error, Result};
 
 const MAGIC: &[u8; 8] = b"BLWNOTES";
 const VERSION: u32 = 1;
 const NONCE_AT: usize = 16;
-const EVENTS_AT: usize = 64;
+const EVENTS_AT: u64 = 64;
 /// How many messages one read of a userfaultfd takes.
 pub(crate) const EVENTS: usize = 32;
 const SEALS_AT: usize = 2048;
@@ -28,27 +27,45 @@ fn bytes_for(slots: u32) -> usize {
 }
 
 /// Pages are allocated only through the mapping, which keeps them small and out of core dumps.
-fn map(file: &File) -> io::Result<MmapMut> {
+fn map(file: &File, part: &MmapOptions) -> io::Result<MmapMut> {
     // SAFETY: the file cannot shrink, and only the VM's one pager writes to it.
-    let map = unsafe { MmapMut::map_mut(file)? };
+    let map = unsafe { part.map_mut(file)? };
     // This fails only on a kernel that has no huge pages to keep out.
     let _ = map.advise(Advice::NoHugePage);
     map.advise(Advice::DontDump)?;
     Ok(map)
 }
 
-pub(crate) struct Notes {
+/// The part of a journal that holds events. [`Journal`] never touches it.
+pub(crate) struct EventLog(MmapMut);
+
+impl EventLog {
+    /// Opens a file that has passed [`Journal::check`].
+    pub fn open(file: &File) -> io::Result<Self> {
+        let len = EVENTS * size_of::<Message>();
+        map(file, MmapOptions::new().offset(EVENTS_AT).len(len)).map(Self)
+    }
+
+    /// Where the kernel is to put messages. Clear it once they have been applied.
+    pub fn messages(&mut self) -> &mut [Message] {
+        compiler_fence(Ordering::SeqCst);
+        bytemuck::cast_slice_mut(&mut self.0)
+    }
+}
+
+pub(crate) struct Journal {
     file: File,
     map: MmapMut,
     /// The file is allocated up to here, and no further.
     backed: usize,
 }
 
-impl Notes {
+impl Journal {
     /// The file for a guest of `pages` pages.
     pub fn create(name: &str, pages: u32) -> io::Result<File> {
         let file = sealed_memfd(&format!("bellows-notes:{name}"), bytes_for(pages) as u64)?;
-        map(&file)?[..12].copy_from_slice(&[MAGIC, &VERSION.to_le_bytes()[..]].concat());
+        let header = [MAGIC, &VERSION.to_le_bytes()[..]].concat();
+        map(&file, &MmapOptions::new())?[..12].copy_from_slice(&header);
         Ok(file)
     }
 
@@ -71,25 +88,17 @@ impl Notes {
 
     /// Opens a file that has passed [`Self::check`], and whose first `slots` slots may be in use.
     pub fn open(file: File, slots: u32) -> io::Result<Self> {
-        let map = map(&file)?;
+        let map = map(&file, &MmapOptions::new())?;
         let backed = map.len();
-        let mut notes = Self { file, map, backed };
-        notes.shrink_to(slots)?;
-        notes
-            .map
-            .advise_range(Advice::PopulateWrite, 0, notes.backed)?;
-        Ok(notes)
+        let mut journal = Self { file, map, backed };
+        journal.shrink_to(slots)?;
+        (journal.map).advise_range(Advice::PopulateWrite, 0, journal.backed)?;
+        Ok(journal)
     }
 
     /// The DRAM that the file takes.
     pub fn bytes(&self) -> u64 {
         self.backed as u64
-    }
-
-    /// Where the kernel is to put messages. Clear it once they have been applied.
-    pub fn events(&mut self) -> &mut [Message] {
-        compiler_fence(Ordering::SeqCst);
-        bytemuck::cast_slice_mut(&mut self.map[EVENTS_AT..][..EVENTS * size_of::<Message>()])
     }
 
     /// The first of `count` nonces that no pager of this VM has had, or will have.

@@ -1,0 +1,112 @@
+//! What every step of a pass works on. Each of the parts guards its own state.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bellows_policy::tuning::FAULT_ROOM_BYTES;
+use bellows_policy::{PAGE_BYTES, Place, Supply};
+
+use super::cluster_encoder::ClusterEncoder;
+use super::guest::Guest;
+use super::guests::{Guests, Run};
+use super::progress::Progress;
+use super::worker::{Source, Worker};
+use crate::error::{During, Result};
+use crate::pages::states::PageStates;
+use crate::protocol::{Format, Work};
+use crate::sys::buffer::PageBuffer;
+use crate::units::bytes;
+
+pub(super) const STAGING_BYTES: u64 =
+    (Worker::BYTES + PageBuffer::BYTES + bellows_compressor::ClusterEncoder::STAGING_BYTES) as u64;
+
+pub(super) struct Block {
+    pub guests: Guests,
+    pub states: PageStates,
+    pub worker: Worker,
+    pub cluster_encoder: ClusterEncoder,
+    pub buffer: PageBuffer,
+    pub work: Work,
+    /// From the pager's start to the end of the latest pass.
+    lifetime: Range<Instant>,
+}
+
+impl Block {
+    pub fn new(worker: Worker) -> Result<Self> {
+        Ok(Self {
+            guests: Guests::default(),
+            states: PageStates::new(STAGING_BYTES)?,
+            cluster_encoder: ClusterEncoder::start(Arc::clone(worker.event()))?,
+            worker,
+            buffer: PageBuffer::new().during("allocate a staging buffer")?,
+            work: Work::default(),
+            lifetime: Instant::now()..Instant::now(),
+        })
+    }
+
+    pub fn end_pass(&mut self) {
+        self.lifetime.end = Instant::now();
+    }
+
+    /// When the latest pass ended. It saves reading the clock.
+    pub fn now(&self) -> Instant {
+        self.lifetime.end
+    }
+
+    /// The same, as the recency list counts it.
+    pub fn clock(&self) -> Duration {
+        self.lifetime.end - self.lifetime.start
+    }
+
+    pub fn is_short_of_room(&self) -> bool {
+        self.states.budget.room() < FAULT_ROOM_BYTES
+    }
+
+    /// Where the block's memory is. The engine adds what is due and what is under way.
+    pub fn sizes(&self) -> Supply {
+        let recency = self.states.recency();
+        let mut supply = Supply {
+            fixed: STAGING_BYTES + bytes(recency.pinned_count()),
+            listed: bytes(recency.listed()),
+            lent: bytes(recency.count(Place::Lent)),
+            in_flight: self.states.pages_in_flight() * PAGE_BYTES,
+            ..Supply::default()
+        };
+        for guest in self.guests.iter() {
+            supply.fixed += guest.pages.metadata_bytes();
+            if guest.is_live() {
+                let usage = guest.pages.store().usage();
+                supply.arena += usage.arena_bytes;
+                supply.reclaimable += usage.reclaimable_bytes;
+                supply.spilled += usage.spilled_pages * PAGE_BYTES;
+            }
+        }
+        supply
+    }
+
+    /// Does a step of compaction, where it returns the most.
+    pub fn compact(&mut self) -> Progress {
+        let reclaimable = |guest: &Guest| guest.pages.store().usage().reclaimable_bytes;
+        let Some(index) = self.guests.live_with_most(reclaimable) else {
+            return Progress::Idle;
+        };
+        if let Err(error) = self.guests[index].pages.compact(&mut self.states.budget) {
+            self.guests[index].fail(error);
+        }
+        Progress::Made
+    }
+
+    /// A run as the worker needs it. `auto` stands in for [`Format::Auto`].
+    pub fn source(&self, run: &Run, auto: Format) -> Source {
+        let guest = &self.guests[run.guest];
+        Source {
+            ram: Arc::clone(guest.pages.ram()),
+            pages: run.pages.clone(),
+            codecs: match guest.format {
+                Format::Auto => auto.codecs(),
+                format => format.codecs(),
+            },
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! One VM's pages: its RAM file, its store and its spill file, and the counts that go with them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bellows_compressor::{self as store, Cluster, Location, Page, PageIndex, Store};
+use bellows_policy::PageId;
+use bellows_policy::tuning::{COMPACTION_MOVES, SPILL_SEARCH_PAGES};
+use bellows_process::lock;
+
+use super::budget::Budget;
+use super::spill::{Spill, Unreadable};
+use crate::error::{During, Result};
+use crate::guest_memory::{GuestMemory, metadata_bytes};
+use crate::protocol::VmOptions;
+use crate::sys::ram::Ram;
+use crate::units::bytes;
+
+/// From outside this folder its pages can be read and repacked, but their states not changed.
+pub(crate) struct PageTable {
+    /// The page id of its first page.
+    pub(super) base: u32,
+    pub(super) store: Store,
+    pub(super) counts: Counts,
+    pub spill: Spill,
+    ram: Arc<Ram>,
+    /// Where the search for pages to spill or bring back goes on.
+    cursor: u32,
+}
+
+#[derive(Default)]
+pub(crate) struct Counts {
+    /// Pages that we take to be in RAM. The file may hold fewer, until a remove event is read.
+    pub resident: u32,
+    /// What the budget has been charged for the VM, and what `resident` was then.
+    pub charged_bytes: u64,
+    charged_resident: u32,
+    pub peak_bytes: u64,
+    pub peak_spilled_pages: u64,
+    pub promoted_pages: u64,
+}
+
+impl PageTable {
+    pub fn open(memory: GuestMemory, options: &VmOptions) -> Result<Self> {
+        lock::take(&memory.store.table).during("lock the VM's store, which one pager may use")?;
+        let store = Store::open(memory.store)?;
+        Ok(Self {
+            base: 0,
+            spill: Spill::open(memory.spill, &memory.key, memory.journal, &store, options)?,
+            store,
+            counts: Counts::default(),
+            ram: Arc::new(Ram(memory.ram)),
+            cursor: 0,
+        })
+    }
+
+    pub fn len(&self) -> u32 {
+        self.store.pages()
+    }
+
+    pub fn ids(&self) -> Range<u32> {
+        self.base..self.base + self.len()
+    }
+
+    pub fn id(&self, page: u32) -> PageId {
+        PageId(self.base + page)
+    }
+
+    pub fn ram(&self) -> &Arc<Ram> {
+        &self.ram
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    pub fn counts(&self) -> &Counts {
+        &self.counts
+    }
+
+    /// Where the copy of a page is, if it has one.
+    pub fn location(&self, page: u32) -> Location {
+        self.store.location(PageIndex(page))
+    }
+
+    pub fn metadata_bytes(&self) -> u64 {
+        metadata_bytes(self.len()) + self.spill.bytes()
+    }
+
+    /// The next page from the cursor on that is `wanted`, if there is one nearby.
+    pub fn search(&mut self, wanted: impl Fn(Location) -> bool) -> Option<u32> {
+        let start = self.cursor % self.len();
+        let end = self.len().min(start + SPILL_SEARCH_PAGES);
+        let found = (start..end).find(|&page| wanted(self.location(page)));
+        self.cursor = found.map_or(end, |page| page + 1);
+        found
+    }
+
+    /// Decodes and checks a page that is in the store.
+    pub fn read_stored(&mut self, page: u32, out: &mut Page) -> store::Result<()> {
+        self.store.read(PageIndex(page), out)
+    }
+
+    /// Puts the checked contents of away pages in `out`, from `first` on. Says how many it did: one,
+    /// or as many as lie in a row in the spill file.
+    pub fn read(&mut self, first: u32, out: &mut [Page]) -> Result<usize, Unreadable> {
+        match self.location(first) {
+            Location::Absent => out[0].fill(0),
+            Location::Spilled(slot) => return self.spill.read(&self.store, first, slot, out),
+            Location::Filled | Location::Compressed => self.read_stored(first, &mut out[0])?,
+        }
+        Ok(1)
+    }
+
+    /// Closes some of the arena's holes.
+    pub fn compact(&mut self, budget: &mut Budget) -> store::Result<()> {
+        let compacted = self.store.compact(COMPACTION_MOVES);
+        self.settle(budget);
+        compacted.map(drop)
+    }
+
+    /// Does [`Store::gather`], and books what it cost.
+    pub fn gather(
+        &mut self,
+        cluster: &mut Cluster,
+        mut candidates: impl Iterator<Item = PageIndex>,
+        repack: bool,
+        budget: &mut Budget,
+    ) -> store::Result<()> {
+        let gathered = self.store.gather(cluster, &mut candidates, repack);
+        self.settle(budget);
+        gathered
+    }
+
+    /// Does [`Store::commit`] within the budget. False if the cold tier refused the cluster.
+    pub fn commit(&mut self, cluster: &mut Cluster, budget: &mut Budget) -> bool {
+        let committed = self.store.commit(cluster, budget.cold_room());
+        self.settle(budget);
+        committed
+    }
+
+    /// Drops the copy of a page that is in the store or the spill file, if there is one.
+    pub(super) fn drop_copy(&mut self, page: u32) {
+        if let Location::Spilled(slot) = self.store.remove(PageIndex(page)) {
+            self.spill.free(slot);
+        }
+    }
+
+    pub(super) fn used_bytes(&self) -> u64 {
+        bytes(self.counts.resident) + self.store.usage().arena_bytes + self.metadata_bytes()
+    }
+
+    /// Books the change in the VM's use against the budget. Call it at every peak.
+    pub(super) fn settle(&mut self, budget: &mut Budget) {
+        let (used, counts) = (self.used_bytes(), &mut self.counts);
+        budget.book(|block| match used.checked_sub(counts.charged_bytes) {
+            Some(more) if counts.resident > counts.charged_resident => block.charge(more),
+            Some(more) => block.charge_for_move(more),
+            None => block.credit(counts.charged_bytes - used),
+        });
+        (counts.charged_bytes, counts.charged_resident) = (used, counts.resident);
+        counts.peak_bytes = counts.peak_bytes.max(used);
+    }
+}
