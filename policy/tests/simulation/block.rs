@@ -174,7 +174,7 @@ impl Block {
     fn unstore(&mut self, bytes: u64) {
         let freed = (u128::from(self.supply.arena) * u128::from(bytes))
             .checked_div(self.stored.into())
-            .unwrap_or(0) as u64;
+            .map_or(0, |freed| u64::try_from(freed).unwrap());
         self.stored -= bytes;
         self.supply.arena -= freed;
         self.control.credit(freed);
