@@ -67,7 +67,9 @@ pub(crate) fn drop_privileges() -> io::Result<()> {
 /// Keeps the stack below the caller out of swap, since the cipher leaves parts of its key there.
 #[inline(never)]
 pub(crate) fn lock_stack() -> io::Result<()> {
-    lock_in_memory(std::hint::black_box(&[0_u8; STACK_BYTES]))
+    // A borrowed literal would be a constant, and not on the stack.
+    let stack = [0_u8; STACK_BYTES];
+    lock_in_memory(std::hint::black_box(&stack))
 }
 
 /// The pages stay locked for as long as they are mapped.

@@ -77,6 +77,7 @@ fn main() -> ExitCode {
         kernel::a_balloon_and_a_storm_of_faults_both_make_progress,
         kernel::a_copy_of_all_memory_is_whole_and_within_the_limit,
         secrecy::the_pager_is_confined_and_cannot_be_dumped,
+        secrecy::the_pagers_stack_cannot_be_swapped,
         secrecy::the_spill_file_is_private_nameless_and_encrypted,
         secrecy::a_forged_spilled_page_is_never_installed,
         secrecy::the_spill_file_keeps_to_its_quota_and_reuses_its_space,

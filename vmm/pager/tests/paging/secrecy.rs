@@ -8,6 +8,8 @@ use std::thread;
 
 use bellows_compressor::{Location, Page, PageIndex, Store, StoreFiles};
 use bellows_pager::{GuestMemory, Pager};
+use procfs_core::FromRead;
+use procfs_core::process::{MemoryMaps, Stat, VmFlags};
 
 use crate::rig::*;
 
@@ -50,6 +52,19 @@ pub fn the_pager_is_confined_and_cannot_be_dumped() {
     assert_ne!(field(&read("status"), "VmLck:"), "0");
     assert_eq!(read("coredump_filter").trim(), "00000000");
     assert!(["0", "1"].contains(&&*field(&read("limits"), "Max core file size")));
+}
+
+/// The cipher leaves parts of its key there.
+pub fn the_pagers_stack_cannot_be_swapped() {
+    let (_vm, pager) = spilled();
+    let file = |name: &str| format!("/proc/{}/{name}", pager.pid());
+    let top = Stat::from_file(file("stat")).unwrap().startstack;
+    let locked: u64 = (MemoryMaps::from_file(file("smaps")).unwrap().iter())
+        .filter(|map| map.extension.vm_flags.contains(VmFlags::LO))
+        .filter(|map| (top - MIB..top).contains(&map.address.0))
+        .map(|map| map.address.1 - map.address.0)
+        .sum();
+    assert!(locked >= 96 << 10, "{locked} bytes are locked");
 }
 
 pub fn the_spill_file_is_private_nameless_and_encrypted() {
