@@ -82,20 +82,16 @@ impl Books {
             return Err(conflict(None, "the daemon is shutting down"));
         }
         if self.vms.contains_key(name) {
-            return Err(conflict(
-                "name",
-                format!("there is a VM named {name:?} already"),
-            ));
+            let detail = format!("there is a VM named {name:?} already");
+            return Err(conflict("name", detail));
         }
         let mut new = BlockEntry::default();
         let (block, field, entry) = match source {
             Source::Purchase(_) if self.blocks.contains_key(name) => {
-                return Err(conflict(
-                    "name",
-                    format!(
-                        "there is a block named {name:?} already; join it with block, or choose another name"
-                    ),
-                ));
+                let detail = format!(
+                    "there is a block named {name:?} already; join it with block, or choose another name"
+                );
+                return Err(conflict("name", detail));
             }
             Source::Purchase(terms) => {
                 (new.terms, new.ephemeral) = (*terms, true);
@@ -108,28 +104,21 @@ impl Books {
                 (block.as_str(), "block", entry)
             }
         };
-        let (sold, own_minimum) = (
-            entry.terms.objectives.dram_bytes,
-            minimum_dram(memory_bytes),
-        );
+        let sold = entry.terms.objectives.dram_bytes;
+        let own_minimum = minimum_dram(memory_bytes);
         let minimum = entry.minimum_dram + own_minimum;
         if block != IMPLICIT_BLOCK && sold < minimum {
             let (dram, minimum) = (Size(sold), Size(minimum));
-            return Err(conflict(
-                "block",
-                format!("block {block:?} has {dram}, and with this VM would need {minimum}"),
-            ));
+            let detail =
+                format!("block {block:?} has {dram}, and with this VM would need {minimum}");
+            return Err(conflict("block", detail));
         }
         let unsellable = if block == IMPLICIT_BLOCK { minimum } else { 0 };
-        let wanted = Claim {
-            sold,
-            reserved: entry.claim.reserved + reserve,
-            unsellable,
-            ..entry.claim
+        let change = |claim: &mut Claim| {
+            (claim.sold, claim.unsellable) = (sold, unsellable);
+            claim.reserved += reserve;
         };
-        self.ledger
-            .amend(&mut entry.claim, wanted)
-            .map_err(|shortage| short_of(field, shortage))?;
+        (entry.amend(&mut self.ledger, change)).map_err(|shortage| short_of(field, shortage))?;
         entry.vms.insert(name.to_owned(), own_minimum);
         entry.minimum_dram = minimum;
         if new.ephemeral {
@@ -160,22 +149,12 @@ impl Daemon {
         let entry = books.blocks.get_mut(&block)?;
         let minimum = entry.vms.remove(name)?;
         entry.minimum_dram -= minimum;
-        let claim = entry.claim;
-        let wanted = Claim {
-            reserved: claim.reserved - reserved,
-            unsellable: claim.unsellable.saturating_sub(minimum),
-            ..claim
-        };
-        books
-            .ledger
-            .amend(&mut entry.claim, wanted)
-            .expect("a smaller claim is always granted");
+        entry.adjust(&mut books.ledger, |claim| {
+            claim.reserved -= reserved;
+            claim.unsellable = claim.unsellable.saturating_sub(minimum);
+        });
         let closing = entry.ephemeral && entry.vms.is_empty();
-        let _last = if closing {
-            books.close_block(&block)
-        } else {
-            None
-        };
+        let _last = closing.then(|| books.close_block(&block));
         books.push_objectives(&block);
         drop(guard);
         if closing {

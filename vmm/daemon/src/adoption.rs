@@ -7,7 +7,6 @@ use anyhow::{Context, Result, anyhow};
 use bellows_api::{IMPLICIT_BLOCK, Size, State, VmStatus, guest_memory};
 use bellows_drivers::{kill_vmm, known_name};
 use bellows_pager::VmOptions;
-use bellows_policy::Claim;
 use bellows_process::lock;
 use bellows_runtime::{Adoptee, Block, Orphan, StatusReader, first_status, pager_options};
 
@@ -16,7 +15,7 @@ use crate::books::Books;
 use crate::daemon::Daemon;
 use crate::entries::{Handle, VmEntry};
 use crate::serial::Serial;
-use crate::state::{Ending, Records, StateDir, VmRecord};
+use crate::state::{Records, StateDir, VmRecord};
 use crate::terms::Terms;
 
 const ENDED_UNSEEN: &str = "the VMM ended while no daemon was running";
@@ -24,11 +23,8 @@ const ENDED_UNSEEN: &str = "the VMM ended while no daemon was running";
 /// The status of a VM if it no longer runs, and what its pager needs to know if it does.
 fn recall(name: &str, record: &VmRecord) -> (VmStatus, VmOptions) {
     let (state, reason) = match &record.ending {
-        Some(Ending {
-            failed: false,
-            reason,
-        }) => (State::Stopped, reason.as_str()),
-        Some(Ending { reason, .. }) => (State::Failed, reason.as_str()),
+        Some(ending) if ending.failed => (State::Failed, &*ending.reason),
+        Some(ending) => (State::Stopped, &*ending.reason),
         None => (State::Failed, ENDED_UNSEEN),
     };
     let mut status = first_status(name, record.memory_bytes, 0);
@@ -82,13 +78,7 @@ impl Books {
         let vm = self.vms.get_mut(name).expect("it was restored");
         let block = self.blocks.get_mut(&vm.block).expect("it was admitted");
         let more = (bytes - vm.reserved_bytes).min(self.ledger.available());
-        let wanted = Claim {
-            reserved: block.claim.reserved + more,
-            ..block.claim
-        };
-        self.ledger
-            .amend(&mut block.claim, wanted)
-            .expect("it takes no more than is available");
+        block.adjust(&mut self.ledger, |claim| claim.reserved += more);
         vm.reserved_bytes += more;
         if vm.reserved_bytes < bytes {
             let short_bytes = bytes - vm.reserved_bytes;
@@ -104,13 +94,8 @@ impl Books {
     fn book_returning(&mut self, name: &str, held_bytes: u64) {
         if let Some(entry) = self.blocks.get_mut(name).filter(|_| name != IMPLICIT_BLOCK) {
             let excess = held_bytes.saturating_sub(entry.claim.sold);
-            let wanted = Claim {
-                returning: excess.min(self.ledger.available()),
-                ..entry.claim
-            };
-            self.ledger
-                .amend(&mut entry.claim, wanted)
-                .expect("it takes no more than is available");
+            let returning = excess.min(self.ledger.available());
+            entry.adjust(&mut self.ledger, |claim| claim.returning = returning);
         }
     }
 }
@@ -135,10 +120,8 @@ impl Daemon {
             if let Some(orphan) = found.with_context(|| format!("cannot adopt VM {name:?}"))? {
                 // The implicit block comes last, since it has what the others leave.
                 let order = (record.block == IMPLICIT_BLOCK, record.block.as_str());
-                by_block
-                    .entry(order)
-                    .or_default()
-                    .push((name, record, orphan));
+                let orphans = by_block.entry(order).or_default();
+                orphans.push((name, record, orphan));
             }
         }
 
@@ -185,12 +168,8 @@ impl Daemon {
         let objectives = self.books.lock().objectives(name);
         let objectives = objectives.expect("a VM was admitted to it");
         let launcher = Arc::clone(&self.launcher);
-        let block = Arc::new(Block::adopt(
-            launcher,
-            objectives,
-            cgroup.as_deref(),
-            members,
-        )?);
+        let block = Block::adopt(launcher, objectives, cgroup.as_deref(), members);
+        let block = Arc::new(block?);
         block.refresh();
         let mut books = self.books.lock();
         books.active.insert(name.to_owned(), Arc::clone(&block));

@@ -29,10 +29,8 @@ impl Daemon {
         }
         let least = minimum_dram(self.vm(name)?.memory_bytes);
         if !self.surveyed.lock().insert(name.to_owned()) {
-            return Err(conflict(
-                None,
-                format!("{name:?} is being surveyed already"),
-            ));
+            let detail = format!("{name:?} is being surveyed already");
+            return Err(conflict(None, detail));
         }
         let curve = self.survey(name, question);
         self.surveyed.lock().remove(name);
@@ -41,19 +39,14 @@ impl Daemon {
 
     fn survey(&self, name: &str, question: &Question) -> Result<Vec<Estimate>, Refusal> {
         let refused = |error| conflict(None, format!("cannot survey {name:?}: {error:#}"));
-        self.running_block(name)?
-            .start_survey(name)
-            .map_err(refused)?;
+        (self.running_block(name)?.start_survey(name)).map_err(refused)?;
         let end = Instant::now() + Duration::from_secs(question.seconds.into());
         while Instant::now() < end {
             thread::sleep(POLL);
             self.running_block(name)?;
         }
-        let survey = self
-            .running_block(name)?
-            .end_survey(name)
-            .map_err(refused)?;
-        Ok(survey.curve(question.busy_cpus))
+        let survey = self.running_block(name)?.end_survey(name);
+        Ok(survey.map_err(refused)?.curve(question.busy_cpus))
     }
 
     fn running_block(&self, name: &str) -> Result<Arc<Block>, Refusal> {

@@ -20,40 +20,27 @@ impl Daemon {
     /// Every block, the implicit one included, by name.
     pub fn blocks(&self) -> Vec<BlockStatus> {
         let books = self.books.lock();
-        let mut blocks: Vec<_> = books
-            .blocks
-            .keys()
-            .filter_map(|name| books.block_status(name))
-            .collect();
+        let status = |name: &String| books.block_status(name);
+        let mut blocks: Vec<_> = books.blocks.keys().filter_map(status).collect();
         drop(books);
         blocks.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         blocks
     }
 
     pub fn block(&self, name: &str) -> Result<BlockStatus, Refusal> {
-        self.books
-            .lock()
-            .block_status(name)
-            .ok_or_else(|| no_such_block(name))
+        let status = self.books.lock().block_status(name);
+        status.ok_or_else(|| no_such_block(name))
     }
 
     pub fn create_block(&self, request: NewBlock) -> Result<BlockStatus, Refusal> {
-        let NewBlock {
-            name,
-            dram,
-            keep_unused,
-            min_uncompressed,
-            pages_per_visit,
-            promotion_target_percent,
-        } = request;
-        name.parse::<Name>()
-            .map_err(|error| invalid("name", error))?;
+        let name = request.name;
+        (name.parse::<Name>()).map_err(|error| invalid("name", error))?;
         let terms = Terms::default().with(&BlockPatch {
-            dram: Some(dram),
-            keep_unused,
-            min_uncompressed,
-            pages_per_visit,
-            promotion_target_percent,
+            dram: Some(request.dram),
+            keep_unused: request.keep_unused,
+            min_uncompressed: request.min_uncompressed,
+            pages_per_visit: request.pages_per_visit,
+            promotion_target_percent: request.promotion_target_percent,
         })?;
         {
             let mut state = self.state.lock();
@@ -61,10 +48,8 @@ impl Daemon {
             let draft = draft.map_err(failed)?;
             let mut books = self.books.lock();
             if books.blocks.contains_key(&name) {
-                return Err(conflict(
-                    "name",
-                    format!("there is a block named {name:?} already"),
-                ));
+                let detail = format!("there is a block named {name:?} already");
+                return Err(conflict("name", detail));
             }
             books.blocks.insert(name.clone(), BlockEntry::default());
             books
@@ -83,10 +68,9 @@ impl Daemon {
 
     pub fn patch_block(&self, name: &str, patch: &BlockPatch) -> Result<BlockStatus, Refusal> {
         if name == IMPLICIT_BLOCK && patch.dram.is_some() {
-            return Err(invalid(
-                "dram",
-                "the implicit block has whatever DRAM is unsold, so its dram cannot be set",
-            ));
+            let detail =
+                "the implicit block has whatever DRAM is unsold, so its dram cannot be set";
+            return Err(invalid("dram", detail));
         }
         let mut state = self.state.lock();
         let (before, ephemeral) = {
@@ -120,10 +104,8 @@ impl Daemon {
             return Err(conflict(None, "the implicit block cannot be deleted"));
         }
         if let Some(vm) = entry.vms.keys().next() {
-            return Err(conflict(
-                None,
-                format!("block {name:?} still has VMs, such as {vm:?}"),
-            ));
+            let detail = format!("block {name:?} still has VMs, such as {vm:?}");
+            return Err(conflict(None, detail));
         }
         drop(books);
         state.remove_block(name).map_err(failed)?;
@@ -142,10 +124,8 @@ impl Daemon {
         let vacant = |books: &Books| books.implicit_excess() == 0 && books.has_room_to_join(block);
         while !vacant(&self.books.lock()) {
             if Instant::now() > deadline {
-                return Err(conflict(
-                    None,
-                    "other VMs have not given the DRAM back yet; try again",
-                ));
+                let detail = "other VMs have not given the DRAM back yet; try again";
+                return Err(conflict(None, detail));
             }
             thread::sleep(Duration::from_millis(20));
         }

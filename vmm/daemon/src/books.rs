@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bellows_api::{BlockStatus, HostStatus, IMPLICIT_BLOCK, Refusal, Size, conflict};
 use bellows_policy::{Claim, Ledger, Objectives, Reclaimer, Shortage};
-use bellows_runtime::Block;
+use bellows_runtime::{Block, Summary};
 
 use crate::entries::{BlockEntry, VmEntry};
 use crate::terms::Terms;
@@ -22,17 +22,11 @@ pub struct Books {
 }
 
 pub fn short_of(field: &'static str, shortage: Shortage) -> Refusal {
-    let Shortage {
-        needed_bytes,
-        available_bytes,
-    } = shortage;
-    let (needed, available) = (Size(needed_bytes), Size(available_bytes));
-    conflict(
-        field,
-        format!(
-            "this takes {needed} more DRAM, overhead and grace included, and the host has {available} for sale"
-        ),
-    )
+    let (needed, available) = (Size(shortage.needed_bytes), Size(shortage.available_bytes));
+    let detail = format!(
+        "this takes {needed} more DRAM, overhead and grace included, and the host has {available} for sale"
+    );
+    conflict(field, detail)
 }
 
 pub fn no_such_block(name: &str) -> Refusal {
@@ -49,6 +43,11 @@ impl Books {
             tally: HostStatus::default(),
             closing: false,
         }
+    }
+
+    pub fn vm(&self, name: &str) -> Result<&VmEntry, Refusal> {
+        let absent = || Refusal::NotFound(format!("there is no VM named {name:?}"));
+        self.vms.get(name).ok_or_else(absent)
     }
 
     /// What a block's pager should enforce.
@@ -70,20 +69,14 @@ impl Books {
             };
             let reclaimed = self.blocks[name].reclaimer.keep_unused();
             objectives.keep_unused_bytes = objectives.keep_unused_bytes.max(reclaimed);
-            let target = objectives
-                .dram_bytes
-                .saturating_sub(self.blocks[name].joining);
+            let target = (objectives.dram_bytes).saturating_sub(self.blocks[name].joining);
             // A purchase grows only as the implicit block's VMs leave the DRAM.
-            let occupied = if name == IMPLICIT_BLOCK {
-                0
-            } else {
-                self.implicit_excess()
+            let occupied = match name {
+                IMPLICIT_BLOCK => 0,
+                _ => self.implicit_excess(),
             };
-            objectives.dram_bytes = target.min(
-                target
-                    .saturating_sub(occupied)
-                    .max(block.summary().dram_bytes),
-            );
+            let vacant = target.saturating_sub(occupied);
+            objectives.dram_bytes = target.min(vacant.max(block.summary().dram_bytes));
             block.set_objectives(objectives);
         }
     }
@@ -109,45 +102,30 @@ impl Books {
         let Some(entry) = self.blocks.get_mut(name) else {
             return;
         };
-        let returning = entry
-            .claim
-            .returning
-            .min(held.saturating_sub(entry.claim.sold));
-        if returning < entry.claim.returning {
-            let wanted = Claim {
-                returning,
-                ..entry.claim
-            };
-            self.ledger
-                .amend(&mut entry.claim, wanted)
-                .expect("a smaller claim is always granted");
+        let excess = held.saturating_sub(entry.claim.sold);
+        if excess < entry.claim.returning {
+            entry.adjust(&mut self.ledger, |claim| claim.returning = excess);
             self.push_objectives(IMPLICIT_BLOCK);
         }
     }
 
     /// Takes out the pagers that no VM holds any more. Drop them after the lock.
     pub fn retire_idle_pagers(&mut self) -> Vec<Arc<Block>> {
-        let idle: Vec<_> = self
-            .active
-            .extract_if(|_, block| Arc::strong_count(block) == 1)
-            .collect();
-        idle.into_iter()
-            .map(|(name, block)| {
-                self.collect_returns(&name);
-                if let Some(entry) = self.blocks.get_mut(&name) {
-                    entry.reclaimer = Reclaimer::default();
-                }
-                block
-            })
-            .collect()
+        let is_idle = |_: &String, block: &mut Arc<Block>| Arc::strong_count(block) == 1;
+        let (names, idle): (Vec<_>, _) = self.active.extract_if(is_idle).unzip();
+        for name in names {
+            self.collect_returns(&name);
+            if let Some(entry) = self.blocks.get_mut(&name) {
+                entry.reclaimer = Reclaimer::default();
+            }
+        }
+        idle
     }
 
     /// Takes a block with no VMs off the books. Drop its pager after the lock.
     pub fn close_block(&mut self, name: &str) -> Option<Arc<Block>> {
         if let Some(mut entry) = self.blocks.remove(name) {
-            self.ledger
-                .amend(&mut entry.claim, Claim::default())
-                .expect("a smaller claim is always granted");
+            entry.adjust(&mut self.ledger, |claim| *claim = Claim::default());
         }
         self.push_objectives(IMPLICIT_BLOCK);
         self.active.remove(name)
@@ -162,25 +140,15 @@ impl Books {
         let sold = terms.objectives.dram_bytes;
         if name != IMPLICIT_BLOCK && sold < entry.minimum_dram {
             let (dram, minimum) = (Size(sold), Size(entry.minimum_dram));
-            return Err(conflict(
-                "dram",
-                format!("dram of {dram} is below the minimum of {minimum} for the block's VMs"),
-            ));
+            let detail =
+                format!("dram of {dram} is below the minimum of {minimum} for the block's VMs");
+            return Err(conflict("dram", detail));
         }
         // Until its pager says otherwise, a running block holds all that it could have taken.
-        let held = if running {
-            entry.claim.sold + entry.claim.returning
-        } else {
-            0
-        };
-        let wanted = Claim {
-            sold,
-            returning: held.saturating_sub(sold),
-            ..entry.claim
-        };
-        self.ledger
-            .amend(&mut entry.claim, wanted)
-            .map_err(|shortage| short_of("dram", shortage))?;
+        let could_hold = entry.claim.sold + entry.claim.returning;
+        let held = if running { could_hold } else { 0 };
+        let change = |it: &mut Claim| (it.sold, it.returning) = (sold, held.saturating_sub(sold));
+        (entry.amend(&mut self.ledger, change)).map_err(|shortage| short_of("dram", shortage))?;
         entry.terms = terms;
         self.push_objectives(name);
         Ok(())
@@ -188,11 +156,7 @@ impl Books {
 
     pub fn block_status(&self, name: &str) -> Option<BlockStatus> {
         let (entry, objectives) = (self.blocks.get(name)?, self.objectives(name)?);
-        let summary = self
-            .active
-            .get(name)
-            .map(|block| block.summary())
-            .unwrap_or_default();
+        let summary = (self.active.get(name)).map_or_else(Summary::default, |it| it.summary());
         Some(BlockStatus {
             name: name.to_owned(),
             dram_bytes: objectives.dram_bytes,

@@ -211,18 +211,9 @@ fn parse(text: &str) -> Result<Options> {
     let text = text.trim_start_matches('\u{feff}');
     toml::from_str(text).map_err(|error| {
         let offset = error.span().map_or(0, |span| span.start);
-        let index = text
-            .bytes()
-            .take(offset)
-            .filter(|&byte| byte == b'\n')
-            .count();
-        let key = text
-            .lines()
-            .nth(index)
-            .and_then(|line| line.split_once('='));
-        let key = key
-            .map(|(key, _)| format!(", key {}", key.trim()))
-            .unwrap_or_default();
+        let index = text.bytes().take(offset).filter(|&it| it == b'\n').count();
+        let key = text.lines().nth(index).and_then(|it| it.split_once('='));
+        let key = key.map_or(String::new(), |(key, _)| format!(", key {}", key.trim()));
         anyhow!("line {}{key}: {}", index + 1, error.message())
     })
 }

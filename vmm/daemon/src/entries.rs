@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use bellows_api::{State, VmStatus};
-use bellows_policy::{Claim, Reclaimer};
+use bellows_policy::{Claim, Ledger, Reclaimer, Shortage};
 use bellows_runtime::{StatusReader, Summary, Vm};
 
 use crate::serial::Serial;
@@ -28,6 +28,22 @@ pub struct BlockEntry {
 }
 
 impl BlockEntry {
+    /// Changes its claim, if the ledger can grant that.
+    pub fn amend(
+        &mut self,
+        ledger: &mut Ledger,
+        change: impl FnOnce(&mut Claim),
+    ) -> Result<(), Shortage> {
+        let mut wanted = self.claim;
+        change(&mut wanted);
+        ledger.amend(&mut self.claim, wanted)
+    }
+
+    /// Like [`Self::amend`], for a change that takes no more than is available.
+    pub fn adjust(&mut self, ledger: &mut Ledger, change: impl FnOnce(&mut Claim)) {
+        self.amend(ledger, change).expect("the DRAM is there");
+    }
+
     /// As much of what the host asks for as the block has left unused.
     pub fn reclaimed_bytes(&self, summary: &Summary) -> u64 {
         let unused = summary.dram_bytes.saturating_sub(summary.used_bytes);

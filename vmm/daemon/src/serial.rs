@@ -46,21 +46,16 @@ impl Serial {
     /// The last 64 KiB of output, and what follows it.
     pub fn listen(&self) -> (Vec<u8>, broadcast::Receiver<Arc<[u8]>>) {
         let output = self.output.lock();
-        let rest = output
-            .listeners
-            .as_ref()
-            .map_or_else(|| broadcast::channel(1).1, broadcast::Sender::subscribe);
+        let listeners = output.listeners.as_ref();
+        let rest = listeners.map_or_else(|| broadcast::channel(1).1, broadcast::Sender::subscribe);
         (output.scrollback.iter().copied().collect(), rest)
     }
 
     /// Types as much as the guest can take now. `WouldBlock` means try again shortly.
     pub fn type_in(&self, bytes: &[u8]) -> io::Result<usize> {
         let input = self.input.get().ok_or(io::ErrorKind::WouldBlock)?;
-        Ok(send(
-            input.as_raw_fd(),
-            bytes,
-            MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL,
-        )?)
+        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
+        Ok(send(input.as_raw_fd(), bytes, flags)?)
     }
 }
 
@@ -73,10 +68,7 @@ impl Write for Writer {
         let excess = output.scrollback.len().saturating_sub(SCROLLBACK_BYTES);
         output.scrollback.drain(..excess);
         // This fails only when nobody is listening.
-        let _ = output
-            .listeners
-            .as_ref()
-            .map(|listeners| listeners.send(bytes.into()));
+        let _ = (output.listeners.as_ref()).map(|listeners| listeners.send(bytes.into()));
         drop(output);
         // A guest writes a byte at a time. Letting them gather keeps the chunks few.
         if bytes.len() < 64 {

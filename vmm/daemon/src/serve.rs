@@ -16,7 +16,7 @@ use procfs_core::{FromRead, Meminfo};
 
 use crate::config::Options;
 use crate::daemon::{Daemon, Settings};
-use crate::http::{self, Socket, Tcp, TcpSettings};
+use crate::http::{self, Socket, Tcp};
 use crate::state::{self, StateDir};
 use crate::{log, watch};
 
@@ -39,30 +39,22 @@ pub fn serve(
     let group = find_group("socket_group", options.socket_group.as_deref())?;
     let wrap_group = find_group("wrap_group", options.wrap_group.as_deref())?;
     log::start(options.log_format.unwrap_or_default());
-    let state_dir = options
-        .state_dir
-        .as_deref()
-        .unwrap_or(Path::new(DEFAULT_STATE_DIR));
-    let tcp = bind_tcp(&options)?;
+    let state_dir = (options.state_dir.as_deref()).unwrap_or(Path::new(DEFAULT_STATE_DIR));
+    let tcp = Tcp::bind(&options)?;
     let (state, records) = StateDir::open(state_dir)?;
     let settings = Settings {
         dram_bytes: dram.0 / PAGE_BYTES * PAGE_BYTES,
         vm_overhead_bytes: options.vm_overhead.map_or(DEFAULT_VM_OVERHEAD, |amount| {
             amount.0.next_multiple_of(PAGE_BYTES)
         }),
-        ring_cpu_percent: options
-            .ring_cpu_percent
-            .map_or(DEFAULT_RING_CPU_PERCENT, |percent| percent.0),
+        ring_cpu_percent: (options.ring_cpu_percent).map_or(DEFAULT_RING_CPU_PERCENT, |it| it.0),
         offload_cpus: options.offload_cpus,
         spill_dir: spill_dir(&options, state_dir)?,
         stop_vms_on_exit: options.stop_vms_on_exit,
         program: std::env::current_exe().context("cannot find this program")?,
         default_image,
     };
-    let path = options
-        .socket
-        .as_deref()
-        .unwrap_or(Path::new(DEFAULT_SOCKET));
+    let path = (options.socket.as_deref()).unwrap_or(Path::new(DEFAULT_SOCKET));
     state::create_parent(path)?;
     let socket = Socket::bind(path)?;
     socket.share(group)?;
@@ -105,26 +97,6 @@ pub fn serve(
     Ok(())
 }
 
-fn bind_tcp(options: &Options) -> Result<Option<Tcp>> {
-    let Some(address) = options.listen else {
-        let tokens = [&options.token_file, &options.metrics_token_file];
-        let tls = [&options.tls_cert, &options.tls_key];
-        ensure!(
-            tokens.into_iter().chain(tls).all(Option::is_none),
-            "token_file, metrics_token_file, tls_cert and tls_key protect TCP alone, and listen is not set"
-        );
-        return Ok(None);
-    };
-    Tcp::bind(&TcpSettings {
-        address,
-        token_file: options.token_file.clone(),
-        metrics_token_file: options.metrics_token_file.clone(),
-        tls_cert: options.tls_cert.clone(),
-        tls_key: options.tls_key.clone(),
-    })
-    .map(Some)
-}
-
 /// Tells systemd, if that is what started this process, so that it can start what needs the daemon.
 fn announce_ready() {
     if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
@@ -145,10 +117,7 @@ fn find_group(key: &str, name: Option<&str>) -> Result<Option<Gid>> {
 
 /// Tries the directory now, so that the first VM is not the one to find it unfit.
 fn spill_dir(options: &Options, state_dir: &Path) -> Result<PathBuf> {
-    let dir = options
-        .spill_dir
-        .clone()
-        .unwrap_or_else(|| state_dir.join("spill"));
+    let dir = (options.spill_dir.clone()).unwrap_or_else(|| state_dir.join("spill"));
     state::create_private(&dir)?;
     check_spill_dir(&dir).map(|()| dir)
 }

@@ -56,14 +56,12 @@ impl Terms {
     /// These terms with a patch applied, if each value in it makes sense.
     pub fn with(mut self, patch: &BlockPatch) -> Result<Self, Refusal> {
         self.objectives = amend(self.objectives, patch, Wording::Fields)?;
-        self.pages_per_visit = patch.pages_per_visit.unwrap_or(self.pages_per_visit);
-        if !(1..=MAX_PAGES_PER_VISIT).contains(&self.pages_per_visit) {
-            let detail = format!(
-                "pages_per_visit is 1 to {MAX_PAGES_PER_VISIT}, not {}",
-                self.pages_per_visit
-            );
+        let pages = patch.pages_per_visit.unwrap_or(self.pages_per_visit);
+        if !(1..=MAX_PAGES_PER_VISIT).contains(&pages) {
+            let detail = format!("pages_per_visit is 1 to {MAX_PAGES_PER_VISIT}, not {pages}");
             return Err(invalid("pages_per_visit", detail));
         }
+        self.pages_per_visit = pages;
         if let Some(target) = patch.promotion_target_percent {
             if !(0.0..=MAX_PROMOTION_TARGET).contains(&target) {
                 let detail = format!(

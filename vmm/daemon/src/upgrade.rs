@@ -13,9 +13,7 @@ impl Daemon {
     pub fn upgrade(&self, request: Upgrade) -> Result<Upgraded, Refusal> {
         let _alone = (self.upgrading.try_lock())
             .ok_or_else(|| conflict(None, "another upgrade is under way"))?;
-        let path = request
-            .pager
-            .unwrap_or_else(|| self.settings.program.clone());
+        let path = (request.pager).unwrap_or_else(|| self.settings.program.clone());
         check_absolute("pager", &path)?;
         let unfit = |why: anyhow::Error| {
             unless_out_of_files(invalid("pager", format!("cannot use {path:?}: {why:#}")))
@@ -27,10 +25,7 @@ impl Daemon {
         // A block that starts meanwhile has the old program, and is found on the next round.
         while let Some((name, block)) = {
             let books = self.books.lock();
-            let waiting = books
-                .active
-                .iter()
-                .filter(|(name, _)| !blocks.contains(*name));
+            let waiting = (books.active.iter()).filter(|(name, _)| !blocks.contains(*name));
             let next = waiting.min_by_key(|(name, _)| *name);
             next.map(|(name, block)| (name.clone(), Arc::clone(block)))
         } {

@@ -20,15 +20,9 @@ use crate::state::{Ending, VmRecord};
 
 const POLL: Duration = Duration::from_millis(10);
 
-fn not_found(name: &str) -> Refusal {
-    Refusal::NotFound(format!("there is no VM named {name:?}"))
-}
-
 fn busy(name: &str) -> Refusal {
-    conflict(
-        None,
-        format!("VM {name:?} is being created or deleted; try again"),
-    )
+    let detail = format!("VM {name:?} is being created or deleted; try again");
+    conflict(None, detail)
 }
 
 fn not_ours(name: &str, advice: &str) -> Refusal {
@@ -38,33 +32,22 @@ fn not_ours(name: &str, advice: &str) -> Refusal {
 impl Daemon {
     /// Every VM, by name.
     pub fn vms(&self) -> Vec<VmStatus> {
-        self.books
-            .lock()
-            .vms
-            .values()
-            .map(VmEntry::status)
-            .collect()
+        let books = self.books.lock();
+        books.vms.values().map(VmEntry::status).collect()
     }
 
     pub fn vm(&self, name: &str) -> Result<VmStatus, Refusal> {
-        self.books
-            .lock()
-            .vms
-            .get(name)
-            .map(VmEntry::status)
-            .ok_or_else(|| not_found(name))
+        self.books.lock().vm(name).map(VmEntry::status)
     }
 
     pub fn serial(&self, name: &str) -> Result<Arc<Serial>, Refusal> {
         let books = self.books.lock();
-        let entry = books.vms.get(name).ok_or_else(|| not_found(name))?;
-        match entry.is_wrapped() {
-            true => Err(not_ours(
-                name,
-                "its console is where its command line put it",
-            )),
-            false => Ok(Arc::clone(&entry.serial)),
+        let entry = books.vm(name)?;
+        if entry.is_wrapped() {
+            let advice = "its console is where its command line put it";
+            return Err(not_ours(name, advice));
         }
+        Ok(Arc::clone(&entry.serial))
     }
 
     /// Admits a VM and starts it. Returns once its guest runs, or with nothing changed.
@@ -90,9 +73,7 @@ impl Daemon {
             let _state = self.state.lock();
             let mut books = self.books.lock();
             let block = books.admit(name, spec.memory_bytes, source, reserved_bytes)?;
-            let dram = books
-                .objectives(&block)
-                .map_or(0, |objectives| objectives.dram_bytes);
+            let dram = books.objectives(&block).map_or(0, |it| it.dram_bytes);
             let status = StatusReader::new(first_status(name, spec.memory_bytes, dram));
             let entry = VmEntry {
                 block: block.clone(),
@@ -148,10 +129,7 @@ impl Daemon {
             vm.let_outlive();
         }
         let mut books = self.books.lock();
-        let entry = books
-            .vms
-            .get_mut(name)
-            .expect("only this request can remove its entry");
+        let entry = (books.vms.get_mut(name)).expect("only this request can remove its entry");
         (entry.status, entry.record) = (vm.status_reader(), Some(record));
         entry.handle = Handle::Live(vm);
         if let Source::Purchase(terms) = source {
@@ -208,19 +186,13 @@ impl Daemon {
             if let Some(block) = books.active.get(name) {
                 return Ok(Arc::clone(block));
             }
-            books
-                .objectives(name)
-                .expect("a block with a VM cannot be deleted")
+            (books.objectives(name)).expect("a block with a VM cannot be deleted")
         };
         let started = Arc::new(Block::start(Arc::clone(&self.launcher), objectives)?);
         let mut books = self.books.lock();
         // Another request may have been quicker, and the objectives may have changed.
-        let block = Arc::clone(
-            books
-                .active
-                .entry(name.to_owned())
-                .or_insert_with(|| Arc::clone(&started)),
-        );
+        let slot = books.active.entry(name.to_owned());
+        let block = Arc::clone(slot.or_insert_with(|| Arc::clone(&started)));
         books.push_objectives(name);
         Ok(block)
     }
@@ -244,10 +216,8 @@ impl Daemon {
             return Ok(());
         }
         let mut state = self.state.lock();
-        match self.books.lock().vms.get(name).map(VmEntry::is_settled) {
-            None => return Err(not_found(name)),
-            Some(false) => return Err(busy(name)),
-            Some(true) => {}
+        if !self.books.lock().vm(name)?.is_settled() {
+            return Err(busy(name));
         }
         // With its record gone, the next daemon finishes the job if this one is killed.
         state.remove_vm(name).map_err(failed)?;
@@ -273,16 +243,14 @@ impl Daemon {
     pub fn set_paused(&self, name: &str, paused: bool) -> Result<VmStatus, Refusal> {
         let (status, before) = {
             let books = self.books.lock();
-            let entry = books.vms.get(name).ok_or_else(|| not_found(name))?;
+            let entry = books.vm(name)?;
             let before = match &entry.handle {
                 _ if entry.state().has_ended() => {
                     return Err(conflict(None, format!("VM {name:?} has ended")));
                 }
                 _ if entry.is_wrapped() => {
-                    return Err(not_ours(
-                        name,
-                        "pause and resume it through its own monitor",
-                    ));
+                    let advice = "pause and resume it through its own monitor";
+                    return Err(not_ours(name, advice));
                 }
                 Handle::Live(vm) => vm.set_paused(paused),
                 _ => return Err(busy(name)),

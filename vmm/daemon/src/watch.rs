@@ -59,16 +59,11 @@ fn keep_books(daemon: &Daemon) {
 }
 
 fn review_blocks(daemon: &Daemon, books: &mut Books, seen: &mut HashMap<String, Summary>) {
-    let now: HashMap<_, _> = books
-        .active
-        .iter()
-        .map(|(name, block)| (name.clone(), block.summary()))
-        .collect();
+    let summary = |(name, block): (&String, &Arc<Block>)| (name.clone(), block.summary());
+    let now: HashMap<_, _> = books.active.iter().map(summary).collect();
+    let borrowed = |summary: &Summary| summary.used_bytes.saturating_sub(summary.dram_bytes);
     books.tally.used_bytes = now.values().map(|summary| summary.used_bytes).sum();
-    books.tally.borrowed_bytes = now
-        .values()
-        .map(|summary| summary.used_bytes.saturating_sub(summary.dram_bytes))
-        .sum();
+    books.tally.borrowed_bytes = now.values().map(borrowed).sum();
     for (name, summary) in &now {
         books.collect_returns(name);
         books.push_objectives(name);
@@ -102,10 +97,7 @@ fn walk_ring(daemon: &Daemon, mut ring: Ring<String>) {
         if surveyed.is_none_or(|at| at.elapsed() >= TICK) {
             surveyed = Some(Instant::now());
             let books = daemon.books.lock();
-            let wanting = books
-                .active
-                .iter()
-                .filter(|(_, block)| block.summary().wants_visit);
+            let wanting = (books.active.iter()).filter(|(_, block)| block.summary().wants_visit);
             wanting.for_each(|(name, _)| ring.join(name.clone()));
         }
         let started = epoch.elapsed();
@@ -125,13 +117,10 @@ fn walk_ring(daemon: &Daemon, mut ring: Ring<String>) {
 }
 
 fn visit(daemon: &Daemon, name: &str) -> Option<(Arc<Block>, Duration)> {
-    let (block, pages) = {
-        let books = daemon.books.lock();
-        (
-            Arc::clone(books.active.get(name)?),
-            books.blocks.get(name)?.terms.pages_per_visit,
-        )
-    };
+    let books = daemon.books.lock();
+    let block = Arc::clone(books.active.get(name)?);
+    let pages = books.blocks.get(name)?.terms.pages_per_visit;
+    drop(books);
     let cpu = block.visit(pages)?;
     let mut books = daemon.books.lock();
     books.tally.ring_visits += 1;

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use bellows_api::{NewVm, Refusal};
+use bellows_api::Refusal;
 use bellows_runtime::wrap::{self, Request, Wrapped};
 
 use crate::admission::check;
@@ -42,19 +42,9 @@ impl Daemon {
         let request = &Request::receive(link)?;
         let vm = &request.vm;
         // A wrapper may be less trusted than the API's clients. It can buy DRAM, and no more.
-        let NewVm {
-            block,
-            kernel,
-            initrd,
-            disks,
-            ..
-        } = vm;
+        let names_a_file = vm.kernel.is_some() || vm.initrd.is_some() || !vm.disks.is_empty();
         ensure!(
-            vm.dram.is_some()
-                && block.is_none()
-                && kernel.is_none()
-                && initrd.is_none()
-                && disks.is_empty(),
+            vm.dram.is_some() && vm.block.is_none() && !names_a_file,
             "a wrapped VM buys DRAM of its own, and names no block or file"
         );
         let deadline = Instant::now() + SUCCESSION;

@@ -198,21 +198,14 @@ impl Process {
         let status = self.child.as_mut().and_then(|child| child.wait().ok());
         let ending = status.map_or_else(|| "ended".to_owned(), describe_status);
         let deadline = Instant::now() + STDERR_TIMEOUT;
-        while self
-            .watcher
-            .as_ref()
-            .is_some_and(|watcher| !watcher.is_finished())
-            && Instant::now() < deadline
-        {
+        let is_watching = || self.watcher.as_ref().is_some_and(|it| !it.is_finished());
+        while is_watching() && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(2));
         }
         let mut tail = self.tail.lock();
         let text = String::from_utf8_lossy(tail.make_contiguous());
-        let lines: Vec<_> = text
-            .lines()
-            .map(str::trim)
-            .filter(|line| !line.is_empty())
-            .collect();
+        let lines = text.lines().map(str::trim);
+        let lines: Vec<_> = lines.filter(|line| !line.is_empty()).collect();
         match &lines[lines.len().saturating_sub(STDERR_TAIL_LINES)..] {
             [] => ending,
             words => format!("{ending}: {}", words.join("; ")),

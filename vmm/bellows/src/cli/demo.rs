@@ -90,23 +90,14 @@ struct DemoReport<'a> {
 
 pub(super) fn run(args: &Args) -> Result<()> {
     signals::catch()?;
-    let report = args
-        .report
-        .as_deref()
-        .map(|path| Report::prepare(path, []))
-        .transpose()?;
+    let report = Report::prepare(args.report.as_deref(), [])?;
     let name: Name = "demo".parse()?;
     let mut status = first_status(name.as_str(), args.memory.0, args.dram.0);
     let mut verdict = Verdict::default();
     let result = demonstrate(args, name, &mut status, &mut verdict);
-    foreground::conclude(result, &mut status, |status| {
-        report.map_or(Ok(()), |report| {
-            report.write(&DemoReport {
-                status,
-                verdict: &verdict,
-            })
-        })
-    })
+    let verdict = &verdict;
+    let write = |status: &VmStatus| report.write(&DemoReport { status, verdict });
+    foreground::conclude(result, &mut status, write)
 }
 
 fn demonstrate(
@@ -174,11 +165,7 @@ fn demonstrate(
             elapsed < timeout && at.unwrap_or(started).elapsed() < SILENCE_TIMEOUT,
             "the demo timed out after {} s{}",
             elapsed.as_secs(),
-            status
-                .reason
-                .as_ref()
-                .map(|reason| format!(": {reason}"))
-                .unwrap_or_default()
+            (status.reason.as_ref()).map_or(String::new(), |reason| format!(": {reason}"))
         );
         Ok(())
     });
@@ -192,11 +179,8 @@ fn demonstrate(
     verdict.limit_held = verdict.peak_measured_bytes > 0 && peak <= limit;
     result?;
     if let Some(Event::Corrupt(at)) = last_event {
-        bail!(
-            "the guest's data is corrupt at page {}, offset {}",
-            at.page,
-            at.offset
-        );
+        let (page, offset) = (at.page, at.offset);
+        bail!("the guest's data is corrupt at page {page}, offset {offset}");
     }
     ensure!(
         verdict.data_intact,

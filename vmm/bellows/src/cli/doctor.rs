@@ -1,7 +1,7 @@
 //! `bellows doctor`. Where it can, it tries the real thing instead of reading a setting.
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Result, bail, ensure};
 use bellows_api::{Size, VmmChoice};
@@ -41,10 +41,8 @@ enum Finding {
 }
 
 pub(super) fn run(args: &Args) -> Result<()> {
-    let release = nix::sys::utsname::uname()?
-        .release()
-        .to_string_lossy()
-        .into_owned();
+    let system = nix::sys::utsname::uname()?;
+    let release = system.release().to_string_lossy();
     let (ptrace, userfaultfd) = traced_launch();
     let swap_bytes = Meminfo::from_file("/proc/meminfo").map_or(0, |memory| memory.swap_total);
     let findings = [
@@ -101,18 +99,14 @@ fn traced_launch() -> (Finding, Finding) {
         Ok(())
     });
     let Err(error) = handshake else {
-        return (
-            traced(),
-            Finding::Ok("missing and write-protect faults on shared memory".into()),
-        );
+        let faults = "missing and write-protect faults on shared memory";
+        return (traced(), Finding::Ok(faults.into()));
     };
     let failure = Finding::Fail(format!("{error:#}"));
+    let untried = Finding::Unknown("cannot be tried until ptrace works".into());
     match error.downcast_ref() {
         Some(TraceError::UserfaultfdDenied(_)) | None => (traced(), failure),
-        Some(_) => (
-            failure,
-            Finding::Unknown("cannot be tried until ptrace works".into()),
-        ),
+        Some(_) => (failure, untried),
     }
 }
 
@@ -139,15 +133,12 @@ fn swap(bytes: u64, shield: impl FnOnce() -> Result<()>) -> Finding {
     if bytes == 0 {
         return Finding::Ok("none".into());
     }
+    let size = Size(bytes);
     match shield() {
-        Ok(()) => Finding::Ok(format!(
-            "{} is on, and a cgroup keeps VMs out of it",
-            Size(bytes)
-        )),
+        Ok(()) => Finding::Ok(format!("{size} is on, and a cgroup keeps VMs out of it")),
         Err(error) => Finding::Warn(format!(
-            "{} is on and {error:#}, so guest pages can reach it and access tracking cannot see \
-             reads; run as root on cgroup v2, or run swapoff -a",
-            Size(bytes)
+            "{size} is on and {error:#}, so guest pages can reach it and access tracking cannot \
+             see reads; run as root on cgroup v2, or run swapoff -a"
         )),
     }
 }
@@ -213,18 +204,10 @@ fn judge_cloud_hypervisor(text: String) -> Finding {
 
 fn version(vmm: VmmChoice) -> Result<String> {
     let program = select(vmm, Needs::AnyKvm)?.program();
-    let output = Command::new(&program)
-        .arg("--version")
-        .stdin(Stdio::null())
-        .output();
-    let text = output
-        .ok()
-        .filter(|output| output.status.success())
-        .map(|output| output.stdout);
-    match String::from_utf8_lossy(&text.unwrap_or_default())
-        .lines()
-        .next()
-    {
+    let output = Command::new(&program).arg("--version").output();
+    let answer = output.ok().filter(|output| output.status.success());
+    let text = answer.map_or(Vec::new(), |output| output.stdout);
+    match String::from_utf8_lossy(&text).lines().next() {
         Some(version) => Ok(format!("{program:?}, {version}")),
         None => bail!("{program:?} does not answer --version; reinstall it"),
     }

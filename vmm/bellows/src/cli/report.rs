@@ -11,6 +11,8 @@ use tempfile::NamedTempFile;
 
 /// Where a report will go.
 pub(super) enum Report {
+    /// None was asked for.
+    Unwanted,
     /// A regular file, replaced in one step so that no reader sees half of it.
     File(PathBuf),
     /// Something like `/dev/stdout` or a pipe, which must be written to and never replaced.
@@ -21,15 +23,16 @@ impl Report {
     /// Checks now that the report can be written, so that a long run does not end without one.
     /// It must not replace one of the VM's `inputs`.
     pub(super) fn prepare<'a>(
-        path: &Path,
+        path: Option<&Path>,
         inputs: impl IntoIterator<Item = &'a PathBuf>,
     ) -> Result<Self> {
+        let Some(path) = path else {
+            return Ok(Self::Unwanted);
+        };
         let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+        let mut inputs = inputs.into_iter().filter_map(|input| identity(input));
         ensure!(
-            !inputs
-                .into_iter()
-                .filter_map(|input| identity(input))
-                .any(|id| Some(id) == identity(path)),
+            !inputs.any(|id| Some(id) == identity(path)),
             "cannot write the report to {path:?}: it is the VM's kernel, initrd or disk"
         );
         Self::try_prepare(path).with_context(|| format!("cannot write the report to {path:?}"))
@@ -50,28 +53,26 @@ impl Report {
     }
 
     pub(super) fn write(&self, report: &impl Serialize) -> Result<()> {
-        let (Self::File(path) | Self::Stream(path)) = self;
-        self.try_write(&(serde_json::to_string_pretty(report)? + "\n"))
-            .with_context(|| format!("cannot write the report to {path:?}"))
+        let text = serde_json::to_string_pretty(report)? + "\n";
+        let (path, written) = match self {
+            Self::Unwanted => return Ok(()),
+            Self::File(path) => (path, replace(path, &text)),
+            Self::Stream(path) => (path, append(path, &text)),
+        };
+        written.with_context(|| format!("cannot write the report to {path:?}"))
     }
+}
 
-    fn try_write(&self, text: &str) -> Result<()> {
-        match self {
-            Self::File(path) => {
-                let mut file = temporary_beside(path)?;
-                file.write_all(text.as_bytes())?;
-                file.as_file().sync_all()?;
-                file.persist(path).map_err(|failed| failed.error)?;
-            }
-            Self::Stream(path) => {
-                File::options()
-                    .append(true)
-                    .open(path)?
-                    .write_all(text.as_bytes())?;
-            }
-        }
-        Ok(())
-    }
+fn replace(path: &Path, text: &str) -> Result<()> {
+    let mut file = temporary_beside(path)?;
+    file.write_all(text.as_bytes())?;
+    file.as_file().sync_all()?;
+    Ok(file.persist(path).map(drop).map_err(|it| it.error)?)
+}
+
+fn append(path: &Path, text: &str) -> Result<()> {
+    let mut stream = File::options().append(true).open(path)?;
+    Ok(stream.write_all(text.as_bytes())?)
 }
 
 fn temporary_beside(path: &Path) -> Result<NamedTempFile> {

@@ -39,21 +39,12 @@ pub(super) struct Args {
 pub(super) fn run(args: &Args) -> Result<()> {
     signals::catch()?;
     let disks = args.machine.disks()?;
-    let inputs = disks
-        .iter()
-        .map(|disk| &disk.path)
-        .chain(&args.machine.kernel)
-        .chain(&args.machine.initrd);
-    let report = args
-        .report
-        .as_deref()
-        .map(|path| Report::prepare(path, inputs))
-        .transpose()?;
+    let boot_files = args.machine.kernel.iter().chain(&args.machine.initrd);
+    let inputs = disks.iter().map(|disk| &disk.path).chain(boot_files);
+    let report = Report::prepare(args.report.as_deref(), inputs)?;
     let mut status = first_status(args.name.as_str(), args.machine.memory.0, args.dram.0);
     let result = boot(args, disks, &mut status);
-    foreground::conclude(result, &mut status, |status| {
-        report.map_or(Ok(()), |report| report.write(status))
-    })
+    foreground::conclude(result, &mut status, |status| report.write(status))
 }
 
 fn boot(args: &Args, disks: Vec<Disk>, status: &mut VmStatus) -> Result<()> {
@@ -96,14 +87,10 @@ fn boot(args: &Args, disks: Vec<Disk>, status: &mut VmStatus) -> Result<()> {
         if let Some(notice) = notice.take_if(|_| status.state == State::Running) {
             say(notice);
         }
-        match (
-            std::mem::replace(&mut paused, status.state == State::Paused),
-            status.state,
-        ) {
-            (false, State::Paused) => say(format_args!(
-                "paused: {}",
-                status.reason.as_deref().unwrap_or_default()
-            )),
+        let was_paused = std::mem::replace(&mut paused, status.state == State::Paused);
+        let reason = status.reason.as_deref().unwrap_or_default();
+        match (was_paused, status.state) {
+            (false, State::Paused) => say(format_args!("paused: {reason}")),
             (true, State::Running) => say("resumed"),
             _ => {}
         }

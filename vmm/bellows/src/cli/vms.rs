@@ -87,6 +87,7 @@ pub(super) fn create(args: &Create) -> Result<()> {
             .transpose()
     };
     let disk = |disk: Disk| Ok(absolute(&disk.path)? + &disk.options());
+    let disks = machine.disks()?.into_iter();
     let request = NewVm {
         name: name.context("the VM needs a name")?.as_str().to_owned(),
         memory: machine.memory,
@@ -98,15 +99,8 @@ pub(super) fn create(args: &Create) -> Result<()> {
         kernel: file(&machine.kernel)?,
         initrd: file(&machine.initrd)?,
         cmdline: Some(machine.cmdline.clone()),
-        disks: machine
-            .disks()?
-            .into_iter()
-            .map(disk)
-            .collect::<Result<_>>()?,
-        net: machine
-            .net
-            .as_ref()
-            .map(|tap| format!("tap={}", tap.interface())),
+        disks: disks.map(disk).collect::<Result<_>>()?,
+        net: (machine.net.as_ref()).map(|tap| format!("tap={}", tap.interface())),
         format: Some(machine.format),
         spill_quota: machine.spill_quota,
     };

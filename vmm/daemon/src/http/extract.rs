@@ -25,13 +25,9 @@ impl<S: Send + Sync> FromRequestParts<S> for Named {
     type Rejection = Problem;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Problem> {
-        match Path::from_request_parts(parts, state).await {
-            Ok(Path(name)) => Ok(Self(name)),
-            Err(_) => Err(Problem::new(
-                StatusCode::NOT_FOUND,
-                "nothing has a name that is not UTF-8",
-            )),
-        }
+        let name = Path::from_request_parts(parts, state).await;
+        let detail = "nothing has a name that is not UTF-8";
+        (name.map(|Path(name)| Self(name))).map_err(|_| Problem::new(StatusCode::NOT_FOUND, detail))
     }
 }
 
@@ -43,10 +39,8 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Object<T> {
 
     async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
         let bytes = timeout(BODY_TIMEOUT, read(request)).await.map_err(|_| {
-            Problem::new(
-                StatusCode::REQUEST_TIMEOUT,
-                format!("the body did not arrive within {BODY_TIMEOUT:?}"),
-            )
+            let detail = format!("the body did not arrive within {BODY_TIMEOUT:?}");
+            Problem::new(StatusCode::REQUEST_TIMEOUT, detail)
         })??;
         parse(&bytes).map(Self)
     }
@@ -54,10 +48,8 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Object<T> {
 
 async fn read(request: Request) -> Result<Vec<u8>, Problem> {
     let too_large = || {
-        Problem::new(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            format!("a body has at most {MAX_BODY_BYTES} bytes"),
-        )
+        let detail = format!("a body has at most {MAX_BODY_BYTES} bytes");
+        Problem::new(StatusCode::PAYLOAD_TOO_LARGE, detail)
     };
     let asks_first = request.headers().contains_key(header::EXPECT);
     let announced = request.body().size_hint().lower();
@@ -70,12 +62,7 @@ async fn read(request: Request) -> Result<Vec<u8>, Problem> {
     }
     let mut bytes = Vec::new();
     while let Some(chunk) = body.next().await {
-        let chunk = chunk.map_err(|error| {
-            Problem::new(
-                StatusCode::BAD_REQUEST,
-                format!("cannot read the body: {error}"),
-            )
-        })?;
+        let chunk = chunk.map_err(|error| malformed("cannot read the body", error))?;
         if bytes.len() + chunk.len() > MAX_BODY_BYTES {
             discard(body);
             return Err(too_large());
@@ -90,22 +77,19 @@ fn discard(body: BodyDataStream) {
     tokio::spawn(timeout(BODY_TIMEOUT, body.for_each(async |_| ())));
 }
 
+fn malformed(what: &str, cause: impl std::fmt::Display) -> Problem {
+    Problem::new(StatusCode::BAD_REQUEST, format!("{what}: {cause}"))
+}
+
 fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
-    let malformed = |error: &dyn std::fmt::Display| {
-        Problem::new(
-            StatusCode::BAD_REQUEST,
-            format!("the body is not JSON: {error}"),
-        )
-    };
-    let text = str::from_utf8(bytes).map_err(|error| malformed(&error))?;
+    const NOT_JSON: &str = "the body is not JSON";
+    let text = str::from_utf8(bytes).map_err(|error| malformed(NOT_JSON, error))?;
     let text = text.trim_start_matches('\u{feff}');
-    serde_json::from_str::<IgnoredAny>(text).map_err(|error| malformed(&error))?;
+    serde_json::from_str::<IgnoredAny>(text).map_err(|error| malformed(NOT_JSON, error))?;
     // serde would take an array for the fields in order.
     if !text.trim_start().starts_with('{') {
-        return Err(Problem::new(
-            StatusCode::UNPROCESSABLE_ENTITY,
-            "the body is not a JSON object",
-        ));
+        let detail = "the body is not a JSON object";
+        return Err(Problem::new(StatusCode::UNPROCESSABLE_ENTITY, detail));
     }
     serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(text)).map_err(
         |error| {

@@ -176,10 +176,8 @@ impl Page {
     }
 
     fn blocks(&mut self, blocks: &[BlockStatus]) -> fmt::Result {
-        let rows: Vec<_> = blocks
-            .iter()
-            .map(|block| (label("block", &block.name), block))
-            .collect();
+        let row = |block: &BlockStatus| label("block", &block.name);
+        let rows: Vec<_> = blocks.iter().map(|it| (row(it), it)).collect();
         self.fields("block", BLOCK, &rows)?;
         self.one_of("block", "rung", &RUNGS, &rows, |block| block.rung)?;
         self.family("bellows_block_vms", "gauge", "VMs in the block.")?;
@@ -190,50 +188,35 @@ impl Page {
 
     fn vms(&mut self, vms: &[VmStatus]) -> fmt::Result {
         let rows: Vec<_> = vms.iter().map(|vm| (label("vm", &vm.name), vm)).collect();
-        self.family(
-            "bellows_vm_info",
-            "gauge",
-            "Always 1; the labels describe the VM.",
-        )?;
+        let help = "Always 1; the labels describe the VM.";
+        self.family("bellows_vm_info", "gauge", help)?;
         for (labels, vm) in &rows {
             let (block, vmm) = (word_label("block", &vm.block), word_label("vmm", vm.vmm));
             let tracking = word_label("tracking", vm.tracking);
-            self.sample(
-                "bellows_vm_info",
-                &format!("{labels},{block},{vmm},{tracking}"),
-                1,
-            )?;
+            let labels = format!("{labels},{block},{vmm},{tracking}");
+            self.sample("bellows_vm_info", &labels, 1)?;
         }
         self.one_of("vm", "state", &STATES, &rows, |vm| vm.state)?;
         self.one_of("vm", "rung", &RUNGS, &rows, |vm| vm.rung)?;
         self.fields("vm", VM, &rows)?;
 
         let name = "bellows_vm_stalled_seconds_total";
-        self.family(
-            name,
-            "counter",
-            "Time that faults have waited for the pager, summed over threads.",
-        )?;
+        let help = "Time that faults have waited for the pager, summed over threads.";
+        self.family(name, "counter", help)?;
         for (labels, vm) in &rows {
             self.sample(name, labels, seconds(&vm.fault_latency))?;
         }
         let name = "bellows_vm_fault_latency_seconds";
-        self.family(
-            name,
-            "histogram",
-            "Time from reading a fault to answering it.",
-        )?;
+        let help = "Time from reading a fault to answering it.";
+        self.family(name, "histogram", help)?;
         rows.iter()
             .try_for_each(|(labels, vm)| self.histogram(name, labels, &vm.fault_latency))
     }
 
     fn fields<T>(&mut self, scope: &str, fields: &[Field<T>], rows: &[Row<T>]) -> fmt::Result {
         for field in fields {
-            let suffix = if field.kind == "counter" {
-                "_total"
-            } else {
-                ""
-            };
+            let is_counter = field.kind == "counter";
+            let suffix = if is_counter { "_total" } else { "" };
             let name = format!("bellows_{scope}_{}{suffix}", field.name);
             self.family(&name, field.kind, field.help)?;
             for (labels, status) in rows {
@@ -255,19 +238,13 @@ impl Page {
         read: fn(&T) -> E,
     ) -> fmt::Result {
         let name = format!("bellows_{scope}_{field}");
-        self.family(
-            &name,
-            "gauge",
-            &format!("1 for the present {field}, and 0 for the others."),
-        )?;
+        let help = format!("1 for the present {field}, and 0 for the others.");
+        self.family(&name, "gauge", &help)?;
         for value in values {
             let which = word_label(field, value);
             for (labels, status) in rows {
-                self.sample(
-                    &name,
-                    &format!("{labels},{which}"),
-                    u8::from(read(status) == *value),
-                )?;
+                let is_it = u8::from(read(status) == *value);
+                self.sample(&name, &format!("{labels},{which}"), is_it)?;
             }
         }
         Ok(())

@@ -19,7 +19,7 @@ use bellows_api::VmStatus;
 use self::app::App;
 use self::server::{Closing, Server};
 pub use self::socket::Socket;
-pub use self::tcp::{Tcp, TcpSettings};
+pub use self::tcp::Tcp;
 use crate::daemon::Daemon;
 
 /// Serves every route of a host.

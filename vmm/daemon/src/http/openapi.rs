@@ -23,23 +23,11 @@ pub fn base() -> OpenApi {
 
 /// Adds the errors that follow from each route's shape, and gives every error its body.
 pub fn complete(mut document: OpenApi) -> OpenApi {
-    document
-        .components
-        .get_or_insert_default()
-        .add_security_scheme(
-            "token",
-            SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)),
-        );
-    for (path, item) in &mut document.paths.paths {
-        for operation in [
-            &mut item.get,
-            &mut item.post,
-            &mut item.patch,
-            &mut item.delete,
-        ]
-        .into_iter()
-        .flatten()
-        {
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    (document.components.get_or_insert_default()).add_security_scheme("token", bearer);
+    for (path, it) in &mut document.paths.paths {
+        let operations = [&mut it.get, &mut it.post, &mut it.patch, &mut it.delete];
+        for operation in operations.into_iter().flatten() {
             add_errors(path, operation);
         }
     }
@@ -49,27 +37,18 @@ pub fn complete(mut document: OpenApi) -> OpenApi {
 fn add_errors(path: &str, operation: &mut Operation) {
     let has_body = operation.request_body.is_some();
     let responses = &mut operation.responses.responses;
+    let lists = |status| responses.contains_key(status);
+    let unauthorized = "Over TCP, the bearer token is missing or wrong";
+    let conflict = "The host's state does not allow it, as when the DRAM is not there";
     for (status, applies, description) in [
-        (
-            "400",
-            has_body || responses.contains_key("101"),
-            "The request is malformed",
-        ),
-        (
-            "401",
-            true,
-            "Over TCP, the bearer token is missing or wrong",
-        ),
+        ("400", has_body || lists("101"), "The request is malformed"),
+        ("401", true, unauthorized),
         ("404", path.contains("{name}"), "Nothing has that name"),
         ("408", has_body, "The body stalled"),
-        (
-            "409",
-            responses.contains_key("409"),
-            "The host's state does not allow it, as when the DRAM is not there",
-        ),
+        ("409", lists("409"), conflict),
         ("413", has_body, "The body is over 64 KiB"),
         ("422", has_body, "A field is unknown, missing or wrong"),
-        ("500", responses.contains_key("500"), "The host failed"),
+        ("500", lists("500"), "The host failed"),
     ] {
         if applies {
             let content = Content::new(Some(Ref::from_schema_name("Problem")));

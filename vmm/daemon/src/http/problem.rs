@@ -67,12 +67,8 @@ impl From<tokio::task::JoinError> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let mut response = (
-            self.status,
-            [(header::CONTENT_TYPE, MEDIA_TYPE)],
-            Json(&self),
-        )
-            .into_response();
+        let headers = [(header::CONTENT_TYPE, MEDIA_TYPE)];
+        let mut response = (self.status, headers, Json(&self)).into_response();
         // For the log.
         response.extensions_mut().insert(self);
         response

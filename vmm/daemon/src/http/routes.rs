@@ -24,6 +24,7 @@ use super::extract::{Named, Object};
 use super::problem::Problem;
 use super::server::Connection;
 use super::{metrics, openapi, streams};
+use crate::daemon::Daemon;
 
 type Answer<T> = Result<T, Problem>;
 
@@ -60,12 +61,8 @@ pub fn read_only(vms: impl Fn() -> Vec<VmStatus> + Send + Sync + 'static) -> Rou
     type Vms = Arc<dyn Fn() -> Vec<VmStatus> + Send + Sync>;
     let show = async |State(vms): State<Vms>, Named(name): Named| {
         let vm = vms().into_iter().find(|vm| vm.name == name);
-        vm.map(Json).ok_or_else(|| {
-            Problem::new(
-                StatusCode::NOT_FOUND,
-                format!("there is no VM named {name:?}"),
-            )
-        })
+        let detail = format!("there is no VM named {name:?}");
+        (vm.map(Json)).ok_or(Problem::new(StatusCode::NOT_FOUND, detail))
     };
     let router = Router::new()
         .route("/v1/vms", get(async |State(vms): State<Vms>| Json(vms())))
@@ -77,10 +74,8 @@ fn with_fallbacks(router: Router) -> Router {
     router
         .fallback(async || Problem::new(StatusCode::NOT_FOUND, "there is no such route"))
         .method_not_allowed_fallback(async |method: Method| {
-            Problem::new(
-                StatusCode::METHOD_NOT_ALLOWED,
-                format!("this route does not take {method}"),
-            )
+            let detail = format!("this route does not take {method}");
+            Problem::new(StatusCode::METHOD_NOT_ALLOWED, detail)
         })
 }
 
@@ -94,11 +89,8 @@ async fn log_changes(
         return Ok(next.run(request).await);
     }
     let change = async move {
-        let (method, uri, start) = (
-            request.method().clone(),
-            request.uri().clone(),
-            Instant::now(),
-        );
+        let (method, uri) = (request.method().clone(), request.uri().clone());
+        let start = Instant::now();
         let response = next.run(request).await;
         let problem = response.extensions().get::<Problem>();
         tracing::info!(
@@ -117,12 +109,8 @@ async fn log_changes(
 }
 
 fn created(location: String, status: impl Serialize) -> Response {
-    (
-        StatusCode::CREATED,
-        [(header::LOCATION, location)],
-        Json(status),
-    )
-        .into_response()
+    let headers = [(header::LOCATION, location)];
+    (StatusCode::CREATED, headers, Json(status)).into_response()
 }
 
 /// The host's DRAM: in all, sold, unallocated and borrowed.
@@ -184,9 +172,8 @@ async fn delete_vm(State(app): State<App>, Named(name): Named) -> Answer<StatusC
     (status = 409),
 ))]
 async fn pause_vm(State(app): State<App>, Named(name): Named) -> Answer<Json<VmStatus>> {
-    app.aside(move |daemon| daemon.set_paused(&name, true))
-        .await
-        .map(Json)
+    let work = move |daemon: &Daemon| daemon.set_paused(&name, true);
+    app.aside(work).await.map(Json)
 }
 
 /// Restarts a VM's vCPUs.
@@ -195,9 +182,8 @@ async fn pause_vm(State(app): State<App>, Named(name): Named) -> Answer<Json<VmS
     (status = 409),
 ))]
 async fn resume_vm(State(app): State<App>, Named(name): Named) -> Answer<Json<VmStatus>> {
-    app.aside(move |daemon| daemon.set_paused(&name, false))
-        .await
-        .map(Json)
+    let work = move |daemon: &Daemon| daemon.set_paused(&name, false);
+    app.aside(work).await.map(Json)
 }
 
 /// Watches a VM for a while, and says how much each amount of DRAM would slow it.
@@ -210,9 +196,8 @@ async fn advise(
     Named(name): Named,
     Object(question): Object<Question>,
 ) -> Answer<Json<Advice>> {
-    app.aside(move |daemon| daemon.advise(&name, &question))
-        .await
-        .map(Json)
+    let work = move |daemon: &Daemon| daemon.advise(&name, &question);
+    app.aside(work).await.map(Json)
 }
 
 /// The last 64 KiB of a VM's serial output.
@@ -263,9 +248,8 @@ async fn patch_block(
     Named(name): Named,
     Object(patch): Object<BlockPatch>,
 ) -> Answer<Json<BlockStatus>> {
-    app.aside(move |daemon| daemon.patch_block(&name, &patch))
-        .await
-        .map(Json)
+    let work = move |daemon: &Daemon| daemon.patch_block(&name, &patch);
+    app.aside(work).await.map(Json)
 }
 
 /// Takes back a block that has no VMs.
@@ -283,15 +267,8 @@ async fn delete_block(State(app): State<App>, Named(name): Named) -> Answer<Stat
     (status = 200, description = "The text exposition format", body = String, content_type = "text/plain"),
 ))]
 async fn show_metrics(State(app): State<App>) -> Answer<Response> {
-    let text = app
-        .aside(|daemon| {
-            Ok(metrics::render(
-                &daemon.host(),
-                &daemon.blocks(),
-                &daemon.vms(),
-            ))
-        })
-        .await?;
+    let page = |it: &Daemon| Ok(metrics::render(&it.host(), &it.blocks(), &it.vms()));
+    let text = app.aside(page).await?;
     Ok(([(header::CONTENT_TYPE, metrics::MEDIA_TYPE)], text).into_response())
 }
 

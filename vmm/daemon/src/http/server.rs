@@ -68,15 +68,11 @@ impl Server {
             .on_thread_start(go_before_guests)
             .build()?;
         let inside = runtime.enter();
-        let remote = match tcp {
-            Some(tcp) => {
-                let site = Site::new(tcp.tokens.guard(router.clone()), &closing);
-                Some(tokio::spawn(
-                    site.serve_tcp(TcpListener::from_std(tcp.listener)?, tcp.tls),
-                ))
-            }
-            None => None,
-        };
+        let remote = tcp.map(|tcp| {
+            let site = Site::new(tcp.tokens.guard(router.clone()), &closing);
+            TcpListener::from_std(tcp.listener).map(|it| tokio::spawn(site.serve_tcp(it, tcp.tls)))
+        });
+        let remote = remote.transpose()?;
         let listener = UnixListener::from_std(socket.listener()?)?;
         let local = Site::new(router, &closing).serve_unix(listener);
         drop(inside);

@@ -71,10 +71,8 @@ pub async fn attach_console(
 ) -> Result<Response, Problem> {
     let serial = app.daemon.serial(&name)?;
     let upgrade = upgrade.map_err(|rejection| {
-        Problem::new(
-            StatusCode::BAD_REQUEST,
-            format!("the console is a WebSocket: {rejection}"),
-        )
+        let detail = format!("the console is a WebSocket: {rejection}");
+        Problem::new(StatusCode::BAD_REQUEST, detail)
     })?;
     let upgrade = upgrade
         .max_message_size(MAX_MESSAGE_BYTES)
@@ -99,10 +97,8 @@ async fn relay(
     closing: Closing,
 ) -> Result<Option<CloseFrame>, axum::Error> {
     let farewell = |code, reason: &str| {
-        Ok(Some(CloseFrame {
-            code,
-            reason: reason.into(),
-        }))
+        let reason = reason.into();
+        Ok(Some(CloseFrame { code, reason }))
     };
     let (scrollback, mut output) = serial.listen();
     if !scrollback.is_empty() {

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -21,18 +21,10 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use super::problem::Problem;
+use crate::config::Options;
 
 const MIN_TOKEN_BYTES: usize = 16;
 const MAX_TOKEN_BYTES: usize = 4096;
-
-/// Where to listen, and the files that protect it.
-pub struct TcpSettings {
-    pub address: SocketAddr,
-    pub token_file: Option<PathBuf>,
-    pub metrics_token_file: Option<PathBuf>,
-    pub tls_cert: Option<PathBuf>,
-    pub tls_key: Option<PathBuf>,
-}
 
 /// A listening TCP socket.
 pub struct Tcp {
@@ -42,14 +34,22 @@ pub struct Tcp {
 }
 
 impl Tcp {
-    /// Listens only once every check has passed.
-    pub fn bind(settings: &TcpSettings) -> Result<Self> {
-        let address = settings.address;
+    /// Listens if the options say where, once every check has passed.
+    pub fn bind(options: &Options) -> Result<Option<Self>> {
+        let Some(address) = options.listen else {
+            let tokens = [&options.token_file, &options.metrics_token_file];
+            let tls = [&options.tls_cert, &options.tls_key];
+            ensure!(
+                tokens.into_iter().chain(tls).all(Option::is_none),
+                "token_file, metrics_token_file, tls_cert and tls_key protect TCP alone, and listen is not set"
+            );
+            return Ok(None);
+        };
         ensure!(
-            settings.token_file.is_some() || settings.metrics_token_file.is_some(),
+            options.token_file.is_some() || options.metrics_token_file.is_some(),
             "listening on {address} needs a token_file or a metrics_token_file"
         );
-        let tls = match (&settings.tls_cert, &settings.tls_key) {
+        let tls = match (&options.tls_cert, &options.tls_key) {
             (Some(cert), Some(key)) => Some(acceptor(cert, key)?),
             (None, None) if address.ip().to_canonical().is_loopback() => None,
             (None, None) => bail!(
@@ -63,17 +63,17 @@ impl Tcp {
             path.as_deref().map(read).transpose()
         };
         let tokens = Tokens {
-            all: read("token_file", &settings.token_file)?,
-            metrics: read("metrics_token_file", &settings.metrics_token_file)?,
+            all: read("token_file", &options.token_file)?,
+            metrics: read("metrics_token_file", &options.metrics_token_file)?,
         };
         let listener =
             TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
         listener.set_nonblocking(true)?;
-        Ok(Self {
+        Ok(Some(Self {
             listener,
             tokens,
             tls,
-        })
+        }))
     }
 
     /// Where it listens, with the port that the kernel chose if that was 0.
@@ -121,10 +121,8 @@ impl Token {
         let mut bytes = Vec::new();
         file.take(2 * MAX_TOKEN_BYTES as u64)
             .read_to_end(&mut bytes)?;
-        let token = bytes
-            .strip_prefix("\u{feff}".as_bytes())
-            .unwrap_or(&bytes)
-            .trim_ascii();
+        let unmarked = bytes.strip_prefix("\u{feff}".as_bytes());
+        let token = unmarked.unwrap_or(&bytes).trim_ascii();
         ensure!(
             (MIN_TOKEN_BYTES..=MAX_TOKEN_BYTES).contains(&token.len())
                 && token.iter().all(u8::is_ascii_graphic),
@@ -161,9 +159,7 @@ impl Tokens {
 }
 
 async fn authenticate(State(tokens): State<Tokens>, request: Request, next: Next) -> Response {
-    let metrics = tokens
-        .metrics
-        .filter(|_| request.uri().path() == "/metrics");
+    let metrics = (tokens.metrics).filter(|_| request.uri().path() == "/metrics");
     let mut accepted = tokens.all.iter().chain(&metrics);
     if accepted.any(|token| token.is_in(request.headers())) {
         return next.run(request).await;
@@ -173,12 +169,6 @@ async fn authenticate(State(tokens): State<Tokens>, request: Request, next: Next
         (header::WWW_AUTHENTICATE, "Bearer"),
         (header::CONNECTION, "close"),
     ];
-    (
-        headers,
-        Problem::new(
-            StatusCode::UNAUTHORIZED,
-            "the bearer token is missing or wrong",
-        ),
-    )
-        .into_response()
+    let detail = "the bearer token is missing or wrong";
+    (headers, Problem::new(StatusCode::UNAUTHORIZED, detail)).into_response()
 }

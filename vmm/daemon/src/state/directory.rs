@@ -1,10 +1,10 @@
 //! Private folders, and the lock that gives the state directory to one daemon.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use anyhow::{Context, Result, ensure};
 
@@ -15,20 +15,23 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// Makes a directory that only its owner can enter, unless it exists.
 pub fn create_private(dir: &Path) -> Result<()> {
     create_parent(dir)?;
-    DirBuilder::new()
-        .recursive(true)
-        .mode(PRIVATE)
-        .create(dir)
-        .with_context(|| format!("cannot create {dir:?}"))
+    create(dir, PRIVATE)
 }
 
 pub fn create_parent(path: &Path) -> Result<()> {
-    let parent = path.parent().unwrap_or(path);
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o755)
-        .create(parent)
-        .with_context(|| format!("cannot create {parent:?}"))
+    create(path.parent().unwrap_or(path), 0o755)
+}
+
+fn create(dir: &Path, mode: u32) -> Result<()> {
+    let created = DirBuilder::new().recursive(true).mode(mode).create(dir);
+    created.with_context(|| format!("cannot create {dir:?}"))
+}
+
+/// Opens a file that only its owner can use, and makes it if need be.
+pub fn open_private(path: &Path, truncate: bool) -> io::Result<File> {
+    let mut options = File::options();
+    options.write(true).create(true).truncate(truncate);
+    (options.mode(0o600).custom_flags(libc::O_NOFOLLOW)).open(path)
 }
 
 /// Takes the directory until the returned file is closed.
@@ -42,13 +45,7 @@ pub fn claim(dir: &Path) -> Result<File> {
     {
         fs::set_permissions(dir, Permissions::from_mode(PRIVATE))?;
     }
-    let lock = OpenOptions::new()
-        .write(true)
-        .create(true)
-        .truncate(false)
-        .mode(0o600)
-        .custom_flags(libc::O_NOFOLLOW)
-        .open(dir.join("lock"))?;
+    let lock = open_private(&dir.join("lock"), false)?;
     let deadline = Instant::now() + PATIENCE;
     loop {
         match lock.try_lock() {

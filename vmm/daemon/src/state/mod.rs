@@ -8,7 +8,6 @@ mod record;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -16,9 +15,9 @@ use bellows_api::Name;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::state::record::Marker;
-
+use self::directory::open_private;
 pub use self::directory::{create_parent, create_private};
+use self::record::Marker;
 pub use self::record::{BlockRecord, Ending, VmRecord};
 
 const MARKER: &str = "state.json";
@@ -96,10 +95,8 @@ impl StateDir {
         for entry in entries {
             let file = entry?.file_name();
             let name = file.to_str().and_then(|file| file.strip_suffix(suffix));
-            names.extend(
-                name.filter(|name| name.parse::<Name>().is_ok())
-                    .map(str::to_owned),
-            );
+            let name = name.filter(|name| name.parse::<Name>().is_ok());
+            names.extend(name.map(str::to_owned));
         }
         Ok(names)
     }
@@ -116,7 +113,7 @@ impl StateDir {
     fn draft(&mut self, file: &Path, record: &impl Serialize) -> Result<Draft> {
         let (from, to) = (self.path.join(DRAFT), self.path.join(file));
         let write = || -> Result<()> {
-            let mut draft = private().create(true).truncate(true).open(&from)?;
+            let mut draft = open_private(&from, true)?;
             draft.write_all(record::encode(record)?.as_bytes())?;
             Ok(draft.sync_data()?)
         };
@@ -144,7 +141,7 @@ impl StateDir {
     /// The file that a VM's VMM keeps locked for as long as it runs.
     pub fn lease(&self, name: &str) -> Result<File> {
         let path = self.lease_path(name);
-        let file = private().create(true).truncate(false).open(&path);
+        let file = open_private(&path, false);
         file.with_context(|| format!("cannot open {path:?}"))
     }
 
@@ -164,15 +161,6 @@ impl StateDir {
 
 fn file_of(folder: &str, name: &str) -> PathBuf {
     Path::new(folder).join(format!("{name}.json"))
-}
-
-fn private() -> fs::OpenOptions {
-    let mut options = File::options();
-    options
-        .write(true)
-        .mode(0o600)
-        .custom_flags(libc::O_NOFOLLOW);
-    options
 }
 
 fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {

@@ -146,10 +146,7 @@ impl Gate {
     fn next_call(&self) -> nix::Result<Option<libc::seccomp_notif>> {
         let mut ready = [PollFd::new(self.listener.as_fd(), PollFlags::POLLIN)];
         let received = poll(&mut ready, PollTimeout::ZERO).and_then(|_| {
-            if !ready[0]
-                .revents()
-                .is_some_and(|events| events.contains(PollFlags::POLLIN))
-            {
+            if !(ready[0].revents()).is_some_and(|events| events.contains(PollFlags::POLLIN)) {
                 return Ok(None);
             }
             // SAFETY: the structure is plain integers, and the kernel wants it zeroed.

@@ -66,11 +66,7 @@ impl Ports {
             return;
         };
         let port = (boot, PathBuf::from(path));
-        if self
-            .agent_relay
-            .as_ref()
-            .is_none_or(|(known, _)| *known != port)
-        {
+        if (self.agent_relay.as_ref()).is_none_or(|(known, _)| *known != port) {
             let relay = relay::open_terminal(&port.1)
                 .and_then(|terminal| Relay::start(self.agent.try_clone()?, terminal));
             self.agent_relay = relay.ok().map(|relay| (port, relay));
@@ -132,30 +128,20 @@ impl Monitor for CloudMonitor {
             bail!(Fatal(failure.clone()));
         }
         // The first mapping is served once the guest is wanted running.
-        let served = if wanted.running || shared.seen.running || shared.unheard {
-            wanted.remaps_served + 1
-        } else {
-            wanted.remaps_served
-        };
-        let mappings = self
-            .gate
-            .poll(served)
-            .context("cannot follow the VMM's memory mappings")?;
+        let is_past_first = wanted.running || shared.seen.running || shared.unheard;
+        let served = wanted.remaps_served + u64::from(is_past_first);
+        let mappings = self.gate.poll(served);
+        let mappings = mappings.context("cannot follow the VMM's memory mappings")?;
         shared.seen.ready = mappings > 0 && !shared.unheard;
         shared.seen.remaps = mappings.saturating_sub(1);
         shared.seen.reboots = self.earlier_reboots + shared.seen.remaps;
-        shared.seen.unanswered_for = shared
-            .calling_since
-            .map(|since| since.elapsed())
-            .unwrap_or_default();
+        let waited = shared.calling_since.map(|since| since.elapsed());
+        shared.seen.unanswered_for = waited.unwrap_or_default();
         if shared.wanted.replace(wanted) != Some(wanted) {
             // A thread that has ended has said why in `failure`.
             let _ = self.nudge.as_ref().map(|nudge| nudge.send(()));
         }
-        shared
-            .error
-            .take()
-            .map_or_else(|| Ok(shared.seen.clone()), Err)
+        (shared.error.take()).map_or_else(|| Ok(shared.seen.clone()), Err)
     }
 
     fn quit(&mut self) {
@@ -217,10 +203,8 @@ impl Caller {
             return Ok(());
         };
         if info["config"]["balloon"]["size"] != wanted.balloon_bytes {
-            self.api.put(
-                "vm.resize",
-                Some(&json!({ "desired_balloon": wanted.balloon_bytes })),
-            )?;
+            let size = json!({ "desired_balloon": wanted.balloon_bytes });
+            self.api.put("vm.resize", Some(&size))?;
         }
         let Some(ports) = &mut self.ports else {
             return Ok(());

@@ -75,10 +75,8 @@ fn relay(
         ];
         retry(poll(&mut fds, PollTimeout::NONE).map(|_| 0))?;
         let events = fds.map(|fd| fd.revents().unwrap_or(PollFlags::POLLERR));
-        if events
-            .iter()
-            .any(|events| events.intersects(PollFlags::POLLHUP | PollFlags::POLLERR))
-        {
+        let closed = PollFlags::POLLHUP | PollFlags::POLLERR;
+        if events.iter().any(|events| events.intersects(closed)) {
             return Ok(());
         }
         for end in 0..2 {
@@ -91,12 +89,9 @@ fn relay(
             }
             if events[end].contains(PollFlags::POLLOUT) {
                 let bytes = &pending[1 - end];
+                let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
                 let written = match end {
-                    0 => send(
-                        socket.as_raw_fd(),
-                        bytes,
-                        MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL,
-                    ),
+                    0 => send(socket.as_raw_fd(), bytes, flags),
                     _ => nix::unistd::write(terminal, bytes),
                 };
                 pending[1 - end].drain(..retry(written)?.unwrap_or(0));

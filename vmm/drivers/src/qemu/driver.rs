@@ -52,28 +52,17 @@ impl Qemu {
                 "max,la57=off",
             ),
         };
+        let kernel = spec.kernel.as_ref().context("the VM has no kernel")?;
         let mut command = wiring.command(&self.program);
         command
             .stdin(wiring.serial_input.try_clone()?)
             .stdout(wiring.serial_output.try_clone()?)
             // With -no-shutdown the guest's memory is still there to be measured at power-off.
-            .args([
-                "-S",
-                "-no-shutdown",
-                "-nodefaults",
-                "-no-user-config",
-                "-display",
-                "none",
-            ])
+            .args(["-S", "-no-shutdown", "-nodefaults", "-no-user-config"])
+            .args(["-display", "none"])
             .args(["-name", &format!("guest={}", spec.name.as_str())])
-            .args([
-                "-accel",
-                &accelerator,
-                "-cpu",
-                cpu,
-                "-smp",
-                &spec.cpus.to_string(),
-            ])
+            .args(["-accel", &accelerator, "-cpu", cpu])
+            .args(["-smp", &spec.cpus.to_string()])
             .args(["-m", &size, "-machine"])
             .arg("q35,memory-backend=ram,sata=off,smbus=off,vmport=off,dump-guest-core=off")
             .arg("-object")
@@ -83,12 +72,8 @@ impl Qemu {
             .args(["-chardev", "stdio,id=console,signal=off"])
             .args(["-serial", "chardev:console"])
             .args(["-chardev", &format!("socket,id=agent,fd={agent}")])
-            .args([
-                "-device",
-                "virtio-serial-pci,max_ports=1",
-                "-device",
-                "virtconsole,chardev=agent",
-            ])
+            .args(["-device", "virtio-serial-pci,max_ports=1"])
+            .args(["-device", "virtconsole,chardev=agent"])
             .args(["-chardev", &format!("socket,id=monitor,fd={monitor}")])
             .args(["-mon", "chardev=monitor,mode=control"])
             .args(["-device", "pvpanic", "-device", "virtio-rng-pci", "-device"])
@@ -97,9 +82,7 @@ impl Qemu {
                  guest-stats-polling-interval=1",
             )
             .args(["-append", &spec.cmdline, "-kernel"])
-            .arg(absolute(
-                spec.kernel.as_ref().context("the VM has no kernel")?,
-            )?);
+            .arg(absolute(kernel)?);
         if let Some(initrd) = &spec.initrd {
             command.arg("-initrd").arg(absolute(initrd)?);
         }
@@ -116,15 +99,9 @@ impl Qemu {
         }
         if let Some(tap) = &spec.tap {
             let (interface, mac) = (tap.interface(), spec.mac_text());
-            command
-                .arg("-netdev")
-                .arg(format!(
-                    "tap,id=net,ifname={interface},script=no,downscript=no,vhost=off"
-                ))
-                .args([
-                    "-device",
-                    &format!("virtio-net-pci,netdev=net,mac={mac},romfile="),
-                ]);
+            let host = format!("tap,id=net,ifname={interface},script=no,downscript=no,vhost=off");
+            let card = format!("virtio-net-pci,netdev=net,mac={mac},romfile=");
+            command.args(["-netdev", &host, "-device", &card]);
         }
         Ok(command)
     }
@@ -180,11 +157,8 @@ pub fn join(memory_bytes: u64, [socket]: [OwnedFd; 1]) -> Result<Box<dyn Monitor
 /// with its commas doubled.
 fn option_value(path: &Path) -> Result<OsString> {
     let path = absolute(path)?;
-    let parts: Vec<_> = path
-        .as_os_str()
-        .as_bytes()
-        .split(|&byte| byte == b',')
-        .collect();
+    let bytes = path.as_os_str().as_bytes();
+    let parts: Vec<_> = bytes.split(|&byte| byte == b',').collect();
     Ok(OsString::from_vec(parts.join(&b",,"[..])))
 }
 

@@ -99,12 +99,8 @@ fn objection(flag: &Flag) -> Option<&'static str> {
     let kind = options.get("qom-type").unwrap_or_default();
     match flag.name.as_str() {
         "drive" | "blockdev" => {
-            let own_driver = options
-                .nested("driver")
-                .any(|name| name.starts_with("nvme"))
-                || options
-                    .get("file")
-                    .is_some_and(|path| path.starts_with("nvme:"));
+            let own_driver = options.nested("driver").any(|it| it.starts_with("nvme"))
+                || (options.get("file")).is_some_and(|path| path.starts_with("nvme:"));
             (own_driver || does_dma("driver")).then_some(PAST_PROTECTION)
         }
         "device" | "global" | "set" if turns_on_blobs(options) => Some(PINNED),
@@ -179,12 +175,8 @@ pub fn plan(arguments: &[OsString]) -> Result<Plan> {
         );
         words.extend(["-device".into(), balloon.into()]);
     }
-    words.extend(
-        default_monitor(&flags)
-            .into_iter()
-            .flatten()
-            .map(Word::from),
-    );
+    let monitor = default_monitor(&flags).into_iter().flatten();
+    words.extend(monitor.map(Word::from));
     words.extend([
         "-chardev".into(),
         Word::WithControl("socket,id=bellows-monitor,fd=".into()),

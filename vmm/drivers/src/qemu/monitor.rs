@@ -107,10 +107,7 @@ impl QemuMonitor {
             // This follows a shutdown only under `-no-shutdown`.
             "STOP" => (self.seen.running, self.leaving_since) = (false, None),
             "RESET" => {
-                if self
-                    .rebooted_at
-                    .is_none_or(|at| at.elapsed() >= SAME_REBOOT)
-                {
+                if (self.rebooted_at).is_none_or(|at| at.elapsed() >= SAME_REBOOT) {
                     self.rebooted_at = Some(Instant::now());
                     self.seen.reboots += 1;
                 }
@@ -210,37 +207,27 @@ impl QemuMonitor {
             self.requested.running = wanted.running;
         }
         if wanted.running && !self.seen.running {
-            self.qmp
-                .request(Request::QueryRunState, "query-status", json!({}));
+            (self.qmp).request(Request::QueryRunState, "query-status", json!({}));
         }
         // It has brought the balloon that it had elsewhere.
         if self.seen.running && std::mem::take(&mut self.arriving) {
             self.requested.balloon_bytes = u64::MAX;
         }
         // QEMU takes the size to leave the guest, and refuses zero.
-        let left = self
-            .memory_bytes
-            .saturating_sub(wanted.balloon_bytes)
-            .max(1);
+        let left = (self.memory_bytes.saturating_sub(wanted.balloon_bytes)).max(1);
         if wanted.balloon_bytes != self.requested.balloon_bytes
-            && self
-                .qmp
-                .request(Request::SetBalloon, "balloon", json!({"value": left}))
+            && (self.qmp).request(Request::SetBalloon, "balloon", json!({"value": left}))
         {
             self.requested.balloon_bytes = wanted.balloon_bytes;
         }
-        self.qmp
-            .request(Request::QueryBalloon, "query-balloon", json!({}));
+        (self.qmp).request(Request::QueryBalloon, "query-balloon", json!({}));
         if let Some(path) = &self.balloon_path {
             let property = json!({"path": path, "property": "guest-stats"});
             (self.qmp).request(Request::QueryStatistics, "qom-get", property);
         } else {
             for path in DEVICE_FOLDERS {
-                (self.qmp).request(
-                    Request::FindBalloon(path),
-                    "qom-list",
-                    json!({"path": path}),
-                );
+                let folder = json!({"path": path});
+                (self.qmp).request(Request::FindBalloon(path), "qom-list", folder);
             }
         }
     }
@@ -283,10 +270,8 @@ impl Monitor for QemuMonitor {
         self.seen.is_stuck_exiting = (self.leaving_since)
             .is_some_and(|since| since.elapsed().min(self.seen.unanswered_for) >= SLOW_EXIT);
         self.seen.balloon.available_bytes = self.available.map(|(bytes, _)| bytes);
-        self.seen.balloon.available_age = self
-            .available
-            .map(|(_, at)| at.elapsed())
-            .unwrap_or_default();
+        let age = self.available.map(|(_, at)| at.elapsed());
+        self.seen.balloon.available_age = age.unwrap_or_default();
         Ok(self.seen.clone())
     }
 

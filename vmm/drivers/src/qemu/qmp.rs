@@ -73,10 +73,8 @@ impl<T: PartialEq> Qmp<T> {
 
     /// How long the oldest unanswered request has waited.
     pub fn longest_wait(&self) -> Duration {
-        self.pending
-            .values()
-            .next()
-            .map_or(Duration::ZERO, |(_, sent)| sent.elapsed())
+        let oldest = self.pending.values().next();
+        oldest.map_or(Duration::ZERO, |(_, sent)| sent.elapsed())
     }
 
     fn flush(&mut self) {
@@ -97,10 +95,8 @@ impl<T: PartialEq> Qmp<T> {
                 (value, _) => value.context("QEMU's monitor sent malformed JSON")?,
             };
             if let Some(name) = value["event"].as_str().map(str::to_owned) {
-                return Ok(Some(Message::Event {
-                    name,
-                    data: value["data"].take(),
-                }));
+                let data = value["data"].take();
+                return Ok(Some(Message::Event { name, data }));
             }
             if let Some((tag, _)) = value["id"].as_u64().and_then(|id| self.pending.remove(&id)) {
                 let result = match value["error"]["desc"].as_str() {

@@ -60,15 +60,9 @@ fn carry_over(earlier: &VmUsage, mut usage: VmUsage) -> VmUsage {
     usage.peak_spilled_bytes = usage.peak_spilled_bytes.max(earlier.peak_spilled_bytes);
     usage.compressed_page_accesses += earlier.compressed_page_accesses;
     usage.promoted_pages += earlier.promoted_pages;
-    let latency = &mut usage.fault_latency;
-    latency.total_ns += earlier.fault_latency.total_ns;
-    for (bucket, before) in latency
-        .buckets
-        .iter_mut()
-        .zip(earlier.fault_latency.buckets)
-    {
-        *bucket += before;
-    }
+    let (latency, before) = (&mut usage.fault_latency, earlier.fault_latency);
+    latency.total_ns += before.total_ns;
+    (latency.buckets.iter_mut().zip(before.buckets)).for_each(|(now, before)| *now += before);
     usage.failure = usage.failure.or_else(|| earlier.failure.clone());
     usage
 }

@@ -228,14 +228,8 @@ impl PagerSupervisor {
 
     fn spawn(&self, program: &Program) -> Result<Pager> {
         // A block in mid-shrink keeps its overdraft, by starting from what it held.
-        let dram_bytes = self
-            .objectives
-            .dram_bytes
-            .max(self.shared.lock().held_bytes);
-        let objectives = Objectives {
-            dram_bytes,
-            ..self.objectives
-        };
+        let mut objectives = self.objectives;
+        objectives.dram_bytes = objectives.dram_bytes.max(self.shared.lock().held_bytes);
         program.spawn(objectives, self.cgroup.as_deref())
     }
 
@@ -258,13 +252,8 @@ impl PagerSupervisor {
         self.shared.lock().pager = pager.process().try_clone().ok();
         self.shared.lock().no_pin_test = pager.pin_test().err().map(|why| why.to_string());
         self.pager = Some(pager);
-        let lacking = self
-            .members
-            .keys()
-            .filter(|name| !self.attached.contains(*name));
-        let lacking: Vec<_> = lacking
-            .map(|name| (name.clone(), self.dram_of(name)))
-            .collect();
+        let lacking = (self.members.keys()).filter(|name| !self.attached.contains(*name));
+        let lacking: Vec<_> = lacking.map(|it| (it.clone(), self.dram_of(it))).collect();
         let mut unattached_bytes: u64 = lacking.iter().map(|(_, bytes)| bytes).sum();
         for (name, bytes) in lacking {
             if let Some(member) = self.members.get_mut(&name) {
@@ -377,10 +366,7 @@ impl PagerSupervisor {
             return Ok(());
         };
         let (pid, status) = (pager.pid(), pager.status()?);
-        if self
-            .measured_at
-            .is_none_or(|at| at.elapsed() >= OVERHEAD_INTERVAL)
-        {
+        if (self.measured_at).is_none_or(|at| at.elapsed() >= OVERHEAD_INTERVAL) {
             self.measured_at = Some(Instant::now());
             // Staging buffers are the pager's own memory, but are already counted as used.
             let staging: u64 = status.vms.iter().map(|vm| vm.staging_bytes).sum();

@@ -15,7 +15,7 @@ use super::console::Console;
 use super::descriptor_store::Orphan;
 use super::handle::Vm;
 use super::run_state::RunStateFile;
-use super::supervisor::{self, Parts};
+use super::supervisor::{PAUSED_ON_REQUEST, Parts};
 use crate::block::handle::Block;
 use crate::block::shared::Member;
 
@@ -38,10 +38,7 @@ impl Adoptee {
         let run_state = RunStateFile::open(ends.run_state.into())?;
         let known = run_state.read();
         (status.state, status.reason) = match known.paused {
-            true => (
-                State::Paused,
-                Some(supervisor::PAUSED_ON_REQUEST.to_owned()),
-            ),
+            true => (State::Paused, Some(PAUSED_ON_REQUEST.to_owned())),
             false => (State::Running, None),
         };
         // The VMM gives the true size in a moment.

@@ -63,14 +63,9 @@ impl DescriptorStore {
         monitor: &[OwnedFd],
     ) -> Result<()> {
         let mut fds = memory.descriptors().to_vec();
-        fds.extend([
-            space.userfaultfd(),
-            ends.run_state,
-            ends.console_input,
-            ends.console_output,
-            ends.agent,
-            ends.stderr,
-        ]);
+        // In the order in which `Orphan::open` takes them.
+        fds.extend([space.userfaultfd(), ends.run_state, ends.console_input]);
+        fds.extend([ends.console_output, ends.agent, ends.stderr]);
         fds.extend(monitor.iter().map(AsFd::as_fd));
         rights::send(&self.ours, LABEL, &fds)
             .context("cannot leave the VM's files with its VMM")?;

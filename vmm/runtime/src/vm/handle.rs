@@ -41,10 +41,7 @@ impl Vm {
         if let (None, Ok(Some(usage))) = (&member, block.usage(&status.name)) {
             record_usage(&mut status, &usage);
         }
-        status.cgroup = block
-            .cgroup()
-            .ok()
-            .map(|cgroup| cgroup.path().to_string_lossy().into_owned());
+        status.cgroup = (block.cgroup().ok()).map(|it| it.path().display().to_string());
         status.cgroup_reason = block.cgroup().err().map(str::to_owned);
         let status = StatusReader::new(status);
         let paused = Arc::new(AtomicBool::new(parts.run_state.read().paused));
@@ -95,9 +92,7 @@ impl Vm {
 
     /// A stream whose bytes arrive at the guest's serial port.
     pub fn console_input(&self) -> Result<UnixStream> {
-        self.console_input
-            .try_clone()
-            .context("cannot connect to the console")
+        (self.console_input.try_clone()).context("cannot connect to the console")
     }
 
     /// Whether the VMM has gone and all of the guest's output has been passed on.
@@ -108,11 +103,7 @@ impl Vm {
     /// Pulls the plug, and returns once the VMM is gone and the status is final.
     pub fn stop(&mut self) {
         self.keep_running = None;
-        if self
-            .supervisor
-            .take()
-            .is_some_and(|thread| thread.join().is_err())
-        {
+        if (self.supervisor.take()).is_some_and(|thread| thread.join().is_err()) {
             let mut status = self.status.0.lock();
             status.state = State::Failed;
             status.reason = Some("the VM's supervisor crashed".to_owned());

@@ -150,10 +150,9 @@ impl Supervisor {
             }
             self.check_panic(end)?;
             self.publish();
-            let tick = if self.status.state == State::Starting {
-                STARTING_TICK
-            } else {
-                TICK
+            let tick = match self.status.state {
+                State::Starting => STARTING_TICK,
+                _ => TICK,
             };
             if stop.recv_timeout(tick) != Err(RecvTimeoutError::Timeout) {
                 return Ok("stopped on request");
@@ -239,9 +238,7 @@ impl Supervisor {
             self.balloon = BalloonController::new(self.status.memory_bytes);
             self.agent.forget();
         }
-        seen.balloon = self
-            .agent
-            .tick(Instant::now(), &mut self.status, seen.balloon);
+        seen.balloon = (self.agent).tick(Instant::now(), &mut self.status, seen.balloon);
         // The verdict on a remap is in the usage, so that is read after.
         self.follow_remap(&seen);
         record_block(&mut self.status, self.block.summary());
@@ -262,9 +259,7 @@ impl Supervisor {
 
     fn follow_remap(&mut self, seen: &Observation) {
         if seen.remaps > self.wanted.remaps_served {
-            let done = self
-                .remap
-                .get_or_insert_with(|| self.block.remap(&self.status.name));
+            let done = (self.remap).get_or_insert_with(|| self.block.remap(&self.status.name));
             if done.try_recv() == Err(TryRecvError::Disconnected) {
                 self.remap = None;
                 self.wanted.remaps_served += 1;
@@ -283,9 +278,7 @@ impl Supervisor {
             _ => None,
         };
         let blocked = usage.blocked.clone().or(pause.map(str::to_owned));
-        let decision = self
-            .balloon
-            .step(self.uptime(), usage.pressure, seen.balloon);
+        let decision = (self.balloon).step(self.uptime(), usage.pressure, seen.balloon);
         self.wanted.balloon_bytes = decision.target_bytes;
         // Its page exists, so this cannot fail; and a stale record would be no reason to stop a VM.
         let _ = self.run_state.write(RunState {
@@ -333,9 +326,7 @@ impl Supervisor {
     }
 
     fn check_panic(&self, end: Option<GuestEnd>) -> Result<()> {
-        let just_rebooted = self
-            .rebooted_at
-            .is_some_and(|at| at.elapsed() < PANIC_WINDOW);
+        let just_rebooted = (self.rebooted_at).is_some_and(|at| at.elapsed() < PANIC_WINDOW);
         match self.console.panic_within(PANIC_WINDOW) {
             Some(message) if just_rebooted || end == Some(GuestEnd::Panicked) => {
                 bail!("the guest's kernel panicked: {message}")

@@ -106,11 +106,8 @@ pub struct Grant<T = OwnedFd> {
 impl Grant<BorrowedFd<'_>> {
     pub fn send(&self, link: &UnixStream) -> Result<()> {
         // To a wrapper that did not ask, this is a plain verdict.
-        agree_with(
-            link,
-            self.direct_io.then_some(true),
-            &[self.ram, self.lease],
-        )?;
+        let terms = self.direct_io.then_some(true);
+        agree_with(link, terms, &[self.ram, self.lease])?;
         agree(link, self.store.as_slice())?;
         agree(link, self.device.as_slice())
     }

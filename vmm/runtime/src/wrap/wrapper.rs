@@ -31,14 +31,13 @@ pub fn exec(
 ) -> Result<Infallible> {
     let (link, tracer) = tracer::start(host, report)?;
     let mut store_slot = OwnedFd::from(File::open("/dev/null")?);
-    let grant = Request::new(vm, store_slot.as_raw_fd()).send(&link)?;
     let Grant {
         ram,
         lease,
         store,
         device,
         direct_io,
-    } = grant;
+    } = Request::new(vm, store_slot.as_raw_fd()).send(&link)?;
     if let Some(option) = plan.direct_io.as_ref().filter(|_| !direct_io) {
         bail!("cannot wrap this VM: {option} {DIRECT_IO}");
     }
