@@ -1,4 +1,5 @@
-<!-- A guest that sees 1 GiB and buys 256 MiB. The three marked parts are what any domain needs. -->
+<!-- A guest that sees 1 GiB and buys 256 MiB. The numbered parts are those of docs/libvirt.md. -->
+<!-- 1: Without xmlns:qemu, libvirt refuses part 4. -->
 <domain type='kvm' xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'>
   <name>web</name>
   <memory unit='MiB'>1024</memory>
@@ -13,15 +14,17 @@
     <acpi/>
   </features>
   <devices>
-    <!-- 1: Bellows stands in for QEMU. -->
+    <!-- 2: Bellows stands in for QEMU. -->
     <emulator>/usr/bin/bellows-qemu</emulator>
     <serial type='pty'/>
     <controller type='usb' model='none'/>
-    <!-- 2: The balloon gives way when the guest runs short, and reports free pages. -->
+    <!-- 3: The balloon gives way when the guest runs short, and reports free pages. -->
     <memballoon model='virtio' autodeflate='on' freePageReporting='on'/>
   </devices>
-  <!-- 3: The purchase. -->
+  <!-- 4: The purchase, and that it needs the daemon. -->
   <qemu:commandline>
     <qemu:env name='BELLOWS_DRAM' value='256M'/>
+    <qemu:env name='BELLOWS_REQUIRE_DAEMON' value='true'/>
   </qemu:commandline>
+  <!-- 5: With AppArmor or SELinux, add <seclabel type='none'/>, which ends libvirt's confinement. -->
 </domain>

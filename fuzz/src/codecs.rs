@@ -13,14 +13,14 @@ pub const CODECS: [Codec; 4] = [Codec::Lz4, Codec::Zstd, Codec::Mxt, Codec::Comp
 /// Encoders and a cluster, which are dear to make.
 pub struct Tools {
     encoder: Encoder,
-    cooler: ClusterEncoder,
+    clusters: ClusterEncoder,
     cluster: Cluster,
 }
 
 thread_local! {
     pub static TOOLS: RefCell<Tools> = RefCell::new(Tools {
         encoder: Encoder::new().unwrap(),
-        cooler: ClusterEncoder::new().unwrap(),
+        clusters: ClusterEncoder::new().unwrap(),
         cluster: Cluster::default(),
     });
 }
@@ -37,7 +37,7 @@ impl Tools {
     pub fn densify(&mut self, store: &mut Store, pages: std::ops::Range<u32>) {
         let mut pages = pages.map(PageIndex);
         if store.gather(&mut self.cluster, &mut pages, true).is_ok() {
-            self.cooler.encode(&mut self.cluster);
+            self.clusters.encode(&mut self.cluster);
             store.commit(&mut self.cluster, u64::MAX);
         }
     }

@@ -64,7 +64,7 @@ pub fn the_process_is_the_vmm_and_keeps_to_its_dram(host: &Host) -> Result<()> {
     ensure!(children(pid).count() == 0 && status_field(pid, "TracerPid:") == Some(0));
 
     let pager = pager_of(&name).context("there is no pager")?;
-    let escort = u32::try_from(status_field(pager, "PPid:").context("the pager has gone")?)?;
+    let tracer = u32::try_from(status_field(pager, "PPid:").context("the pager has gone")?)?;
     let mut peak = 0;
     vm.send("")?;
     host.wait_for("the balloon that was added", || {
@@ -87,7 +87,7 @@ pub fn the_process_is_the_vmm_and_keeps_to_its_dram(host: &Host) -> Result<()> {
     let has_gone = |pid| status_field(pid, "RssAnon:").is_none();
     host.wait_for(
         "the pager to go",
-        || Ok(has_gone(pager) && has_gone(escort)),
+        || Ok(has_gone(pager) && has_gone(tracer)),
     )?;
     ensure!(!stock.errors().contains("error"), "{}", stock.errors());
     Ok(())

@@ -38,7 +38,7 @@ impl ClusterEncoder {
     pub fn start(finished: Arc<EventFd>) -> Result<Self> {
         let mut encoder = bellows_compressor::ClusterEncoder::new()?;
         // Operators' tools know the thread by this name.
-        let (to_thread, from_thread) = spawn("cooler", finished, move |mut cluster: Cluster| {
+        let (to_thread, from_thread) = spawn("clusters", finished, move |mut cluster: Cluster| {
             let before = thread_cpu_time();
             encoder.encode(&mut cluster);
             (cluster, thread_cpu_time() - before)
