@@ -390,10 +390,10 @@ fn describe_rings(workspace: &Path, root: &Path) -> Vec<String> {
 /// The root files of the libraries and programs in the `src/` of every member of `workspace`.
 fn crate_roots(workspace: &Path) -> Vec<PathBuf> {
     let manifest = fs::read_to_string(workspace.join("Cargo.toml")).unwrap();
-    let (_, members) = manifest.split_once("members = [").unwrap();
-    let (members, _) = members.split_once(']').unwrap();
+    let manifest: toml::Table = manifest.parse().unwrap();
     let mut all = Vec::new();
-    for member in members.split('"').skip(1).step_by(2) {
+    for member in manifest["workspace"]["members"].as_array().unwrap() {
+        let member = member.as_str().unwrap();
         let src = workspace.join(member).join("src");
         let mut roots = vec![src.join("lib.rs"), src.join("main.rs")];
         for program in fs::read_dir(src.join("bin")).into_iter().flatten() {
@@ -409,9 +409,7 @@ fn crate_roots(workspace: &Path) -> Vec<PathBuf> {
 
 #[test]
 fn no_files_depend_on_each_other() {
-    let here = std::env::current_dir().unwrap();
-    let workspace = here.ancestors().find(|it| it.join("Cargo.lock").exists());
-    let workspace = workspace.expect("the current directory is in the workspace");
+    let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
     let roots = crate_roots(workspace);
     let rings: Vec<_> = roots
         .iter()
