@@ -96,14 +96,29 @@ pub fn kills_at_random_instants_lose_no_byte() {
     settle(&mut pager.unwrap());
 }
 
+/// The storm fits in the grace, whose clock restarts at each chance peak of the cold tier. So a
+/// block that is ballooning is put on the last rung, and not left to climb there.
+fn spill_some(vm: &Vm, mut pager: Pager) {
+    let since = Instant::now();
+    loop {
+        let status = pager.status().unwrap();
+        if status.vms[0].spilled_bytes > 8 * MIB {
+            return;
+        }
+        assert!(since.elapsed().as_secs() < 60, "no spill: {status:#?}");
+        if status.rung == Rung::Ballooning {
+            drop(pager);
+            pager = take_over(vm, Rung::Spilling, None).unwrap();
+        }
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
 pub fn a_kill_at_each_step_loses_no_byte() {
     let (vm, mut rng) = (Vm::new("vm", 128), fastrand::Rng::with_seed(5));
     let mut last = Some(take_over(&vm, Rung::Within, None).unwrap());
     storm(&vm, || {
-        wait_for(last.as_mut().unwrap(), "it spills", |status| {
-            status.vms[0].spilled_bytes > 8 * MIB
-        });
-        last = None;
+        spill_some(&vm, last.take().unwrap());
         let rounds = 1 + usize::from(std::env::var_os("BELLOWS_TEST_FULL").is_some());
         for step in STEPS.into_iter().flat_map(|step| vec![step; rounds]) {
             // A block that is not yet spilling tries the cold tier first.

@@ -56,6 +56,21 @@ pub fn compresses_no_more_than_needed() {
     );
 }
 
+pub fn noise_that_fits_in_the_grace_spills_when_its_time_is_up() {
+    let (vm, mut pager) = start(256, 48);
+    vm.fill(0..49 * M, Data::Noise(1));
+    let status = wait_for(&mut pager, "it is back inside its purchase", |status| {
+        status.vms[0].spilled_bytes > 0 && status.used_bytes <= 48 * MIB
+    });
+    // It never came near the end of the grace, so only the clock can have made it spill.
+    assert!(
+        (48 * MIB..54 * MIB).contains(&status.peak_used_bytes),
+        "{status:#?}"
+    );
+    assert!(vm.memory.kernel_bytes().unwrap() <= 48 * MIB);
+    vm.verify(0..49 * M, Data::Noise(1));
+}
+
 pub fn noise_spills_and_comes_back() {
     let (vm, mut pager) = start(256, 48);
     vm.fill(0..96 * M, Data::Noise(1));

@@ -40,6 +40,7 @@ fn main() -> ExitCode {
     let tests = tests![
         ladder::what_fits_is_left_alone,
         ladder::compresses_no_more_than_needed,
+        ladder::noise_that_fits_in_the_grace_spills_when_its_time_is_up,
         ladder::noise_spills_and_comes_back,
         ladder::rewritten_noise_is_compressed_after_all,
         ladder::what_follows_a_stream_of_noise_is_compressed,
