@@ -96,10 +96,19 @@ struct Queue {
     len: u32,
 }
 
+/// A walk over the incompressible pages, oldest first, that leaves them in their order.
+#[derive(Default)]
+struct RecheckRound {
+    next: Option<u32>,
+    /// It ends after as many pages as it began with, however many keep joining the queue.
+    left: u32,
+}
+
 /// The recency list of one block, over nodes that the caller provides, zeroed.
 pub struct Recency<N> {
     nodes: N,
     queues: [Queue; PLACES.len()],
+    round: RecheckRound,
     evictions: u32,
     armed: u32,
     trust: u32,
@@ -111,6 +120,7 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
         Self {
             nodes,
             queues: Default::default(),
+            round: RecheckRound::default(),
             evictions: 0,
             armed: 0,
             trust: 0,
@@ -235,9 +245,38 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
         self.put(page, Place::Incompressible);
     }
 
-    /// Whether an incompressible page was passed over. From here on it counts as tried.
+    /// Whether an incompressible page was passed over.
+    pub fn is_untried(&self, page: PageId) -> bool {
+        self.nodes[page.0 as usize].heat > 0
+    }
+
+    /// The same, but from here on it counts as tried.
     pub fn take_untried(&mut self, page: PageId) -> bool {
         std::mem::take(&mut self.nodes[page.0 as usize].heat) > 0
+    }
+
+    /// Begins another round of rechecks, if the last is over.
+    pub fn renew_rechecks(&mut self) {
+        if self.round.next.is_none() || self.round.left == 0 {
+            self.round = RecheckRound {
+                next: self.oldest(Place::Incompressible).map(|page| page.0),
+                left: self.count(Place::Incompressible),
+            };
+        }
+    }
+
+    /// Takes the round's next incompressible page as a candidate.
+    pub fn take_next_to_recheck(&mut self) -> Option<PageId> {
+        let page = PageId(self.round.next?);
+        self.round.left = self.round.left.checked_sub(1)?;
+        self.put(page, Place::Leaving);
+        Some(page)
+    }
+
+    /// Undoes that, so that the page keeps its turn for the spill file.
+    pub fn put_rechecked(&mut self, page: PageId) {
+        self.unlink(page);
+        self.link(page, Place::Incompressible as u8, self.round.next);
     }
 
     /// Notes that a device holds a resident page. It counts as pinned until it is put elsewhere.
@@ -301,34 +340,35 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
         self.enqueue(page, place as u8);
     }
 
-    fn enqueue(&mut self, page: PageId, index: u8) {
-        self.unlink(page);
-        let queue = &mut self.queues[usize::from(index)];
-        if queue.len == 0 {
-            queue.oldest = page.0;
-        } else {
-            self.nodes[queue.newest as usize].newer = page.0;
-        }
-        let node = &mut self.nodes[page.0 as usize];
-        node.older = queue.newest;
-        node.place = index;
-        queue.newest = page.0;
-        queue.len += 1;
-    }
-
     /// Undoes [`Self::take_oldest`]: makes a page the oldest of `place`, which is not `Away`.
     pub fn put_oldest(&mut self, page: PageId, place: Place) {
         self.unlink(page);
-        let queue = &mut self.queues[place as usize];
-        if queue.len == 0 {
-            queue.newest = page.0;
-        } else {
-            self.nodes[queue.oldest as usize].older = page.0;
+        self.link(page, place as u8, self.oldest(place).map(|page| page.0));
+    }
+
+    fn enqueue(&mut self, page: PageId, index: u8) {
+        self.unlink(page);
+        self.link(page, index, None);
+    }
+
+    /// Puts an unlinked page in a queue: just ahead of `newer`, or last.
+    fn link(&mut self, page: PageId, index: u8, newer: Option<u32>) {
+        let queue = &mut self.queues[usize::from(index)];
+        let older = match newer {
+            Some(newer) => (newer != queue.oldest).then(|| self.nodes[newer as usize].older),
+            None => (queue.len > 0).then_some(queue.newest),
+        };
+        match older {
+            Some(older) => self.nodes[older as usize].newer = page.0,
+            None => queue.oldest = page.0,
+        }
+        match newer {
+            Some(newer) => self.nodes[newer as usize].older = page.0,
+            None => queue.newest = page.0,
         }
         let node = &mut self.nodes[page.0 as usize];
-        node.newer = queue.oldest;
-        node.place = place as u8;
-        queue.oldest = page.0;
+        (node.older, node.newer) = (older.unwrap_or(page.0), newer.unwrap_or(page.0));
+        node.place = index;
         queue.len += 1;
     }
 
@@ -339,6 +379,9 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
         }
         let queue = &mut self.queues[usize::from(node.place)];
         queue.len -= 1;
+        if self.round.next == Some(page.0) {
+            self.round.next = (page.0 != queue.newest).then_some(node.newer);
+        }
         match (page.0 == queue.oldest, page.0 == queue.newest) {
             (true, true) => {}
             (true, false) => queue.oldest = node.newer,

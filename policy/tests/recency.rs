@@ -23,10 +23,17 @@ proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Config::default() })]
 
     #[test]
-    fn queues_keep_their_order(moves in prop::collection::vec((0..24_u32, 0..4_usize, 0..4_u8), 0..300)) {
+    fn queues_keep_their_order(moves in prop::collection::vec((0..24_u32, 0..4_usize, 0..5_u8), 0..300)) {
         let mut list = recency(24);
         let mut model: [VecDeque<u32>; 4] = Default::default();
         for (page, place, how) in moves {
+            if how == 4 {
+                // Rechecks that find nothing change no order.
+                list.renew_rechecks();
+                let batch: Vec<_> = std::iter::from_fn(|| list.take_next_to_recheck()).take(place).collect();
+                batch.into_iter().for_each(|page| list.put_rechecked(page));
+                continue;
+            }
             model.iter_mut().for_each(|queue| queue.retain(|&other| other != page));
             match how {
                 0 => list.evicted(PageId(page), Duration::ZERO),
@@ -46,6 +53,22 @@ proptest! {
             prop_assert_eq!(order, queue);
         }
     }
+}
+
+#[test]
+fn rechecks_come_back_to_a_cold_page_while_others_keep_changing() {
+    let mut list = recency(3);
+    (0..3).for_each(|page| list.put(PageId(page), Place::Incompressible));
+    let rechecked = [(); 7].map(|()| {
+        list.renew_rechecks();
+        let page = list.take_next_to_recheck().unwrap();
+        match page {
+            PageId(0) => list.put_rechecked(page),
+            _ => list.put(page, Place::Incompressible),
+        }
+        page.0
+    });
+    assert_eq!(rechecked, [0, 1, 2, 0, 1, 2, 0]);
 }
 
 #[test]

@@ -73,14 +73,10 @@ impl ColdSearch {
 /// Up to `limit` pages, a batch at most, which are sorted and leaving. Also says how many candidates
 /// it looked at.
 pub(super) fn choose(block: &mut Block, seeking: Seeking, limit: usize) -> (Picks, usize) {
-    let from = match seeking {
-        Seeking::Cold | Seeking::Oldest => Place::Watched,
-        Seeking::ColdIncompressible | Seeking::Changed => Place::Incompressible,
-    };
     let (states, mut chosen, mut seen) = (&mut block.states, Picks::new(), 0);
     for _ in 0..CANDIDATE_ROUNDS {
         let candidates: Picks =
-            sorted(from_fn(|| states.pick_oldest(from)).take(limit - chosen.len()));
+            sorted(from_fn(|| states.pick_candidate(seeking)).take(limit - chosen.len()));
         seen += candidates.len();
         for run in block.guests.runs(&candidates) {
             let mapping = &block.guests[run.guest].mapping;

@@ -15,7 +15,7 @@ use super::prefetch;
 use super::progress::Progress;
 use super::worker::{Batch, Purpose, Worker};
 use crate::error::{During, Result};
-use crate::pages::states::{Picks, Seeking};
+use crate::pages::states::{PageStates, Picks, Seeking};
 use crate::protocol::{Format, Tracking};
 
 /// Which thread encodes a batch.
@@ -85,6 +85,7 @@ impl Evictor {
     pub fn recheck(&mut self, block: &mut Block) -> Result<Progress> {
         self.recheck_at = Instant::now() + RECHECK_EVERY;
         if let Some(encode) = free_encoder(block) {
+            block.states.renew_rechecks();
             let (chosen, _) = aging::choose(block, Seeking::Changed, BATCH_PAGES);
             aging::arm(&mut block.guests, &chosen);
             self.evict(block, chosen, Purpose::Recheck, encode)?;
@@ -191,7 +192,11 @@ impl Evictor {
                             // If this fails, the next write faults and is let through then.
                             let _ = guest.mapping.unprotect(pages.clone());
                         }
-                        pages.for_each(|page| states.reject(table.id(page)));
+                        let reject = match batch.purpose {
+                            Purpose::Recheck => PageStates::reject_again,
+                            _ => PageStates::reject,
+                        };
+                        pages.for_each(|page| reject(states, table.id(page)));
                     }
                     Fate::Pinned => pages.for_each(|page| states.pin(table, page)),
                     Fate::Void => {}

@@ -183,6 +183,20 @@ impl PageStates {
         self.recency.take_oldest(place)
     }
 
+    /// Begins another round of rechecks, if the last is over.
+    pub fn renew_rechecks(&mut self) {
+        self.recency.renew_rechecks();
+    }
+
+    /// Makes a search's next candidate a leaving one.
+    pub fn pick_candidate(&mut self, seeking: Seeking) -> Option<PageId> {
+        match seeking {
+            Seeking::Cold | Seeking::Oldest => self.pick_oldest(Place::Watched),
+            Seeking::ColdIncompressible => self.pick_oldest(Place::Incompressible),
+            Seeking::Changed => self.recency.take_next_to_recheck(),
+        }
+    }
+
     /// Makes a page a leaving one if it is resident, and says whether it was.
     pub fn pick(&mut self, id: PageId) -> bool {
         let resident = self.in_ram(id) == Some(State::Resident);
@@ -195,9 +209,14 @@ impl PageStates {
     /// Says whether a leaving page is what a search is after. If not, it stays.
     pub fn judge(&mut self, id: PageId, seeking: Seeking, touched: bool) -> bool {
         self.expect_leaving(id);
-        let untried = seeking == Seeking::Changed && self.recency.take_untried(id);
-        match (seeking, touched || untried) {
-            (Seeking::Changed, false) => self.recency.put(id, Place::Incompressible),
+        match (seeking, touched) {
+            (Seeking::Changed, false) if !self.recency.is_untried(id) => {
+                self.recency.put_rechecked(id)
+            }
+            (Seeking::Changed, true) => {
+                self.recency.take_untried(id);
+                return true;
+            }
             (Seeking::ColdIncompressible, true) => self.recency.put(id, Place::Fresh),
             (Seeking::Cold, true) => self.recency.touched(id),
             (Seeking::Cold, false) => return self.recency.confirm_cold(id),
@@ -216,6 +235,15 @@ impl PageStates {
     pub fn reject(&mut self, id: PageId) {
         self.expect_leaving(id);
         self.recency.put(id, Place::Incompressible);
+    }
+
+    /// Nor does a page that a recheck has tried. Only one that was touched loses its turn to spill.
+    pub fn reject_again(&mut self, id: PageId) {
+        self.expect_leaving(id);
+        match self.recency.take_untried(id) {
+            true => self.recency.put_rechecked(id),
+            false => self.reject(id),
+        }
     }
 
     /// A leaving page is expected not to compress, and waits until a recheck has time for it.

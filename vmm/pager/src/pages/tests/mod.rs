@@ -2,6 +2,7 @@
 
 mod model;
 
+use std::iter::from_fn;
 use std::time::Duration;
 
 use bellows_compressor::Encoded;
@@ -56,13 +57,41 @@ fn a_page_that_appears_in_the_place_of_an_evicted_one_is_reported() {
 }
 
 #[test]
+fn a_recheck_delays_the_spill_only_of_pages_that_were_touched() {
+    let mut rig = Rig::new(0);
+    let (states, table) = (&mut rig.states, &mut rig.table);
+    states.install(table, 0..8, Access::ReadWrite);
+    let (passed_over, touched) = ([1, 3], [2, 3]);
+    for page in 0..8 {
+        assert!(states.pick(table.id(page)));
+        match passed_over.contains(&page) {
+            true => states.pass_over(table.id(page)),
+            false => states.reject(table.id(page)),
+        }
+    }
+    states.renew_rechecks();
+    for page in 0..5 {
+        let id = table.id(page);
+        assert_eq!(states.pick_candidate(Seeking::Changed), Some(id));
+        let tried = states.judge(id, Seeking::Changed, touched.contains(&page));
+        assert_eq!(tried, (1..=3).contains(&page));
+        if tried {
+            states.reject_again(id);
+        }
+        assert!(!states.recency().is_untried(id));
+    }
+    let spilled: Vec<_> = from_fn(|| states.pick_candidate(Seeking::ColdIncompressible)).collect();
+    assert_eq!(spilled, [0, 1, 4, 5, 6, 7, 2, 3].map(|page| table.id(page)));
+}
+
+#[test]
 #[cfg(debug_assertions)]
 fn a_move_from_the_wrong_state_panics_and_changes_nothing() {
     use std::panic::{AssertUnwindSafe, catch_unwind};
 
     type Move = fn(&mut PageStates, &mut PageTable);
     let in_ram = [Resident, Incompressible, Leaving, Pinned, Lent];
-    let moves: [(&str, &[State], Move); 12] = [
+    let moves: [(&str, &[State], Move); 13] = [
         ("install", &[Absent, Stored, Spilled], |it, table| {
             it.install(table, 0..1, Access::ReadWrite)
         }),
@@ -77,6 +106,9 @@ fn a_move_from_the_wrong_state_panics_and_changes_nothing() {
             it.put_back(table.id(0), Place::Watched)
         }),
         ("reject", &[Leaving], |it, table| it.reject(table.id(0))),
+        ("reject again", &[Leaving], |it, table| {
+            it.reject_again(table.id(0))
+        }),
         ("pass over", &[Leaving], |it, table| {
             it.pass_over(table.id(0))
         }),

@@ -196,9 +196,12 @@ impl Rig {
             ),
         };
         self.states.watch_next();
-        let Some(page) = self.pick_oldest(place, from) else {
-            return;
+        self.states.renew_rechecks();
+        let Some(id) = self.states.pick_candidate(seeking) else {
+            return assert!(from == Resident || self.count(from) == 0);
         };
+        let page = id.0 - ALIGNMENT;
+        self.moved(page, &[from], Leaving);
         let wanted = self.states.judge(self.id(page), seeking, touched);
         assert!(!touched || wanted == (seeking == Seeking::Changed));
         if !wanted {
@@ -206,6 +209,9 @@ impl Rig {
         } else if self.rng.bool() {
             self.states.put_back(self.id(page), place);
             self.moved(page, &[Leaving], from);
+        } else if seeking == Seeking::Changed {
+            self.states.reject_again(id);
+            self.moved(page, &[Leaving], Incompressible);
         } else {
             self.states.pass_over(self.id(page));
             self.moved(page, &[Leaving], Incompressible);
