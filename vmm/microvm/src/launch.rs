@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -114,7 +115,13 @@ impl Inherited {
 
 impl Launch {
     /// Opens the VM's files and its tap, and locks its disks. `command` runs this program.
-    pub fn prepare(mut command: Command, config: Config) -> Result<Self> {
+    pub fn prepare(command: Command, config: Config) -> Result<Self> {
+        Self::prepare_direct(command, config, &[])
+    }
+
+    /// Like [`Self::prepare`], with `O_DIRECT` for the disks at the indices in `direct`. Those must
+    /// take requests for single sectors of 512 bytes.
+    pub fn prepare_direct(mut command: Command, config: Config, direct: &[usize]) -> Result<Self> {
         let (disks, length) = (config.disks.len(), config.cmdline.len());
         ensure!(
             disks <= MAX_DISKS,
@@ -142,7 +149,8 @@ impl Launch {
             kernel: files.open("kernel", &config.kernel)?,
             initrd: (config.initrd.map(|path| files.open("initrd", &path))).transpose()?,
             cmdline: config.cmdline,
-            disks: (config.disks.iter().map(|disk| files.open_disk(disk)))
+            disks: (config.disks.iter().enumerate())
+                .map(|(index, disk)| files.open_disk(disk, direct.contains(&index)))
                 .collect::<Result<_>>()?,
             net: config.net.map(|net| files.open_tap(&net)).transpose()?,
             serial_input: files.add(config.serial_input),
@@ -177,8 +185,9 @@ impl Bequest {
         Ok(Named { file, name })
     }
 
-    fn open_disk(&mut self, disk: &Disk) -> Result<(Inherited, bool)> {
-        let file = open_locked(disk).with_context(|| format!("cannot use disk {:?}", disk.path))?;
+    fn open_disk(&mut self, disk: &Disk, direct: bool) -> Result<(Inherited, bool)> {
+        let file = open_locked(disk, direct)
+            .with_context(|| format!("cannot use disk {:?}", disk.path))?;
         Ok((self.add(file), disk.read_only))
     }
 
@@ -195,9 +204,11 @@ impl Bequest {
 }
 
 /// Takes the kind of lock that QEMU and Cloud Hypervisor take, so that each VMM sees the others'.
-fn open_locked(disk: &Disk) -> Result<File> {
+fn open_locked(disk: &Disk, direct: bool) -> Result<File> {
     let writes = !disk.read_only;
-    let file = File::options().read(true).write(writes).open(&disk.path)?;
+    let mut options = File::options();
+    options.custom_flags(if direct { libc::O_DIRECT } else { 0 });
+    let file = options.read(true).write(writes).open(&disk.path)?;
     let whole_file = libc::flock {
         l_type: if writes { libc::F_WRLCK } else { libc::F_RDLCK }.try_into()?,
         l_whence: libc::SEEK_SET.try_into()?,
@@ -223,7 +234,7 @@ mod tests {
         let image = tempfile::NamedTempFile::new().unwrap();
         let open = |read_only| {
             let path = image.path().to_owned();
-            open_locked(&Disk { path, read_only })
+            open_locked(&Disk { path, read_only }, false)
         };
         let _readers = (open(true).unwrap(), open(true).unwrap());
         assert!(open(false).unwrap_err().to_string().contains("locked"));

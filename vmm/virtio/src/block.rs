@@ -4,10 +4,12 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::sync::Arc;
 
+use rustix::fs::{OFlags, fcntl_getfl};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use vm_memory::GuestMemoryMmap;
 
+use crate::bounce::Bounce;
 use crate::buffer::Buffer;
 use crate::device::{Backend, Features, Profile, Wait};
 use crate::queue::{MAX_SIZE, Queue};
@@ -20,6 +22,8 @@ const SERIAL_BYTES: usize = VIRTIO_BLK_ID_BYTES as usize;
 /// A disk backed by a raw image or a host block device.
 pub struct Block {
     file: File,
+    /// For a file that is open with `O_DIRECT`.
+    bounce: Option<Bounce>,
     sectors: u64,
     read_only: bool,
     serial: [u8; SERIAL_BYTES],
@@ -30,7 +34,7 @@ pub struct Block {
 impl Block {
     /// Creates a disk of the whole sectors in `file`, with a `serial` of at most 20 bytes.
     ///
-    /// `file` must not be open with `O_DIRECT`, which pins guest pages behind the pager's back.
+    /// If `file` is open with `O_DIRECT`, it must take requests for single sectors of 512 bytes.
     pub fn new(mut file: File, read_only: bool, serial: &str) -> io::Result<Self> {
         let mut padded = [0; SERIAL_BYTES];
         let Some(prefix) = padded.get_mut(..serial.len()) else {
@@ -40,6 +44,7 @@ impl Block {
         prefix.copy_from_slice(serial.as_bytes());
         let sectors = file.seek(SeekFrom::End(0))? / SECTOR_BYTES;
         Ok(Self {
+            bounce: (fcntl_getfl(&file)?.contains(OFlags::DIRECT)).then(Bounce::new),
             file,
             sectors,
             read_only,
@@ -50,7 +55,7 @@ impl Block {
 
     /// Carries out a request, and returns how many bytes it gave the guest.
     fn execute(
-        &self,
+        &mut self,
         memory: &GuestMemoryMmap,
         mut input: Buffer,
         mut output: Buffer,
@@ -60,14 +65,21 @@ impl Block {
         let header = u128::from_le_bytes(header);
         let (kind, sector) = ((header & 0xffff_ffff) as u32, (header >> 64) as u64);
         match kind {
-            VIRTIO_BLK_T_IN if input.is_empty() => self.transfer(sector, output, |rest, at| {
-                rest.read_from(memory, &self.file, Some(at))
-            }),
+            VIRTIO_BLK_T_IN if input.is_empty() => {
+                let (offset, len, file) = (self.locate(sector, &output)?, output.len(), &self.file);
+                match &mut self.bounce {
+                    Some(bounce) => bounce.read(memory, output, file, offset)?,
+                    None => transfer(offset, output, |rest, at| rest.read_from(memory, file, at))?,
+                }
+                Ok(len)
+            }
             VIRTIO_BLK_T_OUT if self.read_only => Err(ErrorKind::ReadOnlyFilesystem.into()),
             VIRTIO_BLK_T_OUT if output.is_empty() => {
-                self.transfer(sector, input, |rest, at| {
-                    rest.write_to(memory, &self.file, Some(at))
-                })?;
+                let (offset, file) = (self.locate(sector, &input)?, &self.file);
+                match &mut self.bounce {
+                    Some(bounce) => bounce.write(memory, input, file, offset)?,
+                    None => transfer(offset, input, |rest, at| rest.write_to(memory, file, at))?,
+                }
                 if self.write_through {
                     self.file.sync_data()?;
                 }
@@ -86,12 +98,8 @@ impl Block {
         }
     }
 
-    fn transfer(
-        &self,
-        sector: u64,
-        mut data: Buffer,
-        step: impl Fn(&Buffer, i64) -> io::Result<usize>,
-    ) -> io::Result<usize> {
+    /// The offset in the file of a request for `data` at `sector`.
+    fn locate(&self, sector: u64, data: &Buffer) -> io::Result<u64> {
         let len = data.len();
         let end = sector.saturating_add(len as u64 / SECTOR_BYTES);
         if end > self.sectors || !(len as u64).is_multiple_of(SECTOR_BYTES) {
@@ -99,15 +107,25 @@ impl Block {
                 format!("{len} bytes at sector {sector} are not whole sectors of the disk");
             return Err(io::Error::other(message));
         }
-        while !data.is_empty() {
-            let offset = end * SECTOR_BYTES - data.len() as u64;
-            match step(&data, offset.try_into().map_err(io::Error::other)?)? {
-                0 => return Err(ErrorKind::UnexpectedEof.into()),
-                done => data.take(done),
-            };
-        }
-        Ok(len)
+        Ok(sector * SECTOR_BYTES)
     }
+}
+
+/// Repeats `step` on what is left of `data`, with the offset that it has come to.
+fn transfer(
+    offset: u64,
+    mut data: Buffer,
+    step: impl Fn(&Buffer, Option<i64>) -> io::Result<usize>,
+) -> io::Result<()> {
+    let end = offset + data.len() as u64;
+    while !data.is_empty() {
+        let offset = (end - data.len() as u64).try_into();
+        match step(&data, Some(offset.map_err(io::Error::other)?))? {
+            0 => return Err(ErrorKind::UnexpectedEof.into()),
+            done => data.take(done),
+        };
+    }
+    Ok(())
 }
 
 impl Backend for Block {

@@ -29,6 +29,7 @@
 
 mod balloon;
 mod block;
+mod bounce;
 mod buffer;
 mod console;
 mod device;

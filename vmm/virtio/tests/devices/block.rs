@@ -1,5 +1,5 @@
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 
 use bellows_virtio::Block;
 use virtio_bindings::virtio_blk::*;
@@ -17,6 +17,16 @@ fn disk(read_only: bool) -> (Driver, File) {
     file.set_len(DISK_BYTES as u64).unwrap();
     let device = Block::new(file.try_clone().unwrap(), read_only, "root").unwrap();
     (Driver::new(device), file)
+}
+
+/// A disk that is open with `O_DIRECT`, and the same file without.
+fn direct_disk(bytes: u64) -> (Driver, File) {
+    let image = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    image.as_file().set_len(bytes).unwrap();
+    let mut options = File::options();
+    options.read(true).write(true).custom_flags(libc::O_DIRECT);
+    let device = Block::new(options.open(image.path()).unwrap(), false, "root").unwrap();
+    (Driver::new(device), image.into_file())
 }
 
 /// Sends a request through an indirect table, as Linux does, and returns its status and length.
@@ -60,6 +70,35 @@ fn data_round_trips_in_the_most_segments_allowed() {
         [driver.peek(DATA, 100), driver.peek(HIGH, data.len() - 100)].concat(),
         data
     );
+}
+
+#[test]
+fn a_direct_disk_takes_large_requests_from_any_address() {
+    let (mut driver, file) = direct_disk(2 << 20);
+    let len = (1 << 20) + 3 * 4096;
+    let data: Vec<u8> = (0..len).map(|i| (i % 251) as u8).collect();
+    driver.poke(DATA + 1, &data[..777]);
+    driver.poke(HIGH + 5, &data[777..]);
+    let parts = [(DATA + 1, 777, 0), (HIGH + 5, len - 777, 0)];
+    assert_eq!(send(&mut driver, VIRTIO_BLK_T_OUT, 8, &parts), (0, 1));
+    let mut expected = vec![0; 2 << 20];
+    expected[4096..][..data.len()].copy_from_slice(&data);
+    assert!(contents(&file) == expected);
+
+    let parts = [(HIGH + 9, len - 3, WRITE), (DATA + 7, 3, WRITE)];
+    assert_eq!(send(&mut driver, VIRTIO_BLK_T_IN, 8, &parts), (0, len + 1));
+    let read = [(HIGH + 9, data.len() - 3), (DATA + 7, 3)].map(|(at, len)| driver.peek(at, len));
+    assert!(read.concat() == data);
+
+    let half_outside = [(HIGH, 1 << 20, 0), (REGION, 4096, 0)];
+    let failed = (VIRTIO_BLK_S_IOERR, 1);
+    assert_eq!(
+        send(&mut driver, VIRTIO_BLK_T_OUT, 0, &half_outside),
+        failed
+    );
+    assert!(contents(&file) == expected);
+    file.set_len(4096).unwrap();
+    assert_eq!(send(&mut driver, VIRTIO_BLK_T_IN, 0, &parts), failed);
 }
 
 #[test]
