@@ -18,16 +18,16 @@ pub struct Disk {
     pub path: PathBuf,
     /// Whether the guest is denied writes.
     pub read_only: bool,
-    /// Whether the host's page cache is used.
-    pub cache: Cache,
+    /// With none, it is direct where that suits the disk and is safe.
+    pub cache: Option<Cache>,
     /// With none, the VMM's driver chooses.
     pub aio: Option<Aio>,
 }
 
 /// Whether the host's page cache is used.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cache {
-    #[default]
+    /// It is.
     Writeback,
     /// `O_DIRECT`.
     None,
@@ -45,6 +45,11 @@ pub enum Aio {
 }
 
 impl Cache {
+    /// Whether it means `O_DIRECT`.
+    pub fn is_direct(self) -> bool {
+        self != Self::Writeback
+    }
+
     /// As both Bellows and QEMU spell it.
     pub fn name(self) -> &'static str {
         match self {
@@ -82,14 +87,14 @@ impl Disk {
             ..Self::default()
         };
         if options.contains(&("aio", "native")) {
-            disk.cache = Cache::None;
+            disk.cache = Some(Cache::None);
         }
         for (key, value) in options.into_iter().rev() {
             disk.apply(key, value)
                 .with_context(|| format!("cannot use disk {path:?} with {key}={value}"))?;
         }
         ensure!(
-            disk.aio != Some(Aio::Native) || disk.is_direct(),
+            disk.aio != Some(Aio::Native) || disk.asks_for_direct_io(),
             "cannot use disk {path:?} with aio=native: it needs cache=none or cache=directsync"
         );
         Ok(disk)
@@ -98,21 +103,14 @@ impl Disk {
     /// What follows its path, for [`Self::parse`]. Defaults are left out, for an older daemon's sake.
     pub fn options(&self) -> String {
         let read_only = self.read_only.then(|| ",readonly=on".to_owned());
-        let cache = self
-            .is_direct()
-            .then(|| format!(",cache={}", self.cache.name()));
+        let cache = self.cache.map(|cache| format!(",cache={}", cache.name()));
         let aio = self.aio.map(|aio| format!(",aio={}", aio.name()));
         [read_only, cache, aio].into_iter().flatten().collect()
     }
 
-    /// Whether it is opened with `O_DIRECT`.
-    pub fn is_direct(&self) -> bool {
-        self.cache != Cache::Writeback
-    }
-
-    /// Whether it needs no more than threads and the page cache, which is what the built-in VMM has.
-    pub fn is_plain(&self) -> bool {
-        !self.is_direct() && matches!(self.aio, None | Some(Aio::Threads))
+    /// Whether it must be opened with `O_DIRECT`.
+    pub fn asks_for_direct_io(&self) -> bool {
+        self.cache.is_some_and(Cache::is_direct)
     }
 
     fn apply(&mut self, key: &str, value: &str) -> Result<()> {
@@ -120,14 +118,14 @@ impl Disk {
             ("readonly", "on" | "true") => self.read_only = true,
             ("readonly", "off" | "false") => self.read_only = false,
             ("format", "raw") => {}
-            ("direct" | "cache.direct", "on" | "true") if self.is_direct() => {}
+            ("direct" | "cache.direct", "on" | "true") if self.asks_for_direct_io() => {}
             ("cache", "none") | ("direct" | "cache.direct", "on" | "true") => {
-                self.cache = Cache::None
+                self.cache = Some(Cache::None)
             }
             ("cache", "writeback") | ("direct" | "cache.direct", "off" | "false") => {
-                self.cache = Cache::Writeback
+                self.cache = Some(Cache::Writeback)
             }
-            ("cache", "directsync") => self.cache = Cache::Directsync,
+            ("cache", "directsync") => self.cache = Some(Cache::Directsync),
             ("aio", "threads") => self.aio = Some(Aio::Threads),
             ("aio", "native") => self.aio = Some(Aio::Native),
             ("aio", "io_uring") => self.aio = Some(Aio::IoUring),
@@ -193,16 +191,26 @@ mod tests {
     }
 
     #[test]
-    fn direct_io_is_known_in_every_spelling() {
+    fn a_cache_mode_is_known_in_every_spelling_and_survives_printing() {
         for (options, cache, aio) in [
-            ("cache=none", Cache::None, None),
-            ("cache=directsync,direct=on", Cache::Directsync, None),
-            ("direct=on,aio=io_uring", Cache::None, Some(Aio::IoUring)),
-            ("aio=native,readonly=on", Cache::None, Some(Aio::Native)),
-            ("aio=io_uring", Cache::Writeback, Some(Aio::IoUring)),
+            ("cache=none", Some(Cache::None), None),
+            ("cache=directsync,direct=on", Some(Cache::Directsync), None),
+            (
+                "direct=on,aio=io_uring",
+                Some(Cache::None),
+                Some(Aio::IoUring),
+            ),
+            (
+                "aio=native,readonly=on",
+                Some(Cache::None),
+                Some(Aio::Native),
+            ),
+            ("aio=io_uring", None, Some(Aio::IoUring)),
+            ("cache=writeback", Some(Cache::Writeback), None),
+            ("direct=off", Some(Cache::Writeback), None),
         ] {
             let read = disk(format!("/missing/a.img,{options}")).unwrap();
-            assert_eq!((read.cache, read.aio, read.is_plain()), (cache, aio, false));
+            assert_eq!((read.cache, read.aio), (cache, aio));
             assert_eq!(disk(format!("/missing/a.img{}", read.options())), Ok(read));
         }
         for (options, words) in [

@@ -13,7 +13,7 @@ mod spec;
 mod status;
 
 pub use choice::{Format, VmmChoice};
-pub use disk::{Aio, DIRECT_IO, Disk};
+pub use disk::{Aio, Cache, DIRECT_IO, Disk};
 pub use model::*;
 pub use name::{Name, Tap};
 pub use refusal::{Refusal, conflict, failed, invalid};

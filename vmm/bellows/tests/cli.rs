@@ -281,7 +281,7 @@ fn bad_files_get_one_line() {
     ] {
         assert_refused(&mut scene.run(&[flag, value]), words);
     }
-    let direct = ["--vmm", "builtin", "--disk", "kernel,cache=none"];
+    let direct = ["--vmm", "builtin", "--disk", "kernel,cache=directsync"];
     assert_refused(&mut scene.run(&direct), &["built-in", "use QEMU"]);
     assert_eq!(scene.files(), ["fifo", "kernel", "vmm"]);
 }

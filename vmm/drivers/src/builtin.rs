@@ -4,10 +4,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use bellows_api::VmSpec;
+use bellows_api::{Aio, Cache, VmSpec};
 use bellows_microvm::{Config, Control, Disk, Launch, Net};
 use bellows_policy::BalloonReport;
 
+use crate::direct::{self, cache_of};
 use crate::driver::{Driver, GuestEnd, Monitor, Observation, Vmm, Wanted, Wiring};
 use crate::process::Process;
 
@@ -24,13 +25,20 @@ impl Driver for Builtin {
         "/proc/self/exe".into()
     }
 
+    /// Its direct I/O goes through a buffer of its own, and pins no page of the guest's.
+    fn direct_io(&self, _: &VmSpec, _: Result<()>) -> Result<bool> {
+        Ok(false)
+    }
+
     fn start(&self, spec: &VmSpec, wiring: Wiring<'_>) -> Result<Vmm> {
         let command = wiring.command(&self.program());
+        let is_direct = |&index: &usize| cache_of(&spec.disks[index], true).is_direct();
+        let direct: Vec<_> = (0..spec.disks.len()).filter(is_direct).collect();
         let Launch {
             command,
             inherited,
             mut control,
-        } = Launch::prepare(command, config(spec, wiring)?)?;
+        } = Launch::prepare_direct(command, config(spec, wiring)?, &direct)?;
         let mut process = Process::spawn(command)?;
         // With our copy of its socket open, we would not see the VMM exit.
         drop(inherited);
@@ -41,6 +49,18 @@ impl Driver for Builtin {
             handles: vec![control.as_fd().try_clone_to_owned()?],
             monitor: Box::new(control),
         })
+    }
+}
+
+/// What the disk asks for that this VMM does not have.
+pub fn lack(disk: &bellows_api::Disk) -> Option<&'static str> {
+    match (disk.cache, disk.aio) {
+        (_, Some(Aio::Native | Aio::IoUring)) => Some("Linux AIO or io_uring"),
+        (Some(Cache::Directsync), _) => Some("cache=directsync"),
+        (Some(Cache::None), _) if !direct::suits(&disk.path) => {
+            Some("direct I/O for that file system, sector size or image size")
+        }
+        _ => None,
     }
 }
 

@@ -13,6 +13,7 @@ use bellows_policy::BalloonReport;
 use bellows_process::cgroup::Cgroup;
 use bellows_process::{child, lock, rights};
 
+use crate::direct::cache_of;
 use crate::process::Process;
 
 /// A monitor's [`Vmm::handles`], if all are there.
@@ -44,10 +45,11 @@ pub trait Driver {
         self.wrapper().is_some()
     }
 
-    /// Whether the VMM will be free to use direct I/O, in a block whose `pin_test` went so.
+    /// Whether the VMM will be free to use direct I/O on guest RAM, if `pin_test` went so.
     fn direct_io(&self, spec: &VmSpec, pin_test: Result<()>) -> Result<bool> {
-        let Some(Disk { path, .. }) = spec.disks.iter().find(|disk| disk.is_direct()) else {
-            return Ok(false);
+        let mut disks = spec.disks.iter();
+        let Some(Disk { path, .. }) = disks.clone().find(|disk| disk.asks_for_direct_io()) else {
+            return Ok(disks.any(|disk| cache_of(disk, pin_test.is_ok()).is_direct()));
         };
         pin_test
             .with_context(|| format!("cannot use disk {path:?}: its cache mode {DIRECT_IO}"))?;

@@ -3,6 +3,7 @@
 
 mod builtin;
 mod cloud_hypervisor;
+mod direct;
 mod driver;
 mod host;
 mod line;

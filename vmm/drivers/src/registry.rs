@@ -46,11 +46,11 @@ pub fn select(choice: VmmChoice, needs: Needs) -> Result<Box<dyn Driver>> {
 
 /// Finds the chosen VMM for a stock kernel, if it can open these disks as they ask.
 pub fn select_for(choice: VmmChoice, disks: &[Disk]) -> Result<Box<dyn Driver>> {
-    let special = disks.iter().find(|disk| !disk.is_plain());
-    if let Some(Disk { path, .. }) = special {
+    let special = (disks.iter()).find_map(|disk| Some((&disk.path, builtin::lack(disk)?)));
+    if let Some((path, lack)) = special {
         ensure!(
             choice != VmmChoice::Builtin,
-            "the built-in VMM has no direct I/O or io_uring, which disk {path:?} asks for; use QEMU"
+            "the built-in VMM has no {lack}, which disk {path:?} asks for; use QEMU"
         );
     }
     match choice {

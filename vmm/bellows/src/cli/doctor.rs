@@ -159,8 +159,8 @@ fn pinned_pages() -> Finding {
     match try_out() {
         Ok(()) => Finding::Ok("they stay in RAM, so disks may use O_DIRECT".into()),
         Err(error) => Finding::Warn(format!(
-            "{error:#}; O_DIRECT disks are refused, and a disk on FUSE with direct_io is unsafe; \
-             run as root, on a kernel with CONFIG_NUMA and CONFIG_MIGRATION"
+            "{error:#}; only the built-in VMM may use O_DIRECT, and a disk on FUSE with \
+             direct_io is unsafe; run as root, on a kernel with CONFIG_NUMA and CONFIG_MIGRATION"
         )),
     }
 }

@@ -29,8 +29,8 @@ pub(super) struct Machine {
     /// The kernel's whole command line
     #[arg(long, value_name = "TEXT", default_value = DEFAULT_CMDLINE, allow_hyphen_values = true)]
     pub cmdline: String,
-    /// A raw disk image or block device, with any of readonly=on, cache=none|directsync and
-    /// aio=native|io_uring; may be repeated
+    /// A raw disk image or block device, with any of readonly=on, cache=writeback|none|directsync
+    /// and aio=native|io_uring; may be repeated
     #[arg(long, value_name = "PATH[,OPTION]...")]
     disk: Vec<OsString>,
     /// A network card on this tap device

@@ -1,6 +1,6 @@
 //! Starts Cloud Hypervisor, or takes on one that runs.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf, absolute};
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use super::api::{self, Api};
 use super::gate::Gate;
 use super::monitor::{CloudMonitor, Origin, Ports};
 use super::relay::{self, Relay};
+use crate::direct::cache_of;
 use crate::driver::{Driver, Monitor, Vmm, Wiring, exactly};
 use crate::host;
 use crate::process::Process;
@@ -46,7 +47,7 @@ impl Driver for CloudHypervisor {
     }
 
     fn start(&self, spec: &VmSpec, wiring: Wiring<'_>) -> Result<Vmm> {
-        let config = config(spec, wiring.ram.as_raw_fd())?;
+        let config = config(spec, &wiring)?;
         let (api, listener) =
             api::create().context("cannot create Cloud Hypervisor's API socket")?;
         // It takes serial input only from a terminal.
@@ -117,11 +118,12 @@ fn monitor(
 }
 
 /// The VM as JSON, in which no path can be taken for an option.
-fn config(spec: &VmSpec, ram: RawFd) -> Result<Value> {
+fn config(spec: &VmSpec, wiring: &Wiring<'_>) -> Result<Value> {
+    let ram = wiring.ram.as_raw_fd();
     let disk = |disk: &Disk| {
         Ok(json!({
             "path": text(&disk.path)?, "readonly": disk.read_only, "image_type": "Raw",
-            "direct": disk.is_direct(),
+            "direct": cache_of(disk, wiring.direct_io).is_direct(),
             // It takes the first that is left of io_uring, native and threads.
             "disable_io_uring": matches!(disk.aio, Some(Aio::Native | Aio::Threads)),
             "disable_aio": disk.aio == Some(Aio::Threads),

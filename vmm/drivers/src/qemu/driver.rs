@@ -11,6 +11,7 @@ use anyhow::{Context, Result, anyhow};
 use bellows_api::{Aio, MIB, VmSpec, VmStatus};
 
 use super::monitor::QemuMonitor;
+use crate::direct::cache_of;
 use crate::driver::{Driver, Monitor, Vmm, Wiring};
 use crate::host;
 use crate::process::Process;
@@ -88,7 +89,8 @@ impl Qemu {
         }
         for (index, disk) in spec.disks.iter().enumerate() {
             let read_only = if disk.read_only { "on" } else { "off" };
-            let (cache, aio) = (disk.cache.name(), disk.aio.unwrap_or(Aio::Threads).name());
+            let cache = cache_of(disk, wiring.direct_io).name();
+            let aio = disk.aio.unwrap_or(Aio::Threads).name();
             let mut drive = OsString::from(format!(
                 "id=disk{index},if=none,format=raw,cache={cache},aio={aio},werror=report,\
                  readonly={read_only},file="
