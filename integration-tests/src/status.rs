@@ -28,6 +28,8 @@ pub struct Status {
     pub staging_bytes: u64,
     pub overhead_bytes: u64,
     #[serde(default)]
+    pub host_cache_bytes: u64,
+    #[serde(default)]
     pub kernel_table_bytes: u64,
     #[serde(default)]
     pub reserved_bytes: u64,

@@ -52,6 +52,11 @@ impl Daemon<'_> {
     fn boot(&self, request: &Value, guest: Guest) -> Result<Vm<Tenant<'_>>> {
         let name = request["name"].as_str().context("the VM has no name")?;
         self.api().post("/v1/vms", request)?;
+        self.attach(name, guest)
+    }
+
+    /// Waits for a VM that has been created to boot, and meters it from then on.
+    pub fn attach(&self, name: &str, guest: Guest) -> Result<Vm<Tenant<'_>>> {
         self.metered(Vm::booted(Tenant::connect(self, name)?, guest)?)
     }
 

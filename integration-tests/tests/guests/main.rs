@@ -6,6 +6,7 @@ mod devices;
 mod direct;
 mod disk;
 mod failures;
+mod host_cache;
 mod kvm;
 mod ladder;
 mod libvirt;
@@ -69,6 +70,7 @@ const LINUX: &[Test] = tests![
     linux::a_compressed_guest_reboots,
     linux::the_demo_succeeds,
     linux::each_format_keeps_a_guest_intact,
+    host_cache::what_linux_writes_and_reads_passes_through_a_small_cache,
     devices::a_disk_path_may_have_a_comma_and_a_space,
     devices::two_vcpus_use_memory_above_4_gib,
     devices::a_tap_carries_pings_while_the_guest_is_paged,
@@ -90,6 +92,7 @@ const BARE: &[Test] = tests![
     failures::a_killed_pager_is_replaced,
     restarts::vms_run_on_without_the_daemon_and_are_adopted,
     lifecycle::a_guest_reboots_while_inflated,
+    host_cache::a_disk_is_direct_where_that_suits_it_and_is_safe,
 ];
 
 const DAEMON_LINUX: &[Test] =
@@ -132,6 +135,7 @@ const WRAPPED: &[Test] = tests![
     wrapping::it_joins_a_daemon_and_leaves_when_it_ends,
     wrapping::the_process_is_the_vmm_and_keeps_to_its_dram,
     wrapping::a_vmm_that_fails_does_so_in_its_own_words,
+    host_cache::a_wrapped_vms_cache_stays_small,
 ];
 
 const RELEASED_VM: &[Test] = tests![compat::a_released_daemons_vms_are_adopted_and_upgraded,];

@@ -11,33 +11,16 @@ use bellows_integration_tests::{
     Daemon, Guest, Host, MIB, PAGE, SlowDisk, Tenant, Vm, Vmm, for_each_page, note, output,
     withhold_pin_test,
 };
-use bellows_workload::{Data, Event, Header, Page, Place};
+use bellows_workload::Event;
 use serde_json::json;
 
-use crate::disk::whole_page;
+use crate::disk::{pages, whole_page};
 use crate::vmm::Stock;
 use crate::wrapping::{alone, await_exit, wrap};
 
 /// Two of the bare guest's reads, so that its buffer ends up with nothing of the first.
 const PAGES: u64 = 128;
 const STEPS: &str = "wait load:size=512K wait";
-
-fn disk() -> Result<SlowDisk> {
-    let page = |page| {
-        let mut words: Page = [0; 512];
-        let (place, data) = (Place::File, Data::Compressible);
-        Header {
-            place,
-            seed: 1,
-            page,
-            version: 0,
-            data,
-        }
-        .write(&mut words);
-        words.into_iter().flat_map(u64::to_le_bytes)
-    };
-    SlowDisk::mount((0..PAGES).flat_map(page).collect())
-}
 
 /// Has a guest that waits load the disk, and checks each page of that in its RAM.
 fn expect_whole_load(daemon: &Daemon, disk: &SlowDisk, vm: &mut Vm<Tenant>) -> Result<()> {
@@ -70,7 +53,7 @@ fn expect_whole_load(daemon: &Daemon, disk: &SlowDisk, vm: &mut Vm<Tenant>) -> R
 
 pub fn a_slow_read_keeps_its_pages(host: &Host) -> Result<()> {
     host.require_pin_test()?;
-    let disk = disk()?;
+    let disk = SlowDisk::mount(pages(PAGES))?;
     let daemon = Daemon::start(host, 256 * MIB, "")?;
     let direct = [
         "cache=directsync",
@@ -108,7 +91,7 @@ fn open_direct(path: &std::path::Path) -> std::io::Result<File> {
 
 pub fn so_does_one_of_a_disk_that_came_by_add_fd(host: &Host) -> Result<()> {
     host.require_pin_test()?;
-    let disk = disk()?;
+    let disk = SlowDisk::mount(pages(PAGES))?;
     let daemon = Daemon::start(host, 256 * MIB, "")?;
     // The bare guest looks for its disk once, on the first bus.
     let stock = Stock::new(host, STEPS)?.with("-M pc -S");

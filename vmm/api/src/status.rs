@@ -55,6 +55,7 @@ pub struct VmStatus {
     pub staging_bytes: u64,
     pub overhead_bytes: u64,
     pub vmm_overhead_bytes: u64,
+    pub host_cache_bytes: u64,
     pub kernel_table_bytes: u64,
     pub reserved_bytes: u64,
     pub spilled_bytes: u64,

@@ -20,6 +20,7 @@ use crate::vm::agent::Agent;
 use crate::vm::console::Console;
 use crate::vm::descriptor_store::{DescriptorStore, Ends};
 use crate::vm::handle::Vm;
+use crate::vm::host_cache::HostCache;
 use crate::vm::run_state::RunStateFile;
 use crate::vm::status::{first_status, pager_options};
 use crate::vm::supervisor::Parts;
@@ -146,6 +147,7 @@ fn start_vmm(
     }
     let console = Console::start(OwnedFd::from(console_output).into(), site.console)?;
     let parts = Parts {
+        host_cache: HostCache::watch(process.pid())?,
         process,
         monitor,
         console: Arc::new(console),

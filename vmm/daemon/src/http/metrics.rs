@@ -95,6 +95,7 @@ const VM: &[Field<VmStatus>] = fields! {
     gauge staging_bytes "The pager's buffers."
     gauge overhead_bytes "The VM's share of the fixed cost of Bellows' processes."
     gauge vmm_overhead_bytes "The fixed cost of the VMM."
+    gauge host_cache_bytes "The host's page cache of the VM's disks."
     gauge kernel_table_bytes "The most that the host's kernel takes in tables for the VM's memory."
     gauge reserved_bytes "DRAM set aside for the VM, beside its purchase."
     gauge spilled_bytes "Pages in the spill file."

@@ -14,6 +14,7 @@ use super::agent::Agent;
 use super::console::Console;
 use super::descriptor_store::Orphan;
 use super::handle::Vm;
+use super::host_cache::HostCache;
 use super::run_state::RunStateFile;
 use super::supervisor::{PAUSED_ON_REQUEST, Parts};
 use crate::block::handle::Block;
@@ -50,6 +51,7 @@ impl Adoptee {
             process: Process::adopt(orphan.pid, orphan.process, ends.stderr)?,
             console: Arc::new(Console::start(File::from(ends.console_output), output)?),
             agent: Agent::new(ends.agent.into())?,
+            host_cache: HostCache::watch(orphan.pid)?,
             run_state,
         };
         let member = Member {

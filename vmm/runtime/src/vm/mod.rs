@@ -5,6 +5,7 @@ pub mod agent;
 pub mod console;
 pub mod descriptor_store;
 pub mod handle;
+pub mod host_cache;
 pub mod run_state;
 pub mod status;
 pub mod supervisor;

@@ -16,6 +16,7 @@ use bellows_policy::BalloonController;
 
 use super::agent::Agent;
 use super::console::Console;
+use super::host_cache::HostCache;
 use super::run_state::{self, RunState, RunStateFile};
 use super::status::{StatusReader, record_block, record_usage};
 use crate::block::handle::Block;
@@ -44,6 +45,7 @@ pub struct Parts {
     pub run_state: RunStateFile,
     pub console: Arc<Console>,
     pub agent: Agent,
+    pub host_cache: HostCache,
 }
 
 pub struct Supervisor {
@@ -63,6 +65,7 @@ pub struct Supervisor {
     remap: Option<Receiver<()>>,
     console: Arc<Console>,
     agent: Agent,
+    host_cache: HostCache,
     balloon: BalloonController,
     wanted: Wanted,
     run_state: RunStateFile,
@@ -95,6 +98,7 @@ impl Supervisor {
             remap: None,
             console: parts.console,
             agent: parts.agent,
+            host_cache: parts.host_cache,
             balloon: BalloonController::resuming(status.memory_bytes, target, uptime),
             wanted: Wanted {
                 running: status.state == State::Running,
@@ -305,6 +309,7 @@ impl Supervisor {
         status.peak_balloon_bytes = status.peak_balloon_bytes.max(status.balloon_bytes);
         status.balloon_target_bytes = decision.target_bytes;
         status.balloon_reason = decision.hindrance.map(|hindrance| hindrance.to_string());
+        status.host_cache_bytes = self.host_cache.bytes();
         if let Some(vmm) = Footprint::of(self.process.pid()) {
             status.vmm_overhead_bytes = vmm.private + vmm.code;
         }
