@@ -9,6 +9,7 @@ use bellows_integration_tests::PAGE;
 use bellows_policy::{BATCH_PAGES, PageId, Predictor};
 use nix::time::{ClockId, clock_gettime};
 
+use crate::compresso;
 use crate::corpus::{GUESTS, Page, analyze, nonzero_pages};
 use crate::rig::Bench;
 use crate::stats::Sample;
@@ -28,7 +29,7 @@ pub fn run(bench: &Bench) -> Result<()> {
             println!("  {name:<10} {:.2}x {whole:.2}x", figure(&cost["ratio"]));
         }
     }
-    Ok(())
+    compresso::run(bench)
 }
 
 pub fn predictor(bench: &Bench) -> Result<()> {

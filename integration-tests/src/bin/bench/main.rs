@@ -3,11 +3,13 @@
 mod advice;
 mod api;
 mod collocation;
+mod compresso;
 mod corpus;
 mod density;
 mod faults;
 mod formats;
 mod kernel;
+mod paper_data;
 mod pins;
 mod plot;
 mod rig;
