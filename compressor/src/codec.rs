@@ -172,6 +172,23 @@ impl Decoder {
         sound && Checksum::of(&page) == checksum
     }
 
+    /// Whether what [`Store::export`](crate::Store::export) gave is exactly `page`, and so may be
+    /// stored again as it is.
+    pub fn matches(&mut self, encoded: &Encoded, page: &Page) -> bool {
+        let Form::Compressed {
+            codec,
+            len,
+            checksum,
+        } = encoded.form
+        else {
+            return false;
+        };
+        let mut decoded = [0; PAGE_SIZE];
+        Checksum::of(page) == checksum
+            && self.decode(codec, &encoded.buffer[..len], &mut decoded)
+            && decoded == *page
+    }
+
     /// Returns whether `payload` decoded to exactly one page.
     pub(crate) fn decode(&mut self, codec: Codec, payload: &[u8], out: &mut Page) -> bool {
         match codec {

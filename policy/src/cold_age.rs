@@ -3,18 +3,23 @@
 use std::ops::Range;
 use std::time::Duration;
 
-const AGES: Range<Duration> = Duration::from_secs(1)..Duration::from_secs(256);
+const AGES: Range<Duration> = Duration::from_secs(1)..Duration::from_secs(4096);
 /// The age is reconsidered once this many pages have gone cold, and it has been in force for as long
 /// as it is. Otherwise one busy corner of memory would keep all the rest waiting.
 const SAMPLE_PAGES: u64 = 2048;
+/// It is also reconsidered after this many faults.
+const SAMPLE_FAULTS: u32 = 256;
 
-/// Doubles while pages that go cold keep coming back, and halves while they stay.
+/// Doubles while pages that go cold keep coming back, and halves while they stay. Faults show that
+/// before any page has gone cold, by how long their pages had been away.
 #[derive(Clone, Debug)]
 pub struct ColdAge {
     age: Duration,
     since: Option<Duration>,
     cooled: u64,
     returned: u64,
+    /// The latest faults, and those on pages away for half the age or more, and for all of it.
+    faults: [u32; 3],
 }
 
 impl Default for ColdAge {
@@ -24,6 +29,7 @@ impl Default for ColdAge {
             since: None,
             cooled: 0,
             returned: 0,
+            faults: [0; 3],
         }
     }
 }
@@ -39,6 +45,30 @@ impl ColdAge {
         self.returned += pages;
     }
 
+    /// Notes a fault on a compressed page. A cluster costs several faults to decode, so the age
+    /// moves to where it would serve one fault in sixteen at most.
+    pub fn faulted(&mut self, away_for: Duration) {
+        let ages = [Duration::ZERO, self.age / 2, self.age];
+        for (count, age) in self.faults.iter_mut().zip(ages) {
+            *count += u32::from(away_for >= age);
+        }
+        if self.faults[0] == SAMPLE_FAULTS {
+            match std::mem::take(&mut self.faults) {
+                [all, _, cold] if cold > all / 16 => self.double(),
+                [all, nearly, _] if nearly < all / 64 => self.halve(),
+                _ => {}
+            }
+        }
+    }
+
+    fn double(&mut self) {
+        self.age = (self.age * 2).min(AGES.end);
+    }
+
+    fn halve(&mut self) {
+        self.age = (self.age / 2).max(AGES.start);
+    }
+
     /// Notes that pages went to the cold tier. `now` counts from any fixed instant.
     pub fn cooled(&mut self, pages: u64, now: Duration) {
         self.cooled += pages;
@@ -47,9 +77,9 @@ impl ColdAge {
         }
         self.since = Some(now);
         match std::mem::take(&mut self.returned) * 8 / std::mem::take(&mut self.cooled) {
-            0 => self.age = (self.age / 2).max(AGES.start),
+            0 => self.halve(),
             1..4 => {}
-            _ => self.age = (self.age * 2).min(AGES.end),
+            _ => self.double(),
         }
     }
 }
@@ -70,6 +100,19 @@ mod tests {
             age.get().as_secs()
         });
         assert_eq!(seconds, [4, 8, 8, 4, 2, 1, 1]);
+    }
+
+    #[test]
+    fn it_rises_above_the_ages_at_which_faults_come_and_falls_when_they_come_sooner() {
+        let mut age = ColdAge::default();
+        let mut after_faults_up_to = |millis: u64| {
+            (0..4096).for_each(|n| age.faulted(Duration::from_millis(millis * (n % 64) / 64)));
+            age.get().as_secs()
+        };
+        assert_eq!(
+            [100_000, 6000, 100].map(&mut after_faults_up_to),
+            [128, 8, 1]
+        );
     }
 
     #[test]

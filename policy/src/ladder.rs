@@ -165,7 +165,7 @@ impl ControlBlock {
     fn floor(&self, supply: &Supply) -> u64 {
         let objectives = self.objectives();
         let wanted = (objectives.dram_bytes / 16)
-            .clamp(2 * MIB, 64 * MIB)
+            .clamp(8 * MIB, 64 * MIB)
             .max(objectives.min_uncompressed_bytes);
         let working_room = supply.fixed + GRACE_BYTES + 2 * self.reserve() + 2 * MIB;
         wanted.min(objectives.dram_bytes.saturating_sub(working_room))
@@ -191,6 +191,14 @@ impl ControlBlock {
             && supply.listed + supply.lent >= 3 * u64::from(LENT_PAGES.start) * PAGE_BYTES
     }
 
+    /// Whether a page that comes back should keep its copy, in case it leaves unchanged: it is likely
+    /// to leave again, and the block can spare the room.
+    pub fn keeps_copies(&self, supply: &Supply) -> bool {
+        self.rung == Rung::Within
+            && self.balance() < (2 * self.reserve()).cast_signed()
+            && supply.listed >= self.floor(supply) * 3 / 2
+    }
+
     /// Whether the block belongs on the ring: it is shrinking or short of `keep_unused`, and has
     /// something left to compress.
     pub fn wants_visit(&self, supply: &Supply) -> bool {
@@ -212,7 +220,7 @@ impl ControlBlock {
 
     /// Whether the store has grown so large that a denser, slower codec pays.
     pub fn wants_density(&self, supply: &Supply) -> bool {
-        supply.arena > self.objectives().dram_bytes / 2
+        supply.arena > self.objectives().dram_bytes / 4
     }
 
     /// Whether making cold pages denser would spare hotter ones from compression, or end a fault.

@@ -7,7 +7,8 @@
 //! - [`Ledger`] divides a host's DRAM among blocks, and [`Ring`] its compression time.
 //! - [`Recency`] orders a block's uncompressed pages from hot to cold.
 //! - [`ReadAhead`] guesses which pages a fault announces.
-//! - [`BalloonController`] turns a block's [`Pressure`] into a balloon size.
+//! - [`BalloonController`] turns a block's [`Pressure`] into a balloon size, and [`CacheLimit`]
+//!   into a bound on the guest's page cache.
 //! - [`Predictor`] guesses which pages will not compress.
 //! - [`Survey`] says how much DRAM a guest needs, and [`Reclaimer`] how much it can lend.
 //! - [`CrashLoop`] says when a block's pagers die too often for its VMs to run.
@@ -16,7 +17,9 @@
 #![forbid(unsafe_code)]
 
 mod balloon;
+mod cache_limit;
 mod cold_age;
+mod cold_credit;
 mod control_block;
 mod crash_loop;
 mod grace_clock;
@@ -32,7 +35,9 @@ pub mod tuning;
 mod units;
 
 pub use balloon::{BalloonController, BalloonDecision, BalloonReport, Hindrance, Pressure};
+pub use cache_limit::CacheLimit;
 pub use cold_age::ColdAge;
+pub use cold_credit::ColdCredit;
 pub use control_block::{ControlBlock, Objectives, Rung};
 pub use crash_loop::{CrashLoop, Death};
 pub use grace_clock::GraceClock;

@@ -14,6 +14,8 @@ const MAX_STRIDE: i64 = 512;
 const GROUP_PAGES: u32 = 16;
 /// How many windows a long run is filled ahead of its faults.
 const MAX_LEAD: u8 = 6;
+/// A window takes at most one part in this many of the uncompressed memory.
+const MEMORY_SHARE: u64 = 64;
 /// A kind of guess is made freely while at least this share of it, in 256ths, is used.
 const TRUSTED: u16 = 96;
 
@@ -140,6 +142,8 @@ pub struct ReadAhead {
     streams: [Stream; STREAMS],
     /// For each kind of guess, the running share that was used, in 256ths.
     accuracy: [u16; 3],
+    /// The most pages in a window.
+    widest: i64,
 }
 
 impl Default for ReadAhead {
@@ -148,11 +152,20 @@ impl Default for ReadAhead {
         Self {
             streams: Default::default(),
             accuracy: [256, 256, 0],
+            widest: FULL,
         }
     }
 }
 
 impl ReadAhead {
+    /// Keeps guesses from pushing out the working set of a block that can hold only `pages`
+    /// uncompressed. Runs that are narrowed are not filled ahead either.
+    pub fn fit_within(&mut self, pages: u64) {
+        self.widest = (pages / MEMORY_SHARE)
+            .clamp(1, BATCH_PAGES as u64)
+            .cast_signed();
+    }
+
     /// The pages to install for a fault on `page`, which is one of them.
     ///
     /// With `probing`, the caller will report on the guess, so one that is distrusted gets a chance.
@@ -179,7 +192,7 @@ impl ReadAhead {
                 let group = Stream::at(start.into(), 1, GROUP_PAGES.into());
                 match holds {
                     Holds::NothingWithRoom => (STREAMS - 1, group, group.window(None)),
-                    Holds::Data if allowed(Guess::Together) => (
+                    Holds::Data if self.widest == FULL && allowed(Guess::Together) => (
                         STREAMS - 1,
                         Stream::at(at, 1, 1),
                         group.window(Some(Guess::Together)),
@@ -204,11 +217,11 @@ impl ReadAhead {
         let known = self.streams.iter().enumerate().find_map(|(index, stream)| {
             let stride = stream.continued_by(page)?;
             let full = stream.len == FULL;
-            let len = (stream.len * 4).min(FULL);
+            let len = (stream.len * 4).min(self.widest);
             Some((
                 index,
                 Stream {
-                    lead: (stream.lead + u8::from(full)).min(MAX_LEAD),
+                    lead: (stream.lead + u8::from(full)).min(MAX_LEAD * u8::from(len == FULL)),
                     ..Stream::at(page, stride, len)
                 },
             ))
@@ -226,7 +239,7 @@ impl ReadAhead {
                 let stride = page - last.first;
                 let steady = (2..=MAX_STRIDE).contains(&stride.abs())
                     && lone().any(|(_, before)| before.first == last.first - stride);
-                steady.then(|| (index, Stream::at(page, stride, 4)))
+                steady.then(|| (index, Stream::at(page, stride, self.widest.min(4))))
             })
         })
     }
@@ -275,6 +288,17 @@ mod tests {
             spans(&mut ahead, [900, 899, 895]),
             [900..901, 896..900, 880..896]
         );
+    }
+
+    #[test]
+    fn a_block_with_little_uncompressed_memory_gets_narrow_windows_and_no_lead() {
+        let mut ahead = ReadAhead::default();
+        ahead.fit_within(512);
+        assert_eq!(
+            spans(&mut ahead, [100, 101, 105, 113, 121]),
+            [100..101, 101..105, 105..113, 113..121, 121..129]
+        );
+        assert_eq!(ahead.next_ahead(), None);
     }
 
     #[test]

@@ -72,7 +72,7 @@ pub const SWEEP_REST_PER_PAGE: Duration = Duration::from_micros(2);
 /// Clusters are rewritten while more than one part in this many of the store is stale.
 pub const STALE_SHARE: u64 = 64;
 /// A guest is not kept waiting for a cluster that takes longer than this to encode.
-pub const CLUSTER_TIMEOUT: Duration = Duration::from_millis(200);
+pub const CLUSTER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How long a stream of remove events may keep background work waiting.
 pub const DISCARD_SLICE: Duration = Duration::from_millis(8);

@@ -6,12 +6,20 @@ use super::{Pending, Store};
 use crate::checksum::Checksum;
 use crate::cold::Cluster;
 use crate::entry::{Entry, Member};
-use crate::{PageIndex, Result};
+use crate::{Codec, PageIndex, Result};
 
 impl Store {
     /// Whether `page` is compressed by itself, and so could be made denser.
     pub fn is_fast(&self, page: PageIndex) -> bool {
-        matches!(self.table.get(page), Ok(Entry::Compressed { .. }))
+        self.codec(page).is_some()
+    }
+
+    /// The codec of such a page.
+    pub fn codec(&self, page: PageIndex) -> Option<Codec> {
+        match self.table.get(page) {
+            Ok(Entry::Compressed { codec, .. }) => Some(codec),
+            _ => None,
+        }
     }
 
     /// Fills `cluster` from `pages`, taking no more of them than it has room for. With `repack` it

@@ -237,3 +237,19 @@ fn files_that_do_not_belong_together_are_refused() {
         assert!(matches!(Store::open(files), Err(Error::Format(_))));
     }
 }
+
+#[test]
+fn an_exported_copy_matches_only_its_own_bytes_even_if_the_checksum_agrees() {
+    let (mut store, mut copy) = (new_store(1), bellows_compressor::Encoded::default());
+    let page: Page = std::array::from_fn(|at| (at / 7) as u8);
+    store
+        .put(PageIndex(0), &encode(Codec::Zstd, &page))
+        .unwrap();
+    assert!(store.export(PageIndex(0), &mut copy));
+    let mut twin = page;
+    let polynomial = [0x41, 0x06, 0x71, 0xdb, 0x01];
+    (twin.iter_mut().zip(polynomial)).for_each(|(byte, bits)| *byte ^= bits);
+    assert_eq!(crc32fast::hash(&twin), crc32fast::hash(&page));
+    let mut decoder = bellows_compressor::Decoder::new().unwrap();
+    assert!(decoder.matches(&copy, &page) && !decoder.matches(&copy, &twin));
+}

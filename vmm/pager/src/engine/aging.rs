@@ -7,6 +7,7 @@ use bellows_policy::tuning::{ARM_PAGES, CANDIDATE_ROUNDS, TOUCHED_CANDIDATES};
 use bellows_policy::{BATCH_PAGES, PageId, Place};
 
 use super::block::Block;
+use super::guest::Guest;
 use super::guests::{Guests, by_guest};
 use super::progress::Progress;
 use crate::pages::states::{Picks, Seeking};
@@ -79,13 +80,20 @@ pub(super) fn choose(block: &mut Block, seeking: Seeking, limit: usize) -> (Pick
             sorted(from_fn(|| states.pick_candidate(seeking)).take(limit - chosen.len()));
         seen += candidates.len();
         for run in block.guests.runs(&candidates) {
-            let mapping = &block.guests[run.guest].mapping;
+            let Guest { mapping, pages, .. } = &mut block.guests[run.guest];
             // Under write tracking a touch is a fault, and has moved the page already.
             let unseen = seeking == Seeking::Oldest || mapping.tracking() == Tracking::Writes;
-            let touches = if unseen { 0 } else { mapping.mapped(run.pages) };
-            for (bit, &id) in candidates[run.slots].iter().enumerate() {
-                if states.judge(id, seeking, touches >> bit & 1 == 1) {
-                    chosen.push(id);
+            let touches = if unseen {
+                0
+            } else {
+                mapping.mapped(run.pages.clone())
+            };
+            for (bit, page) in run.pages.enumerate() {
+                if states.judge(pages.id(page), seeking, touches >> bit & 1 == 1) {
+                    chosen.push(pages.id(page));
+                } else {
+                    // It stays, so its DRAM is better spent on other pages.
+                    pages.drop_kept(page);
                 }
             }
         }

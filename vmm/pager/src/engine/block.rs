@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bellows_policy::tuning::FAULT_ROOM_BYTES;
-use bellows_policy::{PAGE_BYTES, Place, Supply};
+use bellows_policy::{ColdCredit, PAGE_BYTES, Place, Supply};
 
 use super::cluster_encoder::ClusterEncoder;
 use super::guest::Guest;
@@ -26,6 +26,7 @@ pub(super) struct Block {
     pub states: PageStates,
     pub worker: Worker,
     pub cluster_encoder: ClusterEncoder,
+    pub cold_credit: ColdCredit,
     pub buffer: PageBuffer,
     pub work: Work,
     /// From the pager's start to the end of the latest pass.
@@ -38,6 +39,7 @@ impl Block {
             guests: Guests::default(),
             states: PageStates::new(STAGING_BYTES)?,
             cluster_encoder: ClusterEncoder::start(Arc::clone(worker.event()))?,
+            cold_credit: ColdCredit::default(),
             worker,
             buffer: PageBuffer::new().during("allocate a staging buffer")?,
             work: Work::default(),
@@ -95,6 +97,11 @@ impl Block {
             self.guests[index].fail(error);
         }
         Progress::Made
+    }
+
+    /// Drops the old copies of pages in RAM, and says whether there were any.
+    pub fn drop_kept_copies(&mut self) -> bool {
+        (self.guests.iter_mut()).fold(false, |any, guest| guest.pages.drop_all_kept() | any)
     }
 
     /// A run as the worker needs it. `auto` stands in for [`Format::Auto`].

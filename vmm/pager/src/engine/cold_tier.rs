@@ -62,11 +62,12 @@ pub(super) fn step(block: &mut Block, supply: &Supply) -> Progress {
     if !budget.is_short_of_unused(supply) {
         block.cluster_encoder.allow(0);
     }
+    let paid = block.cold_credit.covers_a_cluster(block.clock());
     let motive = match () {
         () if block.guests.are_waiting() => return Progress::Idle,
-        () if budget.wants_cold_tier(supply) => Motive::Short,
+        () if paid && budget.wants_cold_tier(supply) => Motive::Short,
         () if block.cluster_encoder.has_allowance() => Motive::Host,
-        () if budget.should_track() => Motive::Stale,
+        () if paid && budget.should_track() => Motive::Stale,
         () => return Progress::Idle,
     };
     start_cluster(block, motive)
@@ -111,7 +112,9 @@ pub(super) fn start_cluster(block: &mut Block, motive: Motive) -> Progress {
         _ => guest.sweep.age.get(),
     };
     let away_for = |page: PageIndex| block.states.recency().away_for(table.id(page.0), clock);
-    let is_cold = |page| table.store().is_fast(page) && away_for(page) >= age;
+    let is_cold = |page: PageIndex| {
+        table.store().is_fast(page) && !table.is_kept(page.0) && away_for(page) >= age
+    };
     let mut gathered = false;
     if guest.sweep.search(table.len(), is_cold) || repack {
         let candidates = std::iter::from_fn(|| guest.sweep.next_candidate());
@@ -121,6 +124,9 @@ pub(super) fn start_cluster(block: &mut Block, motive: Motive) -> Progress {
         }
     }
     if gathered {
+        if let Motive::Short | Motive::Stale = motive {
+            block.cold_credit.spend(clock);
+        }
         encoder.submit(Job {
             owner: guest.pages.id(0),
             since: Instant::now(),

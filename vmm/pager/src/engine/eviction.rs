@@ -131,6 +131,12 @@ impl Evictor {
         let mut batch = block.worker.empty_batch(purpose);
         let runs = block.guests.runs(&protected);
         (batch.sources).extend(runs.iter().map(|run| block.source(run, auto)));
+        for run in &runs {
+            let table = &mut block.guests[run.guest].pages;
+            for (page, slot) in run.pages.clone().zip(run.slots.clone()) {
+                batch.kept[slot] = table.take_kept(page, &mut batch.encoded[slot]);
+            }
+        }
         batch.ids = protected;
         if encode == Encode::OnWorker {
             block.work.offloaded_batches += 1;

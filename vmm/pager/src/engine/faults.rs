@@ -94,12 +94,14 @@ fn serve(
     short_of_room: &mut bool,
 ) -> Served {
     fail_point!("fault.read");
+    let clock = block.clock();
     let (states, guest) = (&mut block.states, &mut block.guests[index]);
     let (page, id) = (fault.page, guest.pages.id(fault.page));
     if !states.is_away(id) {
         return serve_resident(guest, states, fault);
     }
     let location = guest.pages.location(page);
+    let away_for = states.recency().away_for(id, clock);
     let probing = location != Location::Absent
         && (guest.prefetcher).can_probe(states, &guest.pages, &guest.mapping, fault.since);
     let window = fault.window.get_or_insert_with(|| {
@@ -108,6 +110,8 @@ fn serve(
             Location::Absent => Holds::NothingWithRoom,
             _ => Holds::Data,
         };
+        let pages = u64::from(states.recency().listed()) + states.budget.room() / PAGE_BYTES;
+        guest.prefetcher.read_ahead.fit_within(pages);
         let window = guest.prefetcher.read_ahead.window(page, holds, probing);
         window.within(guest.mapping.region(page))
     });
@@ -145,6 +149,10 @@ fn serve(
         Location::Filled | Location::Compressed => {
             guest.faults.on_compressed_pages += 1;
             states.budget.record_compressed_access();
+            guest.sweep.age.faulted(away_for);
+            if away_for < guest.sweep.age.get() {
+                block.cold_credit.earn();
+            }
         }
     }
     Ok(())

@@ -11,6 +11,7 @@ use super::block::Block;
 use super::progress::{Progress, Served};
 use super::worker::Batch;
 use crate::pages::spill::Unreadable;
+use crate::pages::states::OldCopy;
 use crate::sys::uffd::{Access, Refusal};
 use crate::units::narrow;
 
@@ -112,6 +113,7 @@ impl<'a> Installer<'a> {
             fail_point!("fault.decoded");
             (self.block.guests[self.guest].mapping).copy(run.clone(), &self.block.buffer, access)
         };
+        let keeps = self.block.states.budget.keeps_copies(&self.block.sizes());
         let guest = &mut self.block.guests[self.guest];
         let count = match installed {
             Err(Refusal::Present) => {
@@ -134,7 +136,12 @@ impl<'a> Installer<'a> {
         if let Some(sample) = &mut guest.sample {
             pages.clone().for_each(|page| sample.installed(page));
         }
-        self.block.states.install(table, pages, access);
+        let old_copy = match access {
+            Access::ReadOnly => OldCopy::Lent,
+            Access::ReadWrite if keeps => OldCopy::Kept,
+            Access::ReadWrite => OldCopy::Dropped,
+        };
+        self.block.states.install(table, pages, old_copy);
         self.block.work.promoted_pages += table.counts().promoted_pages - promoted;
         (guest.sweep.age).returned(cold - table.store().usage().cold_pages);
         Ok(count)

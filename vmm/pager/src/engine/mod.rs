@@ -254,6 +254,7 @@ impl Engine {
             Step::Compress => self.evictor.compress(block)?,
             Step::Recall => eviction::recall_loans(block)?,
             Step::Recheck => self.evictor.recheck(block)?,
+            Step::Densify | Step::Spill if block.drop_kept_copies() => Progress::Made,
             Step::Densify => cold_tier::start_cluster(block, Motive::OutOfRoom),
             Step::Spill => self.spiller.spill(block)?,
             Step::Unspill => spilling::unspill(block),

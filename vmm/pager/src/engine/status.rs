@@ -43,7 +43,8 @@ fn usage(block: &Block, guest: &Guest, pressure: Pressure, out_of_room: bool) ->
         resident_bytes: bytes(counts.resident),
         pinned_bytes: pinned_pages(block, guest) * PAGE_BYTES,
         compressed_bytes: store.arena_bytes,
-        compressed_original_bytes: (store.compressed_pages + store.filled_pages) * PAGE_BYTES,
+        compressed_original_bytes: (store.compressed_pages + store.filled_pages) * PAGE_BYTES
+            - bytes(counts.kept),
         cold_original_bytes: store.cold_pages * PAGE_BYTES,
         fragmentation_bytes: (store.arena_bytes + store.stale_bytes)
             .saturating_sub(store.payload_bytes),

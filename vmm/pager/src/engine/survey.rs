@@ -22,7 +22,8 @@ pub(super) fn start(block: &mut Block, name: &str) -> Result<()> {
     let guest = &mut block.guests[index];
     let (table, usage) = (&guest.pages, guest.pages.store().usage());
     let away: u32 = narrow(usage.compressed_pages + usage.filled_pages + usage.spilled_pages);
-    let stride = ((table.counts().resident + away) / SURVEY_PAGES).max(SURVEY_MIN_STRIDE);
+    let stride = ((table.counts().resident - table.counts().kept + away) / SURVEY_PAGES)
+        .max(SURVEY_MIN_STRIDE);
     let pages = ((0..table.len()).step_by(stride as usize))
         .map(|first| first.saturating_add(rng.u32(..stride)))
         .filter(|&page| page < table.len() && block.states.state(table, page) != State::Absent);

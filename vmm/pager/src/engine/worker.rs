@@ -67,6 +67,8 @@ pub(super) struct Batch {
     pub ids: Picks,
     pub sources: Vec<Source>,
     pub encoded: Vec<Encoded>,
+    /// For each page to encode, whether `encoded` starts out with its old copy.
+    pub kept: [bool; BATCH_PAGES],
     /// For each page to decode, the eviction that its copy is from. None if that is damaged.
     pub evictions: [Option<u32>; BATCH_PAGES],
     /// What a visit's batch took on the worker.
@@ -81,6 +83,7 @@ impl Batch {
             ids: Picks::new(),
             sources: Vec::with_capacity(BATCH_PAGES),
             encoded: vec![Encoded::default(); BATCH_PAGES],
+            kept: [false; BATCH_PAGES],
             evictions: [None; BATCH_PAGES],
             cpu: Duration::ZERO,
             outcome: Ok(0),
@@ -101,14 +104,16 @@ impl Batch {
     }
 
     /// The test comes first, since a device could write and let go between the two.
-    fn encode(&mut self, test: &MaybePinTest, encoder: &mut Encoder, buffer: &mut PageBuffer) {
+    fn encode(&mut self, test: &MaybePinTest, codecs: &mut Codecs, buffer: &mut PageBuffer) {
         self.outcome = find_pinned(test, &self.sources).and_then(|pinned| {
-            let mut encoded = self.encoded.iter_mut();
+            let mut encoded = self.encoded.iter_mut().zip(self.kept);
             for source in &self.sources {
                 let pages = &mut buffer[..source.pages.len()];
                 source.ram.read(source.pages.start, pages)?;
-                for (page, out) in pages.iter().zip(&mut encoded) {
-                    encoder.encode_with_first(source.codecs, page, out);
+                for (page, (out, kept)) in pages.iter().zip(&mut encoded) {
+                    if !(kept && codecs.decoder.matches(out, page)) {
+                        codecs.encoder.encode_with_first(source.codecs, page, out);
+                    }
                 }
             }
             Ok(pinned)
@@ -119,6 +124,19 @@ impl Batch {
     /// If `encoded` is complete, a bit for each page that a device holds, and whose copy is void.
     pub fn take_outcome(&mut self) -> io::Result<u64> {
         std::mem::replace(&mut self.outcome, Ok(0))
+    }
+}
+
+/// One thread's contexts.
+struct Codecs {
+    encoder: Encoder,
+    decoder: Decoder,
+}
+
+impl Codecs {
+    fn new() -> Result<Self> {
+        let (encoder, decoder) = (Encoder::new()?, Decoder::new()?);
+        Ok(Self { encoder, decoder })
     }
 }
 
@@ -148,7 +166,7 @@ pub(super) struct Worker {
     own_cores: bool,
     unbilled: Duration,
     /// These are for the calling thread.
-    encoder: Encoder,
+    codecs: Codecs,
     pin_test: MaybePinTest,
 }
 
@@ -161,14 +179,14 @@ impl Worker {
     pub fn start(pin_test: Result<PinTest>) -> Result<Self> {
         let pin_test = pin_test.map(Arc::new).map_err(|why| why.to_string());
         let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC).during("create an eventfd")?;
-        let (mut encoder, mut decoder) = (Encoder::new()?, Decoder::new()?);
+        let mut codecs = Codecs::new()?;
         let mut buffer = PageBuffer::new().during("allocate a staging buffer")?;
         let (event, test) = (Arc::new(event), pin_test.clone());
         let work = move |mut batch: Batch| {
             let before = (batch.purpose == Purpose::Visit).then(thread_cpu_time);
             match batch.purpose {
-                Purpose::Prefetch(_) => batch.decode(&mut decoder),
-                _ => batch.encode(&test, &mut encoder, &mut buffer),
+                Purpose::Prefetch(_) => batch.decode(&mut codecs.decoder),
+                _ => batch.encode(&test, &mut codecs, &mut buffer),
             }
             batch.cpu = before.map_or(Duration::ZERO, |before| thread_cpu_time() - before);
             batch
@@ -182,7 +200,7 @@ impl Worker {
             spare: (0..=WORKER_BATCHES).map(|_| Batch::new()).collect(),
             own_cores: false,
             unbilled: Duration::ZERO,
-            encoder: Encoder::new()?,
+            codecs: Codecs::new()?,
             pin_test,
         })
     }
@@ -221,7 +239,7 @@ impl Worker {
 
     /// Encodes a batch on the calling thread.
     pub fn encode_here(&mut self, batch: &mut Batch, buffer: &mut PageBuffer) {
-        batch.encode(&self.pin_test, &mut self.encoder, buffer);
+        batch.encode(&self.pin_test, &mut self.codecs, buffer);
     }
 
     pub fn can_test_pins(&self) -> Result<(), String> {
@@ -235,7 +253,9 @@ impl Worker {
     /// What a page would take in the store.
     pub fn stored_bytes(&mut self, codecs: &[Codec], page: &Page) -> usize {
         let mut encoded = Encoded::default();
-        self.encoder.encode_with_first(codecs, page, &mut encoded);
+        self.codecs
+            .encoder
+            .encode_with_first(codecs, page, &mut encoded);
         encoded.arena_bytes()
     }
 

@@ -9,7 +9,10 @@
 //!
 //! Two rules make a kill at any instruction harmless:
 //! - A page enters the store before it leaves RAM, and leaves the store after it enters RAM.
-//! - So a page that is in both, as a lent one is, is current in RAM. A new pager drops the copy.
+//! - So a page that is in both is current in RAM. A new pager drops the copy.
+//!
+//! A lent page is in both. So is a page whose old copy is *kept* in case it leaves unchanged. The
+//! guest may write to that one, so its copy is stored again only after a comparison of every byte.
 //!
 //! With debug assertions, a move from the wrong state panics before it changes that page.
 
@@ -26,7 +29,6 @@ use super::budget::Budget;
 use super::table::PageTable;
 use crate::error::{During, Result};
 use crate::sys::nodes::Nodes;
-use crate::sys::uffd::Access;
 
 /// The pages of one batch. A `u64` has a bit for each.
 pub(crate) type Picks = ArrayVec<PageId, BATCH_PAGES>;
@@ -48,6 +50,16 @@ pub(crate) enum State {
     Pinned,
     /// In RAM, write-protected, and still in the store. Whatever could let it change must end the
     /// loan first. Evicting it takes only a punch.
+    Lent,
+}
+
+/// What becomes of the copy of a page that is installed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum OldCopy {
+    Dropped,
+    /// Unless the page is hot, or the copy is quick to make again.
+    Kept,
+    /// It stays current, because the page is write-protected.
     Lent,
 }
 
@@ -138,17 +150,21 @@ impl PageStates {
         Ok(())
     }
 
-    /// Away pages have been put in RAM. Read-only ones are lent, and must be from the store.
-    pub fn install(&mut self, table: &mut PageTable, pages: Range<u32>, access: Access) {
+    /// Away pages have been put in RAM. Lent ones must be from the store.
+    pub fn install(&mut self, table: &mut PageTable, pages: Range<u32>, old_copy: OldCopy) {
         for page in pages {
-            debug_assert!(self.is_away(table.id(page)), "page {page} is in RAM");
+            let id = table.id(page);
+            debug_assert!(self.is_away(id), "page {page} is in RAM");
             let promoted = table.location(page) != Location::Absent;
-            if access == Access::ReadOnly {
+            if old_copy == OldCopy::Lent {
                 debug_assert_eq!(self.state(table, page), State::Stored);
-                self.recency.put(table.id(page), Place::Lent);
+                self.recency.put(id, Place::Lent);
             } else {
-                table.drop_copy(page);
-                self.recency.admit(table.id(page));
+                self.recency.admit(id);
+                match (old_copy, self.recency.place(id)) {
+                    (OldCopy::Kept, Place::Fresh) => table.keep_copy(page),
+                    _ => table.drop_copy(page),
+                }
             }
             table.counts.promoted_pages += u64::from(promoted);
             table.counts.resident += 1;
@@ -300,6 +316,7 @@ impl PageStates {
     ) -> bellows_compressor::Result<()> {
         pages.zip(copies).try_for_each(|(page, copy)| {
             self.expect_leaving(table.id(page));
+            table.drop_kept(page);
             table.store.put(PageIndex(page), copy)
         })
     }
@@ -309,6 +326,7 @@ impl PageStates {
     pub fn spill(&mut self, table: &mut PageTable, pages: &[u32], contents: &mut [Page]) -> usize {
         let may_spill = |&page| matches!(self.state(table, page), State::Leaving | State::Stored);
         debug_assert!(pages.iter().all(may_spill));
+        pages.iter().for_each(|&page| table.drop_kept(page));
         let written = table.spill.write(&mut table.store, pages, contents);
         let peak = &mut table.counts.peak_spilled_pages;
         *peak = table.store.usage().spilled_pages.max(*peak);
@@ -321,6 +339,7 @@ impl PageStates {
     pub fn evict(&mut self, table: &mut PageTable, pages: Range<u32>, now: Duration) -> Result<()> {
         for page in pages.clone() {
             self.expect_leaving(table.id(page));
+            assert!(!table.is_kept(page), "the copy of page {page} may be stale");
             debug_assert_ne!(table.location(page), Location::Absent, "page {page}");
         }
         table.settle(&mut self.budget);
@@ -370,7 +389,7 @@ impl PageStates {
 
     /// Forgets a page that we took to be in RAM.
     fn write_off(&mut self, table: &mut PageTable, page: u32) {
-        self.end_loans(table, page..page + 1);
+        table.drop_copy(page);
         self.void_copies(table.id(page));
         self.recency.forget(table.id(page));
         table.counts.resident -= 1;

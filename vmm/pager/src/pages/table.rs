@@ -3,10 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use bellows_compressor::{self as store, Cluster, Location, Page, PageIndex, Store};
+use bellows_compressor::{
+    self as store, Cluster, Codec, Encoded, Location, Page, PageIndex, Store,
+};
 use bellows_policy::PageId;
 use bellows_policy::tuning::{COMPACTION_MOVES, SPILL_SEARCH_PAGES};
 use bellows_process::lock;
+use fixedbitset::FixedBitSet;
 
 use super::budget::Budget;
 use super::spill::{Spill, Unreadable};
@@ -14,7 +17,7 @@ use crate::error::{During, Result};
 use crate::guest_memory::{GuestMemory, metadata_bytes};
 use crate::protocol::VmOptions;
 use crate::sys::ram::Ram;
-use crate::units::bytes;
+use crate::units::{bytes, narrow};
 
 /// From outside this folder its pages can be read and repacked, but their states not changed.
 pub(crate) struct PageTable {
@@ -23,6 +26,8 @@ pub(crate) struct PageTable {
     pub(super) store: Store,
     pub(super) counts: Counts,
     pub spill: Spill,
+    /// Writable pages in RAM whose old copies are still in the store. Such a copy may be stale.
+    kept: FixedBitSet,
     ram: Arc<Ram>,
     /// Where the search for pages to spill or bring back goes on.
     cursor: u32,
@@ -32,6 +37,8 @@ pub(crate) struct PageTable {
 pub(crate) struct Counts {
     /// Pages that we take to be in RAM. The file may hold fewer, until a remove event is read.
     pub resident: u32,
+    /// Those of them whose old copies are kept.
+    pub kept: u32,
     /// What the budget has been charged for the VM, and what `resident` was then.
     pub charged_bytes: u64,
     charged_resident: u32,
@@ -47,6 +54,7 @@ impl PageTable {
         Ok(Self {
             base: 0,
             spill: Spill::open(memory.spill, &memory.key, memory.journal, &store, options)?,
+            kept: FixedBitSet::with_capacity(store.pages() as usize),
             store,
             counts: Counts::default(),
             ram: Arc::new(Ram(memory.ram)),
@@ -139,8 +147,51 @@ impl PageTable {
         committed
     }
 
+    /// Keeps the copy of a page that is back in RAM, if making it again would take much longer than
+    /// comparing it. Otherwise drops it.
+    pub(super) fn keep_copy(&mut self, page: u32) {
+        match self.store.codec(PageIndex(page)) {
+            None | Some(Codec::Lz4) => self.drop_copy(page),
+            Some(_) => self.counts.kept += u32::from(!self.kept.put(page as usize)),
+        }
+    }
+
+    pub fn is_kept(&self, page: u32) -> bool {
+        self.kept.contains(page as usize)
+    }
+
+    /// Moves a page's kept copy to `out`, and says whether there was one.
+    pub fn take_kept(&mut self, page: u32, out: &mut Encoded) -> bool {
+        let taken = self.is_kept(page) && self.store.export(PageIndex(page), out);
+        self.drop_kept(page);
+        taken
+    }
+
+    /// Drops a page's copy if it is a kept one. Compaction then returns its DRAM.
+    pub fn drop_kept(&mut self, page: u32) {
+        if self.is_kept(page) {
+            self.drop_copy(page);
+        }
+    }
+
+    /// Drops every kept copy, and says whether there was any.
+    pub fn drop_all_kept(&mut self) -> bool {
+        let any = self.counts.kept > 0;
+        if any {
+            let pages: Vec<_> = self.kept.ones().collect();
+            pages
+                .into_iter()
+                .for_each(|page| self.drop_copy(narrow(page)));
+        }
+        any
+    }
+
     /// Drops the copy of a page that is in the store or the spill file, if there is one.
     pub(super) fn drop_copy(&mut self, page: u32) {
+        if self.is_kept(page) {
+            self.kept.remove(page as usize);
+            self.counts.kept -= 1;
+        }
         if let Location::Spilled(slot) = self.store.remove(PageIndex(page)) {
             self.spill.free(slot);
         }

@@ -281,6 +281,28 @@ pub fn strides_are_prefetched_and_random_faults_are_not() {
     );
 }
 
+pub fn a_page_that_changes_while_its_old_copy_is_kept_leaves_with_its_new_bytes() {
+    let (vm, mut pager) = start(256, 64);
+    vm.fill(0..150 * M, Data::Text(1));
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut versions = vec![1; 150 * M as usize];
+    for _ in 0..30_000 {
+        let page = rng.u32(..150 * M);
+        let version = &mut versions[page as usize];
+        vm.verify(page..page + 1, Data::Text(*version));
+        if rng.u8(..4) == 0 {
+            *version += 1;
+            vm.write(page, Data::Text(*version));
+        }
+    }
+    let usage = settle(&mut pager).vms.remove(0);
+    let held = usage.resident_bytes + usage.compressed_original_bytes;
+    assert!(held.abs_diff(150 * MIB) < MIB, "{usage:#?}");
+    for (page, version) in (0..).zip(versions) {
+        vm.verify(page..page + 1, Data::Text(version));
+    }
+}
+
 pub fn a_scan_that_only_reads_leaves_the_store_as_it_is() {
     let (vm, mut pager) = start(256, 64);
     vm.fill(0..170 * M, Data::Text(1));

@@ -10,9 +10,8 @@ use bellows_policy::Place;
 
 use self::model::{FIXED_BYTES, Rig, ZEROS};
 use super::states::State::{self, *};
-use super::states::{PageStates, Picks, Seeking};
+use super::states::{OldCopy, PageStates, Picks, Seeking};
 use super::table::PageTable;
-use crate::sys::uffd::Access;
 
 const STATES: [State; 8] = [
     Absent,
@@ -60,7 +59,7 @@ fn a_page_that_appears_in_the_place_of_an_evicted_one_is_reported() {
 fn a_recheck_delays_the_spill_only_of_pages_that_were_touched() {
     let mut rig = Rig::new(0);
     let (states, table) = (&mut rig.states, &mut rig.table);
-    states.install(table, 0..8, Access::ReadWrite);
+    states.install(table, 0..8, OldCopy::Dropped);
     let (passed_over, touched) = ([1, 3], [2, 3]);
     for page in 0..8 {
         assert!(states.pick(table.id(page)));
@@ -93,10 +92,10 @@ fn a_move_from_the_wrong_state_panics_and_changes_nothing() {
     let in_ram = [Resident, Incompressible, Leaving, Pinned, Lent];
     let moves: [(&str, &[State], Move); 13] = [
         ("install", &[Absent, Stored, Spilled], |it, table| {
-            it.install(table, 0..1, Access::ReadWrite)
+            it.install(table, 0..1, OldCopy::Dropped)
         }),
         ("lend", &[Stored], |it, table| {
-            it.install(table, 0..1, Access::ReadOnly)
+            it.install(table, 0..1, OldCopy::Lent)
         }),
         ("touch", &in_ram, |it, table| it.touch(table.id(0))),
         ("judge", &[Leaving], |it, table| {

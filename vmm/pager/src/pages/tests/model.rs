@@ -5,18 +5,17 @@ use std::collections::VecDeque;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::Duration;
 
-use bellows_compressor::{Codec, Encoded, Encoder, PAGE_SIZE, Page};
+use bellows_compressor::{Codec, Decoder, Encoded, Encoder, Location, PAGE_SIZE, Page};
 use bellows_policy::tuning::WORKER_BATCHES;
 use bellows_policy::{PageId, Place};
 use fastrand::Rng;
 
 use crate::guest_memory::GuestMemory;
 use crate::pages::states::State::{self, *};
-use crate::pages::states::{PageStates, Picks, Seeking};
+use crate::pages::states::{OldCopy, PageStates, Picks, Seeking};
 use crate::pages::table::PageTable;
 use crate::protocol::VmOptions;
 use crate::sys::nodes::{self, ALIGNMENT};
-use crate::sys::uffd::Access;
 use crate::units::{bytes, narrow};
 
 const PAGES: u32 = 48;
@@ -43,6 +42,7 @@ pub(super) struct Rig {
     batches: VecDeque<(u32, Vec<u32>, Vec<Encoded>)>,
     batch_count: u32,
     encoder: Encoder,
+    decoder: Decoder,
     rng: Rng,
 }
 
@@ -82,6 +82,7 @@ impl Rig {
             batches: VecDeque::new(),
             batch_count: 0,
             encoder: Encoder::new().unwrap(),
+            decoder: Decoder::new().unwrap(),
             rng: Rng::with_seed(seed),
         }
     }
@@ -127,13 +128,16 @@ impl Rig {
         self.memory.ram.write_all_at(contents, bytes(page)).unwrap();
     }
 
-    fn fault(&mut self, page: u32, access: Access) {
+    fn fault(&mut self, page: u32, old_copy: OldCopy) {
         let contents = self.contents(page);
         self.fill_ram(page, &contents);
-        self.states.install(&mut self.table, page..page + 1, access);
-        match access {
-            Access::ReadWrite => self.moved(page, &[Absent, Stored, Spilled], Resident),
-            Access::ReadOnly => self.moved(page, &[Stored], Lent),
+        self.states
+            .install(&mut self.table, page..page + 1, old_copy);
+        match old_copy {
+            OldCopy::Dropped | OldCopy::Kept => {
+                self.moved(page, &[Absent, Stored, Spilled], Resident)
+            }
+            OldCopy::Lent => self.moved(page, &[Stored], Lent),
         }
     }
 
@@ -143,7 +147,7 @@ impl Rig {
             self.states.end_loans(&mut self.table, page..page + 1);
             self.moved(page, &[self.state(page)], Resident);
         } else {
-            self.fault(page, Access::ReadWrite);
+            self.fault(page, OldCopy::Dropped);
         }
         // A page that is filled, one that compresses, or noise.
         let mut contents = [self.rng.u8(..); PAGE_SIZE];
@@ -230,8 +234,11 @@ impl Rig {
                 self.moved(page, &[Resident], Leaving);
                 self.model[page as usize].copied_in = Some(self.batch_count);
                 let (contents, mut copy) = (self.ram(page), Encoded::default());
-                self.encoder
-                    .encode_with_first(&[Codec::Lz4], &contents, &mut copy);
+                let kept = self.table.take_kept(page, &mut copy);
+                if !(kept && self.decoder.matches(&copy, &contents)) {
+                    let codec = [Codec::Lz4, Codec::Zstd][self.rng.usize(..2)];
+                    self.encoder.encode(codec, &contents, &mut copy);
+                }
                 pages.push(page);
                 copies.push(copy);
             }
@@ -313,8 +320,9 @@ impl Rig {
     pub fn step(&mut self) {
         let page = self.rng.u32(..PAGES);
         match (self.rng.u8(..100), self.state(page)) {
-            (0..12, Stored) => self.fault(page, Access::ReadOnly),
-            (0..20, Absent | Stored | Spilled) => self.fault(page, Access::ReadWrite),
+            (0..12, Stored) => self.fault(page, OldCopy::Lent),
+            (0..17, Absent | Stored | Spilled) => self.fault(page, OldCopy::Kept),
+            (0..20, Absent | Stored | Spilled) => self.fault(page, OldCopy::Dropped),
             (0..40, _) => self.write(page),
             (40..52, _) if self.batches.len() < WORKER_BATCHES => self.begin_batch(page),
             (40..60, _) => self.end_batch(),
@@ -335,6 +343,7 @@ impl Rig {
                 None => assert_eq!(self.count(Pinned), 0),
             },
             (87..94, _) => self.discard(page),
+            (94, _) => _ = self.table.drop_all_kept(),
             (94..97, _) => self.table.compact(&mut self.states.budget).unwrap(),
             (97..99, state) => {
                 if state == Absent {
@@ -372,7 +381,14 @@ impl Rig {
         let in_ram = [Resident, Incompressible, Leaving, Pinned, Lent].map(|it| self.count(it));
         assert_eq!(counted, in_ram);
         assert_eq!(self.table.counts().resident, in_ram.iter().sum::<u32>());
-        let stored = self.count(Stored) + self.count(Lent);
+        let has_old_copy = |&page: &u32| {
+            let is_writable = is_in_ram(self.state(page)) && self.state(page) != Lent;
+            is_writable && self.table.location(page) != Location::Absent
+        };
+        let kept = (0..PAGES).filter(|&page| self.table.is_kept(page));
+        assert!(kept.clone().eq((0..PAGES).filter(has_old_copy)));
+        assert_eq!(self.table.counts().kept as usize, kept.count());
+        let stored = self.count(Stored) + self.count(Lent) + self.table.counts().kept;
         assert_eq!(
             usage.compressed_pages + usage.filled_pages,
             u64::from(stored)

@@ -1,0 +1,59 @@
+//! How many clusters a block may encode while it has other ways to make room.
+
+use std::time::Duration;
+
+/// Denser pages leave more DRAM uncompressed, which helps only a guest that faults.
+const FAULTS_PER_CLUSTER: u32 = 4;
+/// With no faults a cluster is encoded this often, which takes a few percent of a core.
+const IDLE_PACE: Duration = Duration::from_millis(50);
+const MOST_FAULTS: u32 = 1024 * FAULTS_PER_CLUSTER;
+
+/// Ties the cold tier's CPU time to the faults that it can spare.
+#[derive(Clone, Debug, Default)]
+pub struct ColdCredit {
+    faults: u32,
+    idle_turn_at: Duration,
+}
+
+impl ColdCredit {
+    /// Notes a fault on a page that more room might have kept in RAM.
+    pub fn earn(&mut self) {
+        self.faults = (self.faults + 1).min(MOST_FAULTS);
+    }
+
+    /// Whether a cluster may be started. `now` counts from any fixed instant.
+    pub fn covers_a_cluster(&self, now: Duration) -> bool {
+        self.faults >= FAULTS_PER_CLUSTER || now >= self.idle_turn_at
+    }
+
+    /// Notes that one was.
+    pub fn spend(&mut self, now: Duration) {
+        self.faults = self.faults.saturating_sub(FAULTS_PER_CLUSTER);
+        self.idle_turn_at = now + IDLE_PACE;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clusters_follow_faults_and_trickle_without_them() {
+        let clusters_in_a_second = |faults_a_millisecond| {
+            let mut credit = ColdCredit::default();
+            let mut starts = |&now: &Duration| {
+                (0..faults_a_millisecond).for_each(|_| credit.earn());
+                let covered = credit.covers_a_cluster(now);
+                if covered {
+                    credit.spend(now);
+                }
+                covered
+            };
+            (0..1000)
+                .map(Duration::from_millis)
+                .filter(&mut starts)
+                .count()
+        };
+        assert_eq!([0, 1, 8].map(clusters_in_a_second), [20, 250, 1000]);
+    }
+}
