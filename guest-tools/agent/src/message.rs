@@ -1,4 +1,4 @@
-//! The two messages, as `bellows/VERSION KIND key=value...`.
+//! The messages, as `bellows/VERSION KIND key=value...`.
 
 /// Changes only when an old reader would misunderstand a line. New keys and kinds need no change.
 const VERSION: &str = "bellows/1";
@@ -70,6 +70,8 @@ pub enum Message {
     Report(Report),
     /// From the host, in answer to a report.
     Figures(Figures),
+    /// From the host, with its figures: the bytes to keep free by dropping clean page cache.
+    KeepFree(u64),
 }
 
 impl Message {
@@ -82,6 +84,7 @@ impl Message {
                 ("report", fields.into_iter().flatten().map(pair).collect())
             }
             Self::Figures(figures) => ("figures", figures.fields().map(pair).collect()),
+            Self::KeepFree(bytes) => ("keep_free", pair(("bytes", bytes))),
         };
         format!("{VERSION} {kind}{pairs}")
     }
@@ -107,6 +110,7 @@ impl Message {
                 }
                 Some(Self::Figures(figures))
             }
+            "keep_free" => Some(Self::KeepFree(number("bytes").ok()??)),
             _ => None,
         }
     }

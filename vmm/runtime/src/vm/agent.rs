@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use bellows_api::{IMPLICIT_BLOCK, VmStatus};
 use bellows_guest::{Decoder, Figures, Message, Report};
-use bellows_policy::BalloonReport;
+use bellows_policy::{BalloonReport, CacheLimit, Pressure};
 
 /// Far more than an agent sends. Reading goes on without an agent too, because a Linux guest
 /// spins while its output is backed up.
@@ -20,6 +20,8 @@ pub struct Agent {
     port: UnixStream,
     decoder: Decoder,
     latest: Option<(Report, Instant)>,
+    limit: CacheLimit,
+    keep_free_bytes: u64,
 }
 
 impl Agent {
@@ -29,12 +31,21 @@ impl Agent {
             port,
             decoder: Decoder::default(),
             latest: None,
+            limit: CacheLimit::default(),
+            keep_free_bytes: 0,
         })
     }
 
     /// Drops what the guest said before it rebooted.
     pub fn forget(&mut self) {
-        self.latest = None;
+        (self.latest, self.limit, self.keep_free_bytes) = (None, CacheLimit::default(), 0);
+    }
+
+    /// Decides how much the next answers ask the guest to keep free.
+    pub fn limit_cache(&mut self, status: &VmStatus, pressure: Pressure) {
+        let usable = status.memory_bytes.saturating_sub(status.balloon_bytes);
+        let held = status.resident_bytes + status.compressed_original_bytes + status.spilled_bytes;
+        self.keep_free_bytes = self.limit.keep_free(usable, held, pressure);
     }
 
     /// Reads the port, answers once if a report came, and records the agent in `status`. Returns
@@ -48,8 +59,11 @@ impl Agent {
         if let Some(report) = self.receive() {
             self.latest = Some((report, now));
             // A guest that does not read loses answers, or parts of them, which its decoder drops.
-            let line = Message::Figures(figures(status)).encode();
-            let _ = self.port.write(line.as_bytes());
+            let mut lines = Message::Figures(figures(status)).encode();
+            if self.keep_free_bytes > 0 {
+                lines += &Message::KeepFree(self.keep_free_bytes).encode();
+            }
+            let _ = self.port.write(lines.as_bytes());
         }
         self.latest.take_if(|(_, at)| now - *at >= SILENCE);
         if let Some((report, at)) = self.latest {

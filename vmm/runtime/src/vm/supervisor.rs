@@ -310,6 +310,7 @@ impl Supervisor {
         status.balloon_target_bytes = decision.target_bytes;
         status.balloon_reason = decision.hindrance.map(|hindrance| hindrance.to_string());
         status.host_cache_bytes = self.host_cache.bytes();
+        self.agent.limit_cache(status, usage.pressure);
         if let Some(vmm) = Footprint::of(self.process.pid()) {
             status.vmm_overhead_bytes = vmm.private + vmm.code;
         }

@@ -14,6 +14,7 @@ use crate::output::warn;
 use crate::pace::Pace;
 use crate::state::{self, Writer};
 use crate::sys;
+use crate::trim::Trimmer;
 
 const REOPEN_EVERY: Duration = Duration::from_secs(1);
 const SAVE_EVERY: Duration = Duration::from_millis(500);
@@ -27,6 +28,7 @@ pub fn run(path: &Path, dir: &Path) -> Result<Infallible, String> {
         gauge: Gauge::open()?,
         state: Writer::claim(dir).map_err(unusable)?,
         pace: Pace::default(),
+        trimmer: Trimmer::open(),
         decoder: Decoder::default(),
         save_after: Instant::now(),
         complaint: String::new(),
@@ -75,6 +77,7 @@ struct Agent {
     gauge: Gauge,
     state: Writer,
     pace: Pace,
+    trimmer: Trimmer,
     decoder: Decoder,
     save_after: Instant,
     complaint: String,
@@ -85,13 +88,14 @@ impl Agent {
     fn serve(&mut self, mut port: &File) -> Result<io::Error, String> {
         let mut outcome = sys::make_raw(port);
         while outcome.is_ok() {
-            let sample = self.gauge.sample()?;
+            let (sample, cache) = self.gauge.sample()?;
+            let trimming = self.trimmer.step(cache, sample.stall_percent);
             if self.pace.admit(Instant::now(), sample) {
                 // The host drops a line that is cut short, and the next one replaces it.
                 let line = Message::Report(sample).encode();
                 outcome = unless_busy(port.write(line.as_bytes())).map(drop);
             }
-            thread::sleep(self.pace.rest());
+            thread::sleep(self.pace.rest(trimming));
             outcome = outcome.and_then(|()| self.receive(port));
         }
         Ok(outcome.unwrap_err())
@@ -105,9 +109,13 @@ impl Agent {
         };
         let mut latest = None;
         for &byte in &buffer[..len] {
-            if let Some(Message::Figures(figures)) = self.decoder.push(byte) {
-                self.pace.answered();
-                latest = Some(figures);
+            match self.decoder.push(byte) {
+                Some(Message::Figures(figures)) => {
+                    self.pace.answered();
+                    latest = Some(figures);
+                }
+                Some(Message::KeepFree(bytes)) => self.trimmer.keep_free(bytes),
+                _ => {}
             }
         }
         if let Some(figures) = latest.filter(|_| Instant::now() >= self.save_after) {

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use bellows_guest::Report;
 
+use crate::trim::Cache;
+
 /// The kernel's shortest average, over 10 s, is too slow to steer a balloon by.
 const STALL_WINDOW: Duration = Duration::from_secs(1);
 
@@ -27,25 +29,38 @@ impl Gauge {
         })
     }
 
-    pub fn sample(&mut self) -> Result<Report, String> {
+    pub fn sample(&mut self) -> Result<(Report, Cache), String> {
         let stalled = self.pressure.as_ref().and_then(|file| read(file, stalled));
-        Ok(Report {
-            available_bytes: read(&self.meminfo, available_bytes)
-                .ok_or("cannot read MemAvailable from /proc/meminfo")?,
+        let (available_bytes, cache) =
+            read(&self.meminfo, memory).ok_or("cannot read MemAvailable from /proc/meminfo")?;
+        let report = Report {
+            available_bytes,
             stall_percent: stalled.map(|total| self.stalls.percent(Instant::now(), total)),
-        })
+        };
+        Ok((report, cache))
     }
 }
 
 fn read<T>(file: &File, parse: fn(&str) -> Option<T>) -> Option<T> {
-    let mut buffer = [0; 512];
+    let mut buffer = [0; 1024];
     let len = file.read_at(&mut buffer, 0).ok()?;
     parse(str::from_utf8(&buffer[..len]).ok()?)
 }
 
-fn available_bytes(meminfo: &str) -> Option<u64> {
-    let (kib, _) = meminfo.split_once("MemAvailable:")?.1.split_once("kB")?;
-    kib.trim().parse::<u64>().ok()?.checked_mul(1024)
+/// What is available, and what a trim goes by.
+fn memory(meminfo: &str) -> Option<(u64, Cache)> {
+    let bytes = |name| {
+        let line = meminfo.lines().find_map(|line| line.strip_prefix(name))?;
+        let kib = line.strip_suffix("kB")?.trim().parse::<u64>().ok()?;
+        kib.checked_mul(1024)
+    };
+    let sum = |names: [&'static str; 2]| names.into_iter().filter_map(bytes).sum::<u64>();
+    let cached = sum(["Active(file):", "Inactive(file):"]);
+    let cache = Cache {
+        free_bytes: bytes("MemFree:")?,
+        clean_bytes: cached.saturating_sub(sum(["Dirty:", "Writeback:"])),
+    };
+    Some((bytes("MemAvailable:")?, cache))
 }
 
 fn stalled(pressure: &str) -> Option<Duration> {
@@ -80,9 +95,14 @@ mod tests {
 
     #[test]
     fn the_kernels_files_are_parsed() {
-        let meminfo = "MemFree:  1 kB\nMemAvailable:   2048 kB\nBuffers: 3 kB\n";
-        assert_eq!(available_bytes(meminfo), Some(2 << 20));
-        assert_eq!(available_bytes("MemFree: 1 kB\n"), None);
+        let meminfo = "MemFree:  1 kB\nMemAvailable:   2048 kB\nActive(file): 30 kB\n\
+                       Inactive(file): 9 kB\nDirty: 2 kB\nWriteback: 1 kB\n";
+        let cache = Cache {
+            free_bytes: 1 << 10,
+            clean_bytes: 36 << 10,
+        };
+        assert_eq!(memory(meminfo), Some((2 << 20, cache)));
+        assert_eq!(memory("MemFree: 1 kB\n"), None);
         let pressure = "some avg10=0.00 total=9000\nfull avg10=0.00 total=4000\n";
         assert_eq!(stalled(pressure), Some(Duration::from_millis(4)));
         assert_eq!(stalled(""), None);

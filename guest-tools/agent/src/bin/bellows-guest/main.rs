@@ -9,6 +9,7 @@ mod pace;
 mod state;
 mod status;
 mod sys;
+mod trim;
 
 use std::env;
 use std::path::PathBuf;

@@ -47,8 +47,8 @@ impl Pace {
     }
 
     /// The time until the next sample.
-    pub fn rest(&self) -> Duration {
-        if self.burst {
+    pub fn rest(&self, trimming: bool) -> Duration {
+        if self.burst || trimming {
             SAMPLE_BURST_EVERY
         } else {
             SAMPLE_EVERY
@@ -70,7 +70,7 @@ mod tests {
             }
             sample.available_bytes += step;
             count += usize::from(pace.admit(now, sample));
-            now += pace.rest();
+            now += pace.rest(false);
         }
         count
     }
