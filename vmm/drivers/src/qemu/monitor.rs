@@ -14,6 +14,10 @@ const SAME_REBOOT: Duration = Duration::from_secs(1);
 /// A QEMU that is on its way out, and has left a request unanswered this long, is stuck.
 const SLOW_EXIT: Duration = Duration::from_secs(2);
 /// Where QEMU keeps the devices that have an id, and the others.
+/// QEMU reads its monitor a byte at a time, which costs CPU. So a balloon that is at its target is
+/// asked about only this often: while it is empty, and while the guest may need it to let go.
+const EMPTY_BALLOON_PACE: Duration = Duration::from_secs(1);
+const STILL_BALLOON_PACE: Duration = Duration::from_millis(250);
 const DEVICE_FOLDERS: [&str; 2] = ["/machine/peripheral", "/machine/peripheral-anon"];
 
 /// At most one of each is in flight.
@@ -48,6 +52,7 @@ pub struct QemuMonitor {
     rebooted_at: Option<Instant>,
     /// QEMU goes on reporting the balloon from before a reboot until the new driver moves it.
     balloon_before_reboot: Option<u64>,
+    balloon_asked_at: Option<Instant>,
     /// QEMU's stamp on the latest statistics, in whole seconds of wall-clock time.
     statistics_stamp: u64,
     /// Available memory, and when that figure first arrived.
@@ -96,6 +101,7 @@ impl QemuMonitor {
             leaving_since: None,
             rebooted_at: None,
             balloon_before_reboot: None,
+            balloon_asked_at: None,
             statistics_stamp: 0,
             available: None,
         }
@@ -220,6 +226,18 @@ impl QemuMonitor {
         {
             self.requested.balloon_bytes = wanted.balloon_bytes;
         }
+        let pace = match self.seen.balloon.size_bytes {
+            size if size != wanted.balloon_bytes => Duration::ZERO,
+            0 => EMPTY_BALLOON_PACE,
+            _ => STILL_BALLOON_PACE,
+        };
+        if (self.balloon_asked_at).is_none_or(|at| at.elapsed() >= pace) {
+            self.ask_about_balloon();
+        }
+    }
+
+    fn ask_about_balloon(&mut self) {
+        self.balloon_asked_at = Some(Instant::now());
         (self.qmp).request(Request::QueryBalloon, "query-balloon", json!({}));
         if let Some(path) = &self.balloon_path {
             let property = json!({"path": path, "property": "guest-stats"});
@@ -334,6 +352,7 @@ mod tests {
                 )
                 .unwrap();
             }
+            self.monitor.balloon_asked_at = None;
             (requests, self.monitor.poll(self.wanted).unwrap())
         }
 
@@ -355,6 +374,18 @@ mod tests {
         let (requests, _) = fixture.exchange();
         assert_eq!(requests[0]["execute"], "balloon");
         assert_eq!(requests[0]["arguments"]["value"], 1000 * MIB);
+    }
+
+    #[test]
+    fn a_balloon_is_asked_about_at_each_poll_only_while_it_is_off_its_target() {
+        for (target, asks) in [(0, false), (MIB, true)] {
+            let mut fixture = Fixture::new();
+            fixture.wanted.balloon_bytes = target;
+            let later = Some(Instant::now() + Duration::from_secs(60));
+            fixture.monitor.balloon_asked_at = later;
+            fixture.monitor.poll(fixture.wanted).unwrap();
+            assert_eq!(fixture.monitor.balloon_asked_at != later, asks);
+        }
     }
 
     #[test]
