@@ -2,17 +2,18 @@
 
 use std::time::Duration;
 
-/// Denser pages leave more DRAM uncompressed, which helps only a guest that faults.
-const FAULTS_PER_CLUSTER: u32 = 4;
-/// With no faults a cluster is encoded this often, which takes a few percent of a core.
-const IDLE_PACE: Duration = Duration::from_millis(50);
-const MOST_FAULTS: u32 = 1024 * FAULTS_PER_CLUSTER;
+/// Denser pages leave more DRAM uncompressed, which helps only a guest that faults. A cluster takes
+/// about as long as this many faults.
+const FAULTS_PER_CLUSTER: u32 = 16;
+const MOST_FAULTS: u32 = 256 * FAULTS_PER_CLUSTER;
+/// With no faults, the encoder rests this many times as long as it has worked.
+const REST: u32 = 31;
 
 /// Ties the cold tier's CPU time to the faults that it can spare.
 #[derive(Clone, Debug, Default)]
 pub struct ColdCredit {
     faults: u32,
-    idle_turn_at: Duration,
+    rested_at: Duration,
 }
 
 impl ColdCredit {
@@ -23,13 +24,13 @@ impl ColdCredit {
 
     /// Whether a cluster may be started. `now` counts from any fixed instant.
     pub fn covers_a_cluster(&self, now: Duration) -> bool {
-        self.faults >= FAULTS_PER_CLUSTER || now >= self.idle_turn_at
+        self.faults >= FAULTS_PER_CLUSTER || now >= self.rested_at
     }
 
-    /// Notes that one was.
-    pub fn spend(&mut self, now: Duration) {
+    /// Notes that one is done, and how long it `took`.
+    pub fn spend(&mut self, now: Duration, took: Duration) {
         self.faults = self.faults.saturating_sub(FAULTS_PER_CLUSTER);
-        self.idle_turn_at = now + IDLE_PACE;
+        self.rested_at = now + took * REST;
     }
 }
 
@@ -45,15 +46,13 @@ mod tests {
                 (0..faults_a_millisecond).for_each(|_| credit.earn());
                 let covered = credit.covers_a_cluster(now);
                 if covered {
-                    credit.spend(now);
+                    credit.spend(now, Duration::from_millis(1));
                 }
                 covered
             };
-            (0..1000)
-                .map(Duration::from_millis)
-                .filter(&mut starts)
-                .count()
+            let millis = (0..1000).map(Duration::from_millis);
+            millis.filter(&mut starts).count()
         };
-        assert_eq!([0, 1, 8].map(clusters_in_a_second), [20, 250, 1000]);
+        assert_eq!([0, 4, 16].map(clusters_in_a_second), [33, 250, 1000]);
     }
 }

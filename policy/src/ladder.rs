@@ -161,10 +161,15 @@ impl ControlBlock {
     /// Recently used memory that is never compressed.
     ///
     /// Without `min_uncompressed` a little is still kept, or the guest would thrash before the
-    /// balloon was ever asked. The floor always leaves the rest of the ladder room to work.
+    /// balloon was ever asked. More is kept beside incompressible pages: new ones stream through the
+    /// list, and would push the hot pages out of a short one. The floor always leaves the rest of
+    /// the ladder room to work.
     fn floor(&self, supply: &Supply) -> u64 {
         let objectives = self.objectives();
+        let others = supply.fixed + supply.listed + supply.lent + supply.in_flight + supply.arena;
+        let incompressible = self.used().saturating_sub(others);
         let wanted = (objectives.dram_bytes / 16)
+            .max(incompressible / 6)
             .clamp(8 * MIB, 64 * MIB)
             .max(objectives.min_uncompressed_bytes);
         let working_room = supply.fixed + GRACE_BYTES + 2 * self.reserve() + 2 * MIB;

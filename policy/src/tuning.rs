@@ -46,8 +46,10 @@ pub const TOUCHED_CANDIDATES: u32 = 16384;
 pub const WORKER_BATCHES: usize = 2;
 /// Objects moved in one step of compaction: twice what emptying a page can take.
 pub const COMPACTION_MOVES: usize = 512;
-/// The pause between looks at incompressible pages, while looking finds nothing that compresses.
+/// The first pause after a look at incompressible pages that found none that compresses.
 pub const RECHECK_EVERY: Duration = Duration::from_millis(50);
+/// It doubles after each such look, up to this, since each try costs the guest a fault.
+pub const LONGEST_RECHECK_PAUSE: Duration = Duration::from_millis(1600);
 /// There is no such pause after a batch that saved more than one part in this many.
 pub const RECHECK_SAVING_SHARE: u64 = 8;
 /// The pause between two tests of pinned pages, which cost microseconds a page.

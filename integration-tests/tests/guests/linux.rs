@@ -88,7 +88,8 @@ pub fn the_balloon_reclaims_incompressible_page_cache(host: &Host) -> Result<()>
     let dir = scratch()?;
     let disk = dir.path().join("disk.img");
     File::create(&disk)?.set_len(2 * DRAM)?;
-    let mut vm = host.vm(MEMORY, DRAM).flag("--disk", &disk).boot()?;
+    let builder = host.vm(MEMORY, DRAM).flag("--disk", &disk);
+    let mut vm = builder.kernel_parameter("bellows.agent=off").boot()?;
     let file = format!("path=/dev/vda,size={}M,data=random", 2 * DRAM / MIB);
     // The burst wants more than the balloon has left the guest.
     let burst = "fill:size=448M verify free";
@@ -114,6 +115,27 @@ pub fn the_balloon_reclaims_incompressible_page_cache(host: &Host) -> Result<()>
     vm.finish_workload()?;
     vm.await_status("the balloon to deflate", |status| status.balloon_bytes == 0)?;
     ensure!(vm.settle()?.rung == "within");
+    vm.power_off().map(drop)
+}
+
+pub fn the_agent_drops_incompressible_page_cache(host: &Host) -> Result<()> {
+    const FILE: u64 = 3 * DRAM;
+    let dir = scratch()?;
+    let disk = dir.path().join("disk.img");
+    let mut noise = vec![0; usize::try_from(FILE)?];
+    fastrand::Rng::with_seed(1).fill(&mut noise);
+    std::fs::write(&disk, noise)?;
+    let builder = host.vm(MEMORY, DRAM).flag("--disk", &disk);
+    // With no balloon driver there is no free page reporting either, so the agent works alone.
+    let mut vm = builder.kernel_parameter("bellows.balloon=off").boot()?;
+    // Linux drops a disk's cache when the last program closes it.
+    vm.shell("exec 3</dev/vda; dd if=/dev/vda of=/dev/null bs=1M")?;
+    let cached = vm.shell("awk '/^Buffers:/ { print $2 }' /proc/meminfo")?;
+    let cached = cached.parse::<u64>()? * 1024;
+    let spilled = vm.settle()?.peak_spilled_bytes;
+    note!("{} cached, {} spilled", mib(cached), mib(spilled));
+    ensure!((DRAM / 8..DRAM * 3 / 2).contains(&cached));
+    ensure!(spilled < (FILE - DRAM) / 2);
     vm.power_off().map(drop)
 }
 

@@ -67,6 +67,7 @@ const QEMU_ONLY: &[Test] = tests![
 const LINUX: &[Test] = tests![
     linux::redis_keeps_its_digest_after_postgres_displaces_it,
     linux::the_balloon_reclaims_incompressible_page_cache,
+    linux::the_agent_drops_incompressible_page_cache,
     linux::a_compressed_guest_reboots,
     linux::the_demo_succeeds,
     linux::each_format_keeps_a_guest_intact,
@@ -147,7 +148,8 @@ const RELEASED_NAMES: &[Test] = tests![
 ];
 
 /// The tests that are slowest under emulation.
-const SLOW_UNDER_QEMU: [&str; 7] = [
+const SLOW_UNDER_QEMU: [&str; 8] = [
+    "linux::the_agent_drops_incompressible_page_cache",
     "linux::redis_keeps_its_digest_after_postgres_displaces_it",
     "linux::the_balloon_reclaims_incompressible_page_cache",
     "linux::each_format_keeps_a_guest_intact",

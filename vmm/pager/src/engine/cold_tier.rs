@@ -85,6 +85,9 @@ fn commit(block: &mut Block, job: Job) -> Progress {
         sweep.note_refusal(now);
     }
     (sweep.age).cooled(pages.store().usage().cold_pages - before, clock);
+    block
+        .cold_credit
+        .spend(clock, now.saturating_duration_since(job.since));
     block.cluster_encoder.end_job_of(job.owner);
     Progress::Made
 }
@@ -124,9 +127,6 @@ pub(super) fn start_cluster(block: &mut Block, motive: Motive) -> Progress {
         }
     }
     if gathered {
-        if let Motive::Short | Motive::Stale = motive {
-            block.cold_credit.spend(clock);
-        }
         encoder.submit(Job {
             owner: guest.pages.id(0),
             since: Instant::now(),

@@ -1,10 +1,10 @@
 //! The way out: protect, test for pins, encode, store, punch.
 
 use std::iter::from_fn;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
-use bellows_policy::tuning::{RECHECK_EVERY, RECHECK_SAVING_SHARE};
+use bellows_policy::tuning::{LONGEST_RECHECK_PAUSE, RECHECK_EVERY, RECHECK_SAVING_SHARE};
 use bellows_policy::{BATCH_PAGES, PAGE_BYTES, Place, Predictor};
 use fail::fail_point;
 
@@ -13,6 +13,7 @@ use super::block::Block;
 use super::pins::set_pinned_aside;
 use super::prefetch;
 use super::progress::Progress;
+use super::recoding;
 use super::worker::{Batch, Purpose, Worker};
 use crate::error::{During, Result};
 use crate::pages::states::{PageStates, Picks, Seeking};
@@ -40,6 +41,7 @@ pub(super) struct Evictor {
     search: ColdSearch,
     predictor: Predictor,
     recheck_at: Instant,
+    recheck_pause: Duration,
 }
 
 impl Evictor {
@@ -48,6 +50,7 @@ impl Evictor {
             search: ColdSearch::default(),
             predictor: Predictor::default(),
             recheck_at: Instant::now(),
+            recheck_pause: RECHECK_EVERY,
         }
     }
 
@@ -161,6 +164,8 @@ impl Evictor {
         while let Some(mut batch) = next(&mut block.worker) {
             if let Purpose::Prefetch(window) = &batch.purpose {
                 prefetch::install_decoded(block, &batch, window);
+            } else if batch.purpose == Purpose::Recode {
+                recoding::commit(block, &batch);
             } else {
                 let void = block.states.end_copying();
                 self.commit(block, &mut batch, void)?;
@@ -217,7 +222,10 @@ impl Evictor {
             let compressed = |slot: usize| !batch.encoded[slot].is_incompressible();
             self.predictor.learn(&batch.ids, compressed);
         } else if saved > tried * PAGE_BYTES / RECHECK_SAVING_SHARE {
-            self.recheck_at = Instant::now();
+            (self.recheck_at, self.recheck_pause) = (Instant::now(), RECHECK_EVERY);
+        } else {
+            self.recheck_at = Instant::now() + self.recheck_pause;
+            self.recheck_pause = (2 * self.recheck_pause).min(LONGEST_RECHECK_PAUSE);
         }
         Ok(())
     }

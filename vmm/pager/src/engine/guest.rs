@@ -28,6 +28,8 @@ pub(crate) struct Guest {
     pub(super) faults: Faults,
     pub(super) prefetcher: Prefetcher,
     pub(super) sweep: Sweep,
+    /// How far its table has been searched for lz4 pages.
+    pub(super) recoded_to: u32,
     pub(super) sample: Option<Sample>,
     /// The VMM has exited or dropped its mapping.
     gone: bool,
@@ -77,6 +79,7 @@ impl Guest {
             faults,
             prefetcher: Prefetcher::default(),
             sweep: Sweep::default(),
+            recoded_to: 0,
             sample: None,
             gone: false,
             failure: None,

@@ -18,6 +18,7 @@ mod pins;
 mod prefetch;
 mod prefetcher;
 mod progress;
+mod recoding;
 mod sample;
 mod spilling;
 mod status;
@@ -220,6 +221,7 @@ impl Engine {
             .max(self.continue_visit()?)
             .max(survey::step(&mut self.block, &mut self.evictor)?)
             .max(aging::age(&mut self.block))
+            .max(recoding::step(&mut self.block, &supply))
             .max(cold_tier::step(&mut self.block, &supply));
         self.end_pass()?;
         let wait = std::mem::replace(&mut self.busy_wait, BUSY_WAITS.start);

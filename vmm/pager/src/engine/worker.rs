@@ -58,6 +58,8 @@ pub(super) enum Purpose {
     Sample,
     /// The other way: decoding the pages of a window.
     Prefetch(Window),
+    /// Decoding stored pages, and encoding them with zstd.
+    Recode,
 }
 
 /// Pages on their way to the store or from it, with the staging memory for them.
@@ -94,6 +96,17 @@ impl Batch {
         let copies = self.encoded.iter_mut().zip(&mut self.evictions);
         for (encoded, eviction) in copies.take(self.ids.len()) {
             eviction.take_if(|_| !decoder.expand(encoded));
+        }
+    }
+
+    /// Like [`Self::decode`], but gives up a page that would not shrink.
+    fn recode(&mut self, codecs: &mut Codecs) {
+        let copies = self.encoded.iter_mut().zip(&mut self.evictions);
+        for (encoded, eviction) in copies.take(self.ids.len()) {
+            let (before, sound) = (encoded.arena_bytes(), codecs.decoder.expand(encoded));
+            let page = *encoded.expanded();
+            codecs.encoder.encode(Codec::Zstd, &page, encoded);
+            eviction.take_if(|_| !sound || encoded.arena_bytes() >= before);
         }
     }
 
@@ -186,6 +199,7 @@ impl Worker {
             let before = (batch.purpose == Purpose::Visit).then(thread_cpu_time);
             match batch.purpose {
                 Purpose::Prefetch(_) => batch.decode(&mut codecs.decoder),
+                Purpose::Recode => batch.recode(&mut codecs),
                 _ => batch.encode(&test, &mut codecs, &mut buffer),
             }
             batch.cpu = before.map_or(Duration::ZERO, |before| thread_cpu_time() - before);
@@ -211,6 +225,10 @@ impl Worker {
 
     pub fn is_full(&self) -> bool {
         self.held == WORKER_BATCHES
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.held == 0
     }
 
     pub fn note_own_cores(&mut self) {

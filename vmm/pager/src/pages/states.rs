@@ -20,7 +20,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use bellows_compressor::{Encoded, Location, Page, PageIndex};
+use bellows_compressor::{Codec, Encoded, Location, Page, PageIndex};
 use bellows_policy::tuning::{AUDIT_SHORTFALL_PAGES, WORKER_BATCHES};
 use bellows_policy::{BATCH_PAGES, PageId, Place, Recency};
 use fail::fail_point;
@@ -319,6 +319,23 @@ impl PageStates {
             table.drop_kept(page);
             table.store.put(PageIndex(page), copy)
         })
+    }
+
+    /// Replaces a page's lz4 copy with a denser one, if it has been away since `eviction`.
+    pub fn recode(
+        &mut self,
+        table: &mut PageTable,
+        id: PageId,
+        eviction: u32,
+        copy: &Encoded,
+    ) -> bellows_compressor::Result<()> {
+        let page = PageIndex(id.0 - table.base);
+        let stayed = self.is_away(id) && self.recency.eviction(id) == eviction;
+        if stayed && table.store.codec(page) == Some(Codec::Lz4) {
+            table.store.put(page, copy)?;
+            table.settle(&mut self.budget);
+        }
+        Ok(())
     }
 
     /// Puts `contents` in the spill file as the copies of leaving or stored pages, and leaves them

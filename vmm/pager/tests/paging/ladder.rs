@@ -1,5 +1,6 @@
 //! Each rung of the ladder, with the books checked against the kernel's.
 
+use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
@@ -279,6 +280,26 @@ pub fn strides_are_prefetched_and_random_faults_are_not() {
         promoted < faults * 2,
         "{faults} faults took {promoted} installs"
     );
+}
+
+pub fn lz4_pages_are_recoded_once_the_store_is_large() {
+    let (vm, mut pager) = start(256, 64);
+    vm.fill(0..150 * M, Data::Text(1));
+    settle(&mut pager);
+    // Kinds and codecs, as `docs/internals/store.md` lays an entry out.
+    let mut table = Vec::new();
+    (pager_files(&pager, "bellows-table")[0])
+        .read_to_end(&mut table)
+        .unwrap();
+    let entries = table[64..].as_chunks::<8>().0.iter();
+    let tops = entries.map(|entry| entry[7] & 0x7f);
+    let count = |top| tops.clone().filter(|&it| it == top).count();
+    let (lz4, zstd) = (count(0x20), count(0x21));
+    assert!(
+        zstd > 10_000 && lz4 < zstd / 10,
+        "{lz4} lz4 pages, {zstd} zstd"
+    );
+    vm.verify(0..150 * M, Data::Text(1));
 }
 
 pub fn a_page_that_changes_while_its_old_copy_is_kept_leaves_with_its_new_bytes() {

@@ -54,6 +54,7 @@ fn main() -> ExitCode {
         ladder::strides_are_prefetched_and_random_faults_are_not,
         ladder::a_scan_that_only_reads_leaves_the_store_as_it_is,
         ladder::a_page_that_changes_while_its_old_copy_is_kept_leaves_with_its_new_bytes,
+        ladder::lz4_pages_are_recoded_once_the_store_is_large,
         ladder::vms_of_one_block_share_its_dram,
         ladder::a_damaged_page_is_never_installed,
         races::discarded_pages_read_as_zeros,

@@ -55,10 +55,10 @@ fn memory(meminfo: &str) -> Option<(u64, Cache)> {
         kib.checked_mul(1024)
     };
     let sum = |names: [&'static str; 2]| names.into_iter().filter_map(bytes).sum::<u64>();
-    let cached = sum(["Active(file):", "Inactive(file):"]);
     let cache = Cache {
         free_bytes: bytes("MemFree:")?,
-        clean_bytes: cached.saturating_sub(sum(["Dirty:", "Writeback:"])),
+        cached_bytes: sum(["Active(file):", "Inactive(file):"]),
+        dirty_bytes: sum(["Dirty:", "Writeback:"]),
     };
     Some((bytes("MemAvailable:")?, cache))
 }
@@ -99,7 +99,8 @@ mod tests {
                        Inactive(file): 9 kB\nDirty: 2 kB\nWriteback: 1 kB\n";
         let cache = Cache {
             free_bytes: 1 << 10,
-            clean_bytes: 36 << 10,
+            cached_bytes: 39 << 10,
+            dirty_bytes: 3 << 10,
         };
         assert_eq!(memory(meminfo), Some((2 << 20, cache)));
         assert_eq!(memory("MemFree: 1 kB\n"), None);

@@ -3,12 +3,16 @@
 //! The guest then uses the freed pages again instead of touching new ones. A balloon has the same
 //! effect only once it has taken all of the guest's free memory, page by page.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
 /// The host's wish lapses when it has not been repeated for this long.
 const WISH_LASTS: Duration = Duration::from_secs(3);
+/// Free memory dips while the kernel reports it to the host, and the host is late to learn of the
+/// balloon's growth. So a fall is believed only after this long.
+const DIP: Duration = Duration::from_secs(2);
 /// Cache that is always left, for the programs that are running.
 const LEFT_BYTES: u64 = 32 << 20;
 const LEAST_BYTES: u64 = 1 << 20;
@@ -21,7 +25,9 @@ const THRASHING_PERCENT: u8 = 25;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cache {
     pub free_bytes: u64,
-    pub clean_bytes: u64,
+    pub cached_bytes: u64,
+    /// The part of the cache that cannot be dropped yet.
+    pub dirty_bytes: u64,
 }
 
 pub struct Trimmer {
@@ -58,28 +64,37 @@ impl Trimmer {
 #[derive(Default)]
 struct Plan {
     wish: Option<(u64, Instant)>,
-    /// What the last step left free.
-    free_bytes: u64,
-    /// The most that the guest has lately taken between two steps.
+    /// Free memory and cache together, at each of the latest steps.
+    pools: VecDeque<(Instant, u64)>,
+    /// The cache that the last step left.
+    cached_bytes: Option<u64>,
+    /// The most that it has lately grown between two steps.
     pace_bytes: u64,
 }
 
 impl Plan {
     /// The bytes to drop, so that the wish still holds at the next step.
     fn due(&mut self, now: Instant, cache: Cache, stall_percent: Option<u8>) -> u64 {
-        let taken = self.free_bytes.saturating_sub(cache.free_bytes);
-        self.pace_bytes = taken.max(self.pace_bytes - self.pace_bytes.div_ceil(8));
+        let cached = cache.cached_bytes;
+        let growth = cached.saturating_sub(self.cached_bytes.unwrap_or(cached));
+        self.pace_bytes = growth.max(self.pace_bytes - self.pace_bytes.div_ceil(8));
+        self.pools.retain(|&(at, _)| now - at < DIP);
+        self.pools.push_back((now, cache.free_bytes + cached));
+        let pool = self.pools.iter().fold(0, |most, pool| pool.1.max(most));
         self.wish.take_if(|(_, at)| now - *at > WISH_LASTS);
-        let wanted = match self.wish {
-            Some((bytes @ 1.., _)) if stall_percent < Some(THRASHING_PERCENT) => {
-                bytes.saturating_add(2 * self.pace_bytes)
+        let allowed = match self.wish {
+            Some((free, _)) if stall_percent < Some(THRASHING_PERCENT) => {
+                pool.saturating_sub(free.saturating_add(2 * self.pace_bytes))
             }
-            _ => 0,
+            _ => cached,
         };
-        let spare = cache.clean_bytes.saturating_sub(LEFT_BYTES);
-        let bytes = (wanted.saturating_sub(cache.free_bytes)).min(spare.min(STEP_BYTES));
-        let bytes = if bytes < LEAST_BYTES { 0 } else { bytes };
-        self.free_bytes = cache.free_bytes + bytes;
+        let excess = cached.saturating_sub(allowed.max(cache.dirty_bytes + LEFT_BYTES));
+        let bytes = if excess < LEAST_BYTES {
+            0
+        } else {
+            excess.min(STEP_BYTES)
+        };
+        self.cached_bytes = Some(cached - bytes);
         bytes
     }
 }
@@ -88,34 +103,47 @@ impl Plan {
 mod tests {
     use super::*;
 
-    fn due(plan: &mut Plan, now: Instant, [free, clean]: [u64; 2], stall: u8) -> u64 {
+    fn wishing(free: u64, now: Instant) -> Plan {
+        Plan {
+            wish: Some((free << 20, now)),
+            ..Plan::default()
+        }
+    }
+
+    fn due(plan: &mut Plan, now: Instant, [free, cached]: [u64; 2], stall: u8) -> u64 {
         let cache = Cache {
             free_bytes: free << 20,
-            clean_bytes: clean << 20,
+            cached_bytes: cached << 20,
+            dirty_bytes: 2 << 20,
         };
         plan.due(now, cache, Some(stall)) >> 20
     }
 
     #[test]
     fn it_keeps_ahead_of_a_guest_that_reads() {
-        let (mut plan, now) = (Plan::default(), Instant::now());
-        assert_eq!(due(&mut plan, now, [990, 400], 0), 0);
-        plan.wish = Some((1000 << 20, now));
-        assert_eq!(due(&mut plan, now, [990, 400], 0), 10);
-        assert_eq!(due(&mut plan, now, [980, 400], 0), 60);
-        assert_eq!(due(&mut plan, now, [1020, 400], 0), 20);
+        let now = Instant::now();
+        assert_eq!(due(&mut Plan::default(), now, [990, 400], 0), 0);
+        let mut plan = wishing(1000, now);
+        let steps = [[990, 400], [980, 410], [1020, 370]];
+        assert_eq!(steps.map(|step| due(&mut plan, now, step, 0)), [10, 60, 20]);
+    }
+
+    #[test]
+    fn free_memory_that_goes_missing_counts_only_if_it_stays_away() {
+        let now = Instant::now();
+        let mut plan = wishing(1000, now);
+        assert_eq!(due(&mut plan, now, [1000, 400], 0), 0);
+        assert_eq!(due(&mut plan, now + DIP / 2, [936, 400], 0), 0);
+        assert_eq!(due(&mut plan, now + DIP, [936, 400], 0), 64);
     }
 
     #[test]
     fn it_spares_a_guest_in_need_and_forgets_a_silent_host() {
         let now = Instant::now();
-        let wishing = || Plan {
-            wish: Some((u64::MAX, now)),
-            ..Plan::default()
-        };
-        assert_eq!(due(&mut wishing(), now, [0, 9000], 0), 256);
-        assert_eq!(due(&mut wishing(), now, [0, 40], 0), 8);
-        assert_eq!(due(&mut wishing(), now, [0, 9000], 25), 0);
-        assert_eq!(due(&mut wishing(), now + 2 * WISH_LASTS, [0, 9000], 0), 0);
+        let greedy = |at, cached, stall| due(&mut wishing(u64::MAX, now), at, [0, cached], stall);
+        assert_eq!(greedy(now, 9000, 0), 256);
+        assert_eq!(greedy(now, 40, 0), 6);
+        assert_eq!(greedy(now, 9000, 25), 0);
+        assert_eq!(greedy(now + 2 * WISH_LASTS, 9000, 0), 0);
     }
 }

@@ -41,6 +41,7 @@ pub(super) struct Rig {
     /// Each batch in flight: its number, its pages and their copies.
     batches: VecDeque<(u32, Vec<u32>, Vec<Encoded>)>,
     batch_count: u32,
+    restarts: u32,
     encoder: Encoder,
     decoder: Decoder,
     rng: Rng,
@@ -81,6 +82,7 @@ impl Rig {
             model: vec![absent; PAGES as usize],
             batches: VecDeque::new(),
             batch_count: 0,
+            restarts: 0,
             encoder: Encoder::new().unwrap(),
             decoder: Decoder::new().unwrap(),
             rng: Rng::with_seed(seed),
@@ -307,7 +309,26 @@ impl Rig {
         }
     }
 
+    /// Encodes a stored page again, while anything else may happen to it.
+    fn recode(&mut self, page: u32) {
+        let (id, contents, mut copy) = (self.id(page), self.contents(page), Encoded::default());
+        let (eviction, pagers) = (self.states.recency().eviction(id), self.restarts);
+        self.encoder.encode(Codec::Zstd, &contents, &mut copy);
+        if self.rng.bool() {
+            self.write(page);
+            while self.batches.len() == WORKER_BATCHES {
+                self.end_batch();
+            }
+            self.begin_batch(page);
+            (0..WORKER_BATCHES).for_each(|_| self.end_batch());
+        }
+        if self.restarts == pagers && !copy.is_incompressible() {
+            (self.states.recode(&mut self.table, id, eviction, &copy)).unwrap();
+        }
+    }
+
     fn restart(&mut self) {
+        self.restarts += 1;
         (self.states, self.table) = take_over(&self.memory);
         self.batches.clear();
         for page in 0..PAGES {
@@ -326,6 +347,7 @@ impl Rig {
             (0..40, _) => self.write(page),
             (40..52, _) if self.batches.len() < WORKER_BATCHES => self.begin_batch(page),
             (40..60, _) => self.end_batch(),
+            (60..64, Stored) => self.recode(page),
             (60..68, _) => self.search(),
             (68..72, _) => match self.pick_oldest(Place::Lent, Lent) {
                 Some(page) if self.rng.u8(..4) == 0 => self.pin(page),
