@@ -36,7 +36,7 @@ const POLL: Duration = Duration::from_millis(10);
 pub struct Baseline {
     /// What the guest sees, under 3 GiB.
     pub memory: u64,
-    /// What it loads pages from.
+    /// What it loads pages from, directly.
     pub disk: PathBuf,
     /// Whether its RAM is in 2 MiB pages from the host's pool.
     pub huge_pages: bool,
@@ -84,7 +84,7 @@ impl Baseline {
             serial_output: serial.into(),
             agent: agent_port.into(),
         };
-        let mut launch = Launch::prepare(Command::new(host.binary()), config)?;
+        let mut launch = Launch::prepare_direct(Command::new(host.binary()), config, &[0])?;
         if let Some(cgroup) = &self.cgroup {
             join(&mut launch.command, cgroup)?;
         }

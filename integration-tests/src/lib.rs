@@ -17,6 +17,7 @@ mod link;
 mod meter;
 mod namespace;
 mod notes;
+mod piped;
 mod programs;
 mod run;
 mod scratch;
@@ -41,14 +42,17 @@ pub use link::Link;
 pub use meter::{children, pager_of, status_field};
 pub use namespace::{isolate, private_network};
 pub use notes::{add_note, take_notes};
-pub use programs::{bellows_binary, installed, output, qemu_major, spawn_tied, withhold_pin_test};
+pub use piped::Piped;
+pub use programs::{
+    bellows_binary, installed, output, qemu, qemu_major, spawn_tied, withhold_pin_test,
+};
 pub use run::{Ending, Run};
 pub use scratch::scratch;
 pub use server::Server;
 pub use skip::{Skip, is_full_run};
 pub use slow_disk::SlowDisk;
 pub use small_disk::SmallDisk;
-pub use status::Status;
+pub use status::{FaultLatency, Status};
 pub use suite::{Suite, Test};
 pub use tenant::Tenant;
 pub use terminal::{Terminal, raw_terminal};

@@ -29,7 +29,8 @@ pub fn installed(name: &str) -> Result<PathBuf> {
     require(name).map_err(|_| Skip(format!("{name} is not on PATH")).into())
 }
 
-pub(crate) fn qemu() -> Result<PathBuf> {
+/// The QEMU that tests use.
+pub fn qemu() -> Result<PathBuf> {
     named_by("BELLOWS_QEMU").map_or_else(|| require("qemu-system-x86_64"), Ok)
 }
 

@@ -45,10 +45,18 @@ pub struct Status {
     pub compressed_page_accesses: u64,
     pub compressed_memory_faults: u64,
     pub promoted_pages: u64,
+    pub fault_latency: FaultLatency,
     pub vmm_pid: Option<u32>,
     pub pager_pid: Option<u32>,
     pub pager_restarts: u64,
     pub pager_death: Option<String>,
     pub cgroup: Option<PathBuf>,
     pub cgroup_reason: Option<String>,
+}
+
+/// The faults that the pager has answered.
+#[derive(Clone, Debug, Deserialize)]
+pub struct FaultLatency {
+    /// Their counts, by the time that they took.
+    pub buckets: Vec<u64>,
 }

@@ -92,6 +92,22 @@ impl DatabaseImage {
 
 /// The default image with a root disk of the host's Debian release, built on first use.
 pub fn database_image() -> Result<DatabaseImage> {
+    build(&[])
+}
+
+/// The same with more of Debian's `packages`, and with what a shell `script` makes of the disk.
+/// The script runs once, on the host's CPU, with the disk as its root.
+pub fn database_image_with(packages: &[&str], script: &str) -> Result<DatabaseImage> {
+    let quoted = script.replace('\'', r"'\''");
+    build(&[
+        format!("--include={}", packages.join(",")),
+        format!(r#"--customize-hook=chroot "$1" sh -ec '{quoted}'"#),
+    ])
+}
+
+fn build(more_options: &[String]) -> Result<DatabaseImage> {
+    let options = BOOTSTRAP_OPTIONS.map(str::to_owned);
+    let options = [&options, more_options].concat();
     let recipe = Initramfs::new(&Kernel::from_package(DEFAULT_KERNEL_PACKAGE)?);
     let Image { kernel, initrd } = SCRIPTS
         .into_iter()
@@ -99,16 +115,13 @@ pub fn database_image() -> Result<DatabaseImage> {
             recipe.file(path, 0o755, script)
         })
         .build()?;
-    let name = format!(
-        "database-{}.ext4",
-        cache::key((BOOTSTRAP_OPTIONS, MAKE_DISK))
-    );
+    let name = format!("database-{}.ext4", cache::key((&options, MAKE_DISK)));
     let disk = Cache::locate()?.entry(
         "disks",
         &name,
         "the Redis and PostgreSQL disk",
         |scratch, draft| {
-            bootstrap(scratch)?;
+            bootstrap(scratch, &options)?;
             make_disk(scratch, draft)
         },
     )?;
@@ -120,7 +133,7 @@ pub fn database_image() -> Result<DatabaseImage> {
 }
 
 /// Installs Debian and the databases into `root.tar`.
-fn bootstrap(scratch: &Scratch) -> Result<()> {
+fn bootstrap(scratch: &Scratch, options: &[String]) -> Result<()> {
     let suite = host_suite()?;
     let sources = Apt::with_fresh_lists(scratch)?.debian_sources(&suite)?;
     let settings = run(
@@ -137,7 +150,7 @@ fn bootstrap(scratch: &Scratch) -> Result<()> {
     let mut command = work.tool("mmdebstrap")?;
     command
         .env("TMPDIR", work.path())
-        .args(BOOTSTRAP_OPTIONS)
+        .args(options)
         .args(
             String::from_utf8(settings)?
                 .lines()

@@ -20,7 +20,7 @@ use anyhow::Result;
 
 use crate::cache::Cache;
 
-pub use database::{DatabaseImage, database_image};
+pub use database::{DatabaseImage, database_image, database_image_with};
 pub use initramfs::{Image, Initramfs};
 pub use kernel::Kernel;
 

@@ -43,6 +43,7 @@ mod walk;
 pub use page::{Corruption, Data, Header, PAGE_BYTES, Page, Place};
 pub use plan::{Plan, PlanError};
 pub use record::{Event, Latency, PREFIX, Record};
+pub use rng::Rng;
 pub use span::{PageState, Span};
 pub use step::{FileSpec, Length, Step, StepError, StepKind};
 pub use task::Task;

@@ -1,10 +1,11 @@
 //! SplitMix64: additions, shifts and multiplications only, which an emulated CPU runs quickly.
 
-pub(crate) struct Rng(u64);
+/// A seeded stream of numbers.
+pub struct Rng(u64);
 
 impl Rng {
     /// Starts a stream that depends on every one of `keys`.
-    pub(crate) fn keyed(keys: &[u64]) -> Self {
+    pub fn keyed(keys: &[u64]) -> Self {
         Self(keys.iter().fold(0, |state, key| Self(state ^ key).next()))
     }
 
@@ -17,7 +18,7 @@ impl Rng {
     }
 
     /// A number in `0..bound`.
-    pub(crate) fn below(&mut self, bound: usize) -> usize {
+    pub fn below(&mut self, bound: usize) -> usize {
         crate::to_usize(((u128::from(self.next()) * bound as u128) >> 64) as u64)
     }
 }

@@ -2,6 +2,7 @@
 
 mod root;
 
+use std::ffi::OsString;
 use std::fmt;
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -53,6 +54,8 @@ pub struct Lab {
     programs: Vec<(&'static str, PathBuf)>,
     files: Vec<PathBuf>,
     patience: Duration,
+    /// More options for its QEMU.
+    options: Vec<OsString>,
 }
 
 impl Lab {
@@ -81,6 +84,7 @@ impl Lab {
             programs,
             files: Vec::new(),
             patience: Duration::MAX,
+            options: Vec::new(),
         })
     }
 
@@ -108,6 +112,14 @@ impl Lab {
             lab.file(format!("/usr/share/{name}.bin").into())
         });
         Ok(lab.program("qemu-system-x86_64", programs::qemu()?))
+    }
+
+    /// Adds a raw image as `/dev/vdc`. What the lab writes there is thrown away.
+    pub fn disk(mut self, path: &Path) -> Self {
+        let path = path.to_string_lossy().replace(',', ",,");
+        let drive = format!("file={path},format=raw,if=virtio,snapshot=on");
+        self.options.extend(["-drive".into(), drive.into()]);
+        self
     }
 
     /// Gives up on a command that prints nothing for this long.
@@ -177,8 +189,10 @@ impl Lab {
         let image = self.initramfs.build()?;
         let mut command = Command::new(programs::qemu()?);
         command
-            // With two CPUs, QEMU's emulation of nested paging crashes now and then.
-            .args(["-M", "q35", "-accel", "tcg", "-cpu", "max", "-smp", "1"])
+            // With two CPUs, or with -icount, QEMU's emulation of KVM's guests crashes now and then.
+            .args(["-M", "q35", "-accel", "tcg", "-smp", "1"])
+            // Five-level paging and bytewise copies are slow to emulate.
+            .args(["-cpu", "max,la57=off,erms=off,fsrm=off"])
             .args(["-m", "2G", "-nodefaults", "-no-reboot"])
             .args(["-display", "none", "-serial", "stdio"])
             .arg("-kernel")
@@ -197,7 +211,7 @@ impl Lab {
             command.arg("-drive");
             command.arg(format!("file={disk},format=raw,if=virtio,cache=unsafe"));
         }
-        programs::spawn_tied(&mut command)
+        programs::spawn_tied(command.args(&self.options))
     }
 }
 

@@ -2,6 +2,8 @@
 
 mod advice;
 mod api;
+mod applications;
+mod boot;
 mod collocation;
 mod compresso;
 mod corpus;
@@ -9,6 +11,8 @@ mod density;
 mod faults;
 mod formats;
 mod kernel;
+mod lab_job;
+mod page_cache;
 mod paper_data;
 mod pins;
 mod plot;
@@ -16,6 +20,9 @@ mod rig;
 mod scale;
 mod stats;
 mod steady;
+mod stock;
+mod swap;
+mod uniform;
 
 use std::path::PathBuf;
 
@@ -28,6 +35,14 @@ use self::rig::Bench;
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Benchmark {
+    /// Four real applications against zswap, zram and a smaller VM, in the lab
+    Applications,
+    /// Their speed against DRAM in each format, and the advice for them
+    Curves,
+    /// A guest at 4:1 that reads an incompressible file, against QEMU alone
+    PageCache,
+    /// Linux's boot in the least DRAM, against no limit
+    Boot,
     /// Cold memory of Linux guests against per-page lz4 and zstd
     Density,
     /// The same memory in every format
@@ -42,6 +57,8 @@ enum Benchmark {
     Pins,
     /// A guest that fits, and one with half its footprint, against no pager
     Steady,
+    /// Uniform reads under the default format and the fixed ones
+    Uniform,
     /// Metadata, and fragmentation after churn
     Churn,
     /// A guest ten times the size
@@ -64,6 +81,9 @@ struct Args {
     /// Where plots go, and where images of guests' memory are kept between runs
     #[arg(long, default_value = "target/bench")]
     out: PathBuf,
+    /// Run only the trials whose names hold all of these words; may be repeated
+    #[arg(long, value_name = "WORDS")]
+    trials: Vec<String>,
 }
 
 fn main() -> Result<()> {
@@ -74,6 +94,7 @@ fn main() -> Result<()> {
         host: Host::new(Vmm::Builtin)?,
         corpus: Corpus::in_folder(&out),
         out,
+        trials: args.trials,
     };
     let chosen = match &args.benchmarks[..] {
         [] => Benchmark::value_variants(),
@@ -82,6 +103,10 @@ fn main() -> Result<()> {
     for benchmark in chosen {
         println!("\n== {benchmark:?}");
         let outcome = match benchmark {
+            Benchmark::Applications => applications::run(&bench),
+            Benchmark::Curves => applications::curves::run(&bench),
+            Benchmark::PageCache => page_cache::run(&bench),
+            Benchmark::Boot => boot::run(),
             Benchmark::Density => density::run(&bench),
             Benchmark::Formats => formats::run(&bench),
             Benchmark::Predictor => formats::predictor(&bench),
@@ -89,6 +114,7 @@ fn main() -> Result<()> {
             Benchmark::Faults => faults::run(&bench),
             Benchmark::Pins => pins::run(&bench),
             Benchmark::Steady => steady::run(&bench),
+            Benchmark::Uniform => uniform::run(&bench),
             Benchmark::Churn => density::churn(&bench),
             Benchmark::Scale => scale::run(&bench),
             Benchmark::Vcpus => scale::vcpus(&bench),

@@ -1,4 +1,4 @@
-//! Bar charts as SVG.
+//! Charts as SVG.
 
 use std::path::Path;
 
@@ -72,6 +72,58 @@ impl Bars<'_> {
             .position(SeriesLabelPosition::UpperLeft)
             .label_font(FONT)
             .draw()?;
+        Ok(canvas.present()?)
+    }
+}
+
+/// A line's name, and its height at each of the `xs`.
+pub type Line<'a> = (&'a str, Vec<f64>);
+
+/// Small line charts with the same axes, two in a row.
+pub struct Curves<'a> {
+    pub x_unit: &'a str,
+    pub y_unit: &'a str,
+    pub xs: &'a [f64],
+    pub panels: Vec<(String, Vec<Line<'a>>)>,
+}
+
+impl Curves<'_> {
+    pub fn save(&self, path: &Path) -> Result<()> {
+        let canvas = SVGBackend::new(path, (900, 680)).into_drawing_area();
+        canvas.fill(&WHITE)?;
+        let right = self.xs.iter().copied().fold(0.0, f64::max) * 1.05;
+        let lines = self.panels.iter().flat_map(|(_, lines)| lines);
+        let top = lines.flat_map(|(_, ys)| ys).copied().fold(0.0, f64::max) * 1.05;
+        for (area, (title, lines)) in canvas.split_evenly((2, 2)).iter().zip(&self.panels) {
+            let mut chart = ChartBuilder::on(area)
+                .caption(title, ("sans-serif", 22))
+                .margin(12)
+                .x_label_area_size(46)
+                .y_label_area_size(58)
+                .build_cartesian_2d(0.0..right, 0.0..top)?;
+            let whole = |value: &f64| format!("{value:.0}");
+            let mut mesh = chart.configure_mesh();
+            mesh.disable_mesh()
+                .x_labels(7)
+                .y_labels(7)
+                .label_style(FONT);
+            mesh.x_label_formatter(&whole).y_label_formatter(&whole);
+            mesh.x_desc(self.x_unit).y_desc(self.y_unit).draw()?;
+            for ((name, ys), colour) in lines.iter().zip(COLOURS.into_iter().rev()) {
+                let points: Vec<_> = self.xs.iter().copied().zip(ys.iter().copied()).collect();
+                let style = colour.stroke_width(2);
+                chart.draw_series(points.iter().map(|&at| Circle::new(at, 3, colour.filled())))?;
+                chart
+                    .draw_series([PathElement::new(points, style)])?
+                    .label(*name)
+                    .legend(move |(x, y)| PathElement::new([(x, y), (x + 16, y)], style));
+            }
+            let mut legend = chart.configure_series_labels();
+            legend
+                .position(SeriesLabelPosition::LowerRight)
+                .label_font(FONT)
+                .draw()?;
+        }
         Ok(canvas.present()?)
     }
 }

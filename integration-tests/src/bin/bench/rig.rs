@@ -31,9 +31,22 @@ pub struct Bench {
     pub host: Host,
     pub corpus: Corpus,
     pub out: PathBuf,
+    pub trials: Vec<String>,
 }
 
 impl Bench {
+    /// Whether the trial of that name was asked for.
+    pub fn wants(&self, trial: &impl ToString) -> bool {
+        let name = trial.to_string().to_lowercase();
+        let holds = |words: &String| {
+            words
+                .to_lowercase()
+                .split_whitespace()
+                .all(|word| name.contains(word))
+        };
+        self.trials.is_empty() || self.trials.iter().any(holds)
+    }
+
     /// A daemon that refuses nothing, and compresses as fast as it can when asked.
     pub fn daemon(&self) -> Result<Daemon<'_>> {
         let mut daemon = Daemon::start(&self.host, 1 << 40, "ring_cpu_percent = 100")?;

@@ -1,10 +1,12 @@
 //! Runs a list of workload steps on Linux. `docs/internals/guests.md` is the reference.
 
+mod client;
 mod direct;
 mod file;
 mod memory;
 mod meter;
 mod runner;
+mod zipf;
 
 use std::process::ExitCode;
 
@@ -15,6 +17,7 @@ use crate::meter::Failure;
 const USAGE: &str = "\
 usage: bellows-workload [--seed N] [--threads N] STEP...
        bellows-workload direct SECONDS PATH...
+       bellows-workload client redis|http ITEMS SECONDS SEED
 
   fill:size=SIZE[,data=DATA]     verify     rewrite:data=DATA     free
   run[:access=ACCESS,hot=SIZE,outside=N,writes=PERCENT,read=page|word,passes=N|seconds=N]
@@ -40,6 +43,9 @@ fn run() -> Result<(), Failure> {
     }
     if args.first().is_some_and(|arg| arg == "direct") {
         return direct::run(&args[1..]);
+    }
+    if args.first().is_some_and(|arg| arg == "client") {
+        return client::run(&args[1..]);
     }
     let plan = Plan::parse(args.iter().map(String::as_str), runner::refusal)
         .map_err(|e| format!("{e}; see --help"))?;
