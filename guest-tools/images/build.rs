@@ -4,6 +4,8 @@
 //! wrappers, and guest programs must be static and optimised whatever those are.
 
 use std::env;
+use std::fs;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -40,6 +42,10 @@ fn main() {
         &agent.join("bin/bellows-guest/main.rs"),
         "bellows-guest",
     ));
+    let read = |name| fs::read(out.join(name)).expect("it has just been built");
+    let programs = ["bellows-workload", "bellows-guest"].map(read);
+    let key = BuildHasherDefault::<DefaultHasher>::new().hash_one(programs);
+    println!("cargo::rustc-env=PROGRAMS_KEY={key}");
     run(program(&bare.join("lib.rs"), "bellows-bare")
         .args([
             "--cfg=bootable",

@@ -298,7 +298,9 @@ impl<L: Link> Vm<L> {
     /// The VM must be alone in its block.
     pub fn settle(&mut self) -> Result<Status> {
         let files = self.files()?;
-        let (mut anchor, mut since) = ([0; 5], Instant::now());
+        let (mut anchor, mut since) = ([0; 6], Instant::now());
+        // Two samples may agree by chance.
+        let quiet = QUIET.max(3 * poll_interval(POLL));
         let (status, kernel) = loop {
             self.run.keep_waiting("the VM to settle")?;
             let (status, kernel) = (self.status()?, files.read()?);
@@ -308,6 +310,7 @@ impl<L: Link> Vm<L> {
                 status.resident_bytes,
                 status.compressed_bytes,
                 status.spilled_bytes,
+                status.balloon_bytes,
             ];
             if figures
                 .iter()
@@ -315,7 +318,7 @@ impl<L: Link> Vm<L> {
                 .any(|(now, then)| now.abs_diff(then) > DRIFT)
             {
                 (anchor, since) = (figures, Instant::now());
-            } else if since.elapsed() >= QUIET {
+            } else if since.elapsed() >= quiet {
                 break (status, kernel);
             }
             thread::sleep(poll_interval(POLL));

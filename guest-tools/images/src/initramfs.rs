@@ -13,6 +13,8 @@ use crate::{Kernel, apt};
 
 const WORKLOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bellows-workload"));
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bellows-guest"));
+/// Stands for both in the cache's key, so that a VM's start does not bring them into memory.
+const PROGRAMS_KEY: &str = env!("PROGRAMS_KEY");
 
 const VIRTIO_MODULES: [&str; 7] = [
     "virtio_pci",
@@ -54,8 +56,6 @@ impl Initramfs {
         .file("/init", 0o755, include_bytes!("../guest/init.sh"))
         .file("/etc/inittab", 0o644, include_bytes!("../guest/inittab"))
         .file("/etc/session", 0o755, include_bytes!("../guest/session.sh"))
-        .file("/bin/bellows-workload", 0o755, WORKLOAD)
-        .file("/bin/bellows-guest", 0o755, AGENT)
     }
 
     /// Adds modules with their dependencies. Init loads them in this order.
@@ -85,7 +85,7 @@ impl Initramfs {
             );
         }
         let busybox = apt::find(&apt::unpacked("busybox-static")?, "bin/busybox")?;
-        let name = format!("{}.cpio", cache::key(self));
+        let name = format!("{}.cpio", cache::key((self, PROGRAMS_KEY)));
         let initrd =
             Cache::locate()?.entry("initrds", &name, "the guest's initrd", |scratch, draft| {
                 Ok(fs::write(draft, self.archive(&busybox, scratch)?)?)
@@ -128,6 +128,14 @@ impl Initramfs {
             .collect();
         archive.file("/etc/modules", 0o644, load_order.as_bytes())?;
 
+        for (path, program) in [
+            ("/bin/bellows-workload", WORKLOAD),
+            ("/bin/bellows-guest", AGENT),
+        ] {
+            if !self.files.contains_key(path) {
+                archive.file(path, 0o755, program)?;
+            }
+        }
         for (path, (mode, contents)) in &self.files {
             archive.file(path, *mode, contents)?;
         }

@@ -110,7 +110,8 @@ fn serve(
             Location::Absent => Holds::NothingWithRoom,
             _ => Holds::Data,
         };
-        let pages = u64::from(states.recency().listed()) + states.budget.room() / PAGE_BYTES;
+        let listed = states.recency().listed() + states.recency().count(Place::Lent);
+        let pages = u64::from(listed) + states.budget.room() / PAGE_BYTES;
         guest.prefetcher.read_ahead.fit_within(pages);
         let window = guest.prefetcher.read_ahead.window(page, holds, probing);
         window.within(guest.mapping.region(page))

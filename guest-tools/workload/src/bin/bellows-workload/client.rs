@@ -2,7 +2,7 @@
 //! requests: when it ended and how long it took, in microseconds, and its size.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::net::{Ipv4Addr, TcpStream};
 use std::thread;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
@@ -37,7 +37,7 @@ pub fn run(args: &[String]) -> Result<(), Failure> {
     let ask = move |connection| {
         let mut items = Zipf::new(items, u64::from(seed) * CONNECTIONS + connection);
         let mut server =
-            BufReader::with_capacity(1 << 16, TcpStream::connect(("127.0.0.1", port))?);
+            BufReader::with_capacity(1 << 16, TcpStream::connect((Ipv4Addr::LOCALHOST, port))?);
         let (mut times, mut start) = (Vec::new(), Instant::now());
         while start < end {
             let count = request(&mut server, &mut items)?;
