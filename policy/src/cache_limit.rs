@@ -14,7 +14,9 @@ impl CacheLimit {
     /// in RAM, in the store or spilled. It never leaves the guest less than it bought.
     pub fn keep_free(&mut self, usable_bytes: u64, held_bytes: u64, pressure: Pressure) -> u64 {
         // With a margin the block comes to rest, and hot pages that were compressed can stay in RAM.
-        let wanting = pressure.shortfall_bytes + pressure.guaranteed_bytes / 32;
+        // A wide one ends a shortfall sooner, as it frees runs that are long enough to be reported.
+        let share = if pressure.shortfall_bytes > 0 { 8 } else { 32 };
+        let wanting = pressure.shortfall_bytes + pressure.guaranteed_bytes / share;
         let capacity = (held_bytes + pressure.surplus_bytes).saturating_sub(wanting);
         let bytes = usable_bytes.saturating_sub(capacity.max(pressure.guaranteed_bytes));
         self.in_force = bytes > 0 && (self.in_force || pressure.shortfall_bytes > 0);
@@ -38,6 +40,6 @@ mod tests {
             };
             limit.keep_free(2000, 600, pressure)
         });
-        assert_eq!(answers, [0, 1435, 1365, 1500, 0, 0]);
+        assert_eq!(answers, [0, 1482, 1365, 1500, 0, 0]);
     }
 }

@@ -64,8 +64,8 @@ impl Trimmer {
 #[derive(Default)]
 struct Plan {
     wish: Option<(u64, Instant)>,
-    /// Free memory and cache together, at each of the latest steps.
-    pools: VecDeque<(Instant, u64)>,
+    /// For each of the latest steps: free memory and cache together, and the wish.
+    recent: VecDeque<(Instant, [u64; 2])>,
     /// The cache that the last step left.
     cached_bytes: Option<u64>,
     /// The most that it has lately grown between two steps.
@@ -78,15 +78,20 @@ impl Plan {
         let cached = cache.cached_bytes;
         let growth = cached.saturating_sub(self.cached_bytes.unwrap_or(cached));
         self.pace_bytes = growth.max(self.pace_bytes - self.pace_bytes.div_ceil(8));
-        self.pools.retain(|&(at, _)| now - at < DIP);
-        self.pools.push_back((now, cache.free_bytes + cached));
-        let pool = self.pools.iter().fold(0, |most, pool| pool.1.max(most));
         self.wish.take_if(|(_, at)| now - *at > WISH_LASTS);
-        let allowed = match self.wish {
-            Some((free, _)) if stall_percent < Some(THRASHING_PERCENT) => {
-                pool.saturating_sub(free.saturating_add(2 * self.pace_bytes))
-            }
-            _ => cached,
+        let wish = self.wish.map(|(bytes, _)| bytes);
+        self.recent.retain(|&(at, _)| now - at < DIP);
+        self.recent
+            .push_back((now, [cache.free_bytes + cached, wish.unwrap_or(0)]));
+        // A growing balloon lowers both, so both must lag alike.
+        let [pool, free] = [0, 1].map(|which| {
+            self.recent
+                .iter()
+                .fold(0, |most, (_, it)| it[which].max(most))
+        });
+        let allowed = match wish.is_some() && stall_percent < Some(THRASHING_PERCENT) {
+            true => pool.saturating_sub(free.saturating_add(2 * self.pace_bytes)),
+            false => cached,
         };
         let excess = cached.saturating_sub(allowed.max(cache.dirty_bytes + LEFT_BYTES));
         let bytes = if excess < LEAST_BYTES {
@@ -135,6 +140,15 @@ mod tests {
         assert_eq!(due(&mut plan, now, [1000, 400], 0), 0);
         assert_eq!(due(&mut plan, now + DIP / 2, [936, 400], 0), 0);
         assert_eq!(due(&mut plan, now + DIP, [936, 400], 0), 64);
+    }
+
+    #[test]
+    fn a_growing_balloon_does_not_let_the_cache_grow() {
+        let now = Instant::now();
+        let mut plan = wishing(1000, now);
+        assert_eq!(due(&mut plan, now, [1000, 400], 0), 0);
+        plan.wish = Some((900 << 20, now));
+        assert_eq!(due(&mut plan, now, [890, 410], 0), 30);
     }
 
     #[test]
