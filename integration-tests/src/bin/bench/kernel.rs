@@ -170,20 +170,12 @@ fn boot_capped(bench: &Bench, mut guest: Baseline) -> Result<(Vm<Unpaged>, Cgrou
 
 fn with_zswap(bench: &Bench, guest: Baseline, spare: &Path) -> Result<Figures> {
     swap::zswap(spare)?;
-    let disk = spare.strip_prefix("/dev")?.to_string_lossy();
-    let written = || anyhow::Ok(swap::traffic(&disk)?[1]);
-    let before = written()?;
     let (mut vm, cgroup, _) = boot_capped(bench, guest)?;
-    // A pool that may fill the cgroup gets the VMM killed before anything is written back.
-    cgroup.write("memory.zswap.max", CAP - FLOOR)?;
+    // Otherwise the few pages that do not compress would go to the disk long before DRAM is full.
+    cgroup.write("memory.zswap.writeback", 0)?;
     let mut figures = time(&mut vm)?;
-    let fits = || Ok(written()? - before <= TOLERANCE);
-    anyhow::ensure!(
-        fits()?,
-        "zswap wrote to its disk before {} MiB",
-        TIMED / MIB
-    );
-    figures.held_bytes = Some(fill(&mut vm, |_| fits())?);
+    let pool = || anyhow::Ok(cgroup.read("memory.zswap.current")?.parse::<u64>()?);
+    figures.held_bytes = Some(fill(&mut vm, |_| Ok(pool()? + FLOOR <= CAP))?);
     Ok(figures)
 }
 

@@ -50,12 +50,12 @@ pub fn zswap(disk: &Path) -> Result<()> {
     on_disk(disk)
 }
 
-/// Swaps up to `bytes` to zram with zstd, before any disk.
+/// Swaps up to `bytes` to zram with zstd. It is used before any disk that is added later.
 pub fn zram(bytes: u64) -> Result<()> {
     set("/sys/block/zram0/comp_algorithm", "zstd")?;
     set("/sys/block/zram0/disksize", bytes)?;
     output(Command::new("mkswap").arg("/dev/zram0"))?;
-    output(Command::new("swapon").args(["-p", "100", "/dev/zram0"])).map(drop)
+    on_disk("/dev/zram0".as_ref())
 }
 
 /// No cgroup is charged for zram's pool, so this keeps one's limit lower by it, until the lab ends.
