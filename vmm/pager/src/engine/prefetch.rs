@@ -4,7 +4,6 @@
 //! is decided only when they are back, and a copy is used only if its page has not been evicted
 //! again since.
 
-use bellows_compressor::PageIndex;
 use bellows_policy::Window;
 use bellows_policy::tuning::GUESS_ROOM_BYTES;
 
@@ -68,11 +67,7 @@ fn offload(block: &mut Block, index: usize, window: &Window) -> bool {
     let mut batch = block.worker.empty_batch(Purpose::Prefetch(window.clone()));
     let (states, table) = (&block.states, &block.guests[index].pages);
     for page in window.pages() {
-        let (id, slot) = (table.id(page), batch.ids.len());
-        if states.is_away(id) && (table.store()).export(PageIndex(page), &mut batch.encoded[slot]) {
-            batch.ids.push(id);
-            batch.evictions[slot] = Some(states.recency().eviction(id));
-        }
+        batch.add_stored(states, table, page);
     }
     if batch.ids.is_empty() {
         block.worker.recycle(batch);

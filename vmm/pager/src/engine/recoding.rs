@@ -35,17 +35,8 @@ pub(super) fn step(block: &mut Block, supply: &Supply) -> Progress {
         .len()
         .min(guest.recoded_to.saturating_add(SWEEP_PAGES));
     while guest.recoded_to < end && !batch.ids.is_full() {
-        let (page, id, slot) = (
-            PageIndex(guest.recoded_to),
-            table.id(guest.recoded_to),
-            batch.ids.len(),
-        );
-        if states.is_away(id)
-            && table.store().codec(page) == Some(Codec::Lz4)
-            && table.store().export(page, &mut batch.encoded[slot])
-        {
-            batch.ids.push(id);
-            batch.evictions[slot] = Some(states.recency().eviction(id));
+        if table.store().codec(PageIndex(guest.recoded_to)) == Some(Codec::Lz4) {
+            batch.add_stored(states, table, guest.recoded_to);
         }
         guest.recoded_to += 1;
     }

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Duration;
 
-use bellows_compressor::{Codec, Decoder, Encoded, Encoder, Page};
+use bellows_compressor::{Codec, Decoder, Encoded, Encoder, Page, PageIndex};
 use bellows_policy::tuning::WORKER_BATCHES;
 use bellows_policy::{BATCH_PAGES, PageId, Window};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::error::{During, Result};
-use crate::pages::states::Picks;
+use crate::pages::states::{PageStates, Picks};
+use crate::pages::table::PageTable;
 use crate::sys::buffer::PageBuffer;
 use crate::sys::pins::PinTest;
 use crate::sys::ram::Ram;
@@ -89,6 +90,15 @@ impl Batch {
             evictions: [None; BATCH_PAGES],
             cpu: Duration::ZERO,
             outcome: Ok(0),
+        }
+    }
+
+    /// Adds the copy of an away page, if it is compressed by itself.
+    pub fn add_stored(&mut self, states: &PageStates, table: &PageTable, page: u32) {
+        let (id, slot) = (table.id(page), self.ids.len());
+        if states.is_away(id) && (table.store()).export(PageIndex(page), &mut self.encoded[slot]) {
+            self.ids.push(id);
+            self.evictions[slot] = Some(states.recency().eviction(id));
         }
     }
 
