@@ -30,6 +30,7 @@ mod suite;
 mod tenant;
 mod terminal;
 mod vm;
+mod workload_page;
 
 pub use baseline::{Baseline, Unpaged};
 pub use cgroup::{Cgroup, Charge, counter};
@@ -57,6 +58,7 @@ pub use suite::{Suite, Test};
 pub use tenant::Tenant;
 pub use terminal::{Terminal, raw_terminal};
 pub use vm::{Guest, Timed, Vm, VmBuilder, linux_cmdline};
+pub use workload_page::workload_page;
 
 /// Bytes in a page.
 pub const PAGE: u64 = 4096;

@@ -4,25 +4,13 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use bellows_integration_tests::{PAGE, for_each_page};
-use bellows_workload::{Data, Header, PAGE_BYTES, Page, Place};
+use bellows_integration_tests::{PAGE, for_each_page, workload_page};
+use bellows_workload::{Data, Header, PAGE_BYTES, Place};
 
 /// An image of this many of the workload's pages.
 pub fn pages(count: u64) -> Vec<u8> {
-    let page = |page| {
-        let mut words: Page = [0; 512];
-        let (place, data) = (Place::File, Data::Compressible);
-        Header {
-            place,
-            seed: 1,
-            page,
-            version: 0,
-            data,
-        }
-        .write(&mut words);
-        words
-    };
-    bytemuck::cast_slice(&(0..count).map(page).collect::<Vec<_>>()).to_vec()
+    let pages = (0..count).map(|page| workload_page(Place::File, Data::Compressible, page));
+    pages.collect::<Vec<_>>().into_flattened()
 }
 
 /// Checks that `write-file` with `seed` has put each page of `size` bytes in its place.

@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use anyhow::Result;
 use bellows_integration_tests::{
-    Host, Link, MIB, PAGE, PAGE_LEN, Piped, Vm, Vmm, linux_cmdline, scratch,
+    Host, Link, MIB, PAGE, Piped, Vm, Vmm, linux_cmdline, scratch, workload_page,
 };
-use bellows_workload::{Data, Header, Place};
+use bellows_workload::{Data, Place};
 
 use crate::rig::Bench;
 use crate::stats::Sample;
@@ -61,17 +61,9 @@ pub fn run(bench: &Bench) -> Result<()> {
 }
 
 fn write_noise(path: &Path) -> Result<()> {
-    let (mut file, mut words) = (BufWriter::new(File::create(path)?), [0; PAGE_LEN / 8]);
+    let mut file = BufWriter::new(File::create(path)?);
     for page in 0..FILE / PAGE {
-        let header = Header {
-            place: Place::File,
-            seed: 1,
-            page,
-            version: 0,
-            data: Data::Random,
-        };
-        header.write(&mut words);
-        file.write_all(bytemuck::cast_slice(&words))?;
+        file.write_all(&workload_page(Place::File, Data::Random, page))?;
     }
     Ok(file.into_inner()?.sync_all()?)
 }

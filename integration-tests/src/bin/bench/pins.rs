@@ -6,10 +6,12 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use bellows_integration_tests::{Daemon, Host, MIB, PAGE, Vmm, scratch, withhold_pin_test};
+use bellows_integration_tests::{
+    Daemon, Host, MIB, PAGE, Vmm, scratch, withhold_pin_test, workload_page,
+};
 use bellows_pager::{AddressSpace, GuestMemory, Pager, VmOptions};
 use bellows_policy::Objectives;
-use bellows_workload::{Data, Header, Place};
+use bellows_workload::{Data, Place};
 use serde_json::json;
 
 use crate::corpus::{Page, nonzero_pages};
@@ -71,16 +73,7 @@ pub fn run(bench: &Bench) -> Result<()> {
 
 /// These compress so quickly that the test is a larger part of an eviction.
 fn generated_page(page: u64) -> Page {
-    let (place, data, mut words) = (Place::Memory, Data::Compressible, [0; 512]);
-    Header {
-        place,
-        seed: 1,
-        page,
-        version: 0,
-        data,
-    }
-    .write(&mut words);
-    bytemuck::cast(words)
+    workload_page(Place::Memory, Data::Compressible, page)
 }
 
 fn guest_speed(bench: &Bench, host: &Host) -> Result<f64> {
