@@ -74,7 +74,10 @@ pub fn print_ratios(results: &[(Trial, Vec<Round>)]) {
     let means = RIVALS.map(|rival| {
         let ratios = ours().filter_map(|trial| ratio(trial, rival));
         let logarithms = Sample(ratios.map(|ratio| ratio.median().ln()).collect());
-        format!("{:.2}", logarithms.mean().exp())
+        match logarithms.0.is_empty() {
+            true => String::new(),
+            false => format!("{:.2}", logarithms.mean().exp()),
+        }
     });
     println!("| Geometric mean | {} |", means.join(" | "));
 }
