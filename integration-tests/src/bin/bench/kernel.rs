@@ -79,12 +79,10 @@ pub fn run(bench: &Bench) -> Result<()> {
     Ok(())
 }
 
-fn steps(bytes: u64) -> String {
-    format!(" wait load:size={}M", STEP / MIB).repeat((bytes / STEP) as usize)
-}
-
-fn plan() -> String {
-    let (first, timed, rest) = (TIMED / MIB, RANDOM.repeat(1 + ROUNDS), steps(MOST - TIMED));
+/// Loads `TIMED`, does so many `rounds` of random accesses, and loads the rest in steps.
+fn plan(rounds: usize) -> String {
+    let (first, timed) = (TIMED / MIB, RANDOM.repeat(rounds));
+    let rest = format!(" wait load:size={}M", STEP / MIB).repeat(((MOST - TIMED) / STEP) as usize);
     format!("bellows.balloon=off wait load:size={first}M{timed}{rest} wait")
 }
 
@@ -114,13 +112,9 @@ fn fill<L: Link>(vm: &mut Vm<L>, mut fits: impl FnMut(&mut Vm<L>) -> Result<bool
 
 /// Bytes do not depend on the lab, where the cold tier would take half an hour to fill.
 fn held_by_bellows(bench: &Bench) -> Result<u64> {
-    let (daemon, rest) = (bench.daemon()?, steps(MOST - TIMED));
-    let plan = format!(
-        "bellows.balloon=off wait load:size={}M{rest} wait",
-        TIMED / MIB
-    );
+    let daemon = bench.daemon()?;
     let request = json!({"name": "capped", "memory": MEMORY, "dram": CAP});
-    let mut vm = bench.guest(&daemon, request, &plan)?;
+    let mut vm = bench.guest(&daemon, request, &plan(0))?;
     vm.advance()?;
     fill(&mut vm, |vm| {
         let status = vm.settle()?;
@@ -141,7 +135,7 @@ fn measure(bench: &Bench, system: System, disk: PathBuf, spare: &Path) -> Result
         System::Bellows => {
             let disks = [format!("{},readonly=on,cache=none", guest.disk.display())];
             let request = json!({"name": "capped", "memory": MEMORY, "dram": CAP, "disks": disks});
-            return time(&mut bench.daemon()?.boot_bare(request, &plan())?);
+            return time(&mut bench.daemon()?.boot_bare(request, &plan(1 + ROUNDS))?);
         }
         System::Zswap => return with_zswap(bench, guest, spare),
         System::Zram => return with_zram(bench, guest),
@@ -151,7 +145,7 @@ fn measure(bench: &Bench, system: System, disk: PathBuf, spare: &Path) -> Result
             guest.huge_pages = true;
         }
     }
-    time(&mut guest.boot(&bench.host, &plan())?)
+    time(&mut guest.boot(&bench.host, &plan(1 + ROUNDS))?)
 }
 
 /// Boots the guest in a new cgroup. The cap that is returned leaves out the VMM's own memory, as
@@ -161,7 +155,7 @@ fn boot_capped(bench: &Bench, mut guest: Baseline) -> Result<(Vm<Unpaged>, Cgrou
     fs::create_dir(&folder)?;
     let cgroup = Cgroup::new(&folder);
     guest.cgroup = Some(folder);
-    let vm = guest.boot(&bench.host, &plan())?;
+    let vm = guest.boot(&bench.host, &plan(1 + ROUNDS))?;
     let charge = cgroup.charge()?;
     let cap = CAP + charge.current - charge.shmem;
     cgroup.write("memory.max", cap)?;
