@@ -26,6 +26,9 @@ const VIRTIO_MODULES: [&str; 7] = [
     "virtio_rng",
 ];
 
+/// Drivers that wait for `modprobe`, so that only a guest with their device spends time on them.
+const SPARE_MODULES: [&str; 5] = ["virtiofs", "virtio_mem", "nfit", "nd_pmem", "virtio_pmem"];
+
 /// Files in the cache that boot a guest.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Image {
@@ -85,7 +88,7 @@ impl Initramfs {
             );
         }
         let busybox = apt::find(&apt::unpacked("busybox-static")?, "bin/busybox")?;
-        let name = format!("{}.cpio", cache::key((self, PROGRAMS_KEY)));
+        let name = format!("{}.cpio", cache::key((self, SPARE_MODULES, PROGRAMS_KEY)));
         let initrd =
             Cache::locate()?.entry("initrds", &name, "the guest's initrd", |scratch, draft| {
                 Ok(fs::write(draft, self.archive(&busybox, scratch)?)?)
@@ -102,7 +105,14 @@ impl Initramfs {
         archive.symlink("/bin/sh", "busybox")?;
 
         let folder = format!("/lib/modules/{}", self.kernel.release);
-        let modules = self.kernel.modules(&self.modules, scratch)?;
+        let mut modules = self.kernel.modules(&self.modules, scratch)?;
+        let load_order: String = modules
+            .iter()
+            .map(|module| format!("{}\n", module.name))
+            .collect();
+        archive.file("/etc/modules", 0o644, load_order.as_bytes())?;
+        self.kernel
+            .add_available(&SPARE_MODULES, scratch, &mut modules)?;
         let mut dependencies = String::new();
         for module in &modules {
             archive.file(
@@ -122,11 +132,6 @@ impl Initramfs {
             0o644,
             dependencies.as_bytes(),
         )?;
-        let load_order: String = modules
-            .iter()
-            .map(|module| format!("{}\n", module.name))
-            .collect();
-        archive.file("/etc/modules", 0o644, load_order.as_bytes())?;
 
         for (path, program) in [
             ("/bin/bellows-workload", WORKLOAD),

@@ -58,6 +58,22 @@ impl Kernel {
         }
         Ok(modules)
     }
+
+    /// Adds those of the named modules that this kernel has, and all they depend on.
+    pub(crate) fn add_available(
+        &self,
+        names: &[&str],
+        scratch: &Scratch,
+        modules: &mut Vec<Module>,
+    ) -> Result<()> {
+        let mut files = HashMap::new();
+        index(&self.modules, &mut files)?;
+        for name in names.iter().filter(|name| files.contains_key(**name)) {
+            collect(name, &files, scratch, modules)
+                .with_context(|| format!("kernel {}", self.release))?;
+        }
+        Ok(())
+    }
 }
 
 /// Adds a module to `modules` after its dependencies, and returns its position.
@@ -160,6 +176,15 @@ mod tests {
                 .eq(["irq_bypass", "kvm", "kvm_amd"])
         );
         assert_eq!(modules[2].needs, ["kvm", "irq_bypass"]);
+
+        let mut some = kernel.modules(&["kvm".into()], &scratch).unwrap();
+        let wanted = ["ext4", "absent", "kvm_amd"];
+        kernel.add_available(&wanted, &scratch, &mut some).unwrap();
+        assert!(
+            some.iter()
+                .map(|m| &m.name)
+                .eq(modules.iter().map(|m| &m.name))
+        );
 
         let error = kernel.modules(&["absent".into()], &scratch).err().unwrap();
         assert_eq!(
