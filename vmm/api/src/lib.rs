@@ -4,6 +4,7 @@
 mod choice;
 mod disk;
 pub mod http;
+mod label;
 mod model;
 mod name;
 mod refusal;
@@ -14,6 +15,7 @@ mod status;
 
 pub use choice::{Format, VmmChoice};
 pub use disk::{Aio, Cache, DIRECT_IO, Disk};
+pub use label::{Label, LabelChanges, Labels};
 pub use model::*;
 pub use name::{Name, Tap};
 pub use refusal::{Refusal, conflict, failed, invalid};

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::choice::{Format, VmmChoice};
+use crate::label::Labels;
 use crate::name::Name;
 use crate::schema;
 use crate::size::Size;
@@ -135,6 +136,9 @@ pub struct NewVm {
     pub format: Option<Format>,
     /// The most that its spill file may hold; its memory if absent.
     pub spill_quota: Option<Size>,
+    /// Its labels.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
 }
 
 impl NewVm {
@@ -155,6 +159,7 @@ impl NewVm {
             net: None,
             format: None,
             spill_quota: None,
+            labels: Labels::default(),
         }
     }
 }

@@ -6,6 +6,7 @@ use utoipa::openapi::schema::{ObjectBuilder, OneOfBuilder};
 use utoipa::openapi::{RefOr, Schema, Type};
 use utoipa::{PartialSchema, ToSchema};
 
+use crate::label::{Labels, MAX_LABELS, MAX_VALUE_CHARACTERS};
 use crate::size::Size;
 
 macro_rules! schema {
@@ -48,6 +49,21 @@ schema!(
             )))
             .build()
     )
+);
+
+schema!(
+    Labels,
+    ObjectBuilder::new()
+        .description(Some("The operator's own words, by key."))
+        .max_properties(Some(MAX_LABELS))
+        .property_names(Some(
+            string().pattern(Some("^[A-Za-z0-9][A-Za-z0-9._/-]{0,62}$"))
+        ))
+        .additional_properties(Some(
+            string()
+                .max_length(Some(MAX_VALUE_CHARACTERS))
+                .pattern(Some(r"^[^\x00-\x08\x0b-\x1f\x7f-\x9f]*$"))
+        ))
 );
 
 fn string() -> ObjectBuilder {

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::choice::Format;
 use crate::disk::Disk;
+use crate::label::Labels;
 use crate::model::NewVm;
 use crate::name::{Name, Tap};
 use crate::refusal::{Refusal, invalid};
@@ -45,6 +46,8 @@ pub struct VmSpec {
     pub format: Format,
     /// The most that its spill file may hold, if that is less than its memory.
     pub spill_quota: Option<Size>,
+    /// What its operator has written on it.
+    pub labels: Labels,
 }
 
 impl VmSpec {
@@ -64,6 +67,7 @@ impl VmSpec {
             tap: tap.map_err(|error| invalid("net", error))?,
             format: request.format.unwrap_or(Format::Auto),
             spill_quota: request.spill_quota,
+            labels: request.labels.clone(),
         };
         (spec.files()).try_for_each(|(field, path, _)| check_absolute(field, path))?;
         spec.check().map(|()| spec)

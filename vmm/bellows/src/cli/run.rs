@@ -63,6 +63,7 @@ fn boot(args: &Args, disks: Vec<Disk>, status: &mut VmStatus) -> Result<()> {
         tap: machine.net.clone(),
         format: machine.format,
         spill_quota: machine.spill_quota,
+        labels: Default::default(),
     };
     spec.check()?;
     check_spill_dir(&args.spill_dir)?;

@@ -3,7 +3,7 @@
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use bellows_api::{Disk, Name, NewVm, Size};
+use bellows_api::{Disk, Label, Labels, Name, NewVm, Size};
 
 use super::client::{Client, Refused, Reply, Route};
 use super::machine::Machine;
@@ -25,6 +25,9 @@ pub(super) struct Create {
     /// Share this block's DRAM instead
     #[arg(long, value_name = "NAME", conflicts_with = "dram")]
     block: Option<Name>,
+    /// A label, which `usage` and the metrics repeat; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    label: Vec<Label>,
     #[command(flatten)]
     machine: Machine,
     #[command(flatten)]
@@ -103,6 +106,7 @@ pub(super) fn create(args: &Create) -> Result<()> {
         net: (machine.net.as_ref()).map(|tap| format!("tap={}", tap.interface())),
         format: Some(machine.format),
         spill_quota: machine.spill_quota,
+        labels: Labels::of(args.label.clone())?,
     };
     print_state(&args.output, &args.client.post(Route::Vms, &request)?)
 }
