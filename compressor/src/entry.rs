@@ -88,6 +88,8 @@ pub(crate) enum Entry {
 }
 
 impl Entry {
+    pub const ZEROS: Self = Self::Filled([0; 4]);
+
     pub fn pack(self, page: PageIndex) -> u64 {
         let word = match self {
             Self::Absent => 0,

@@ -110,6 +110,7 @@ pub struct Store {
     decoder: Decoder,
     /// The counts of pages and payload. The table and the arena know their own sizes.
     counts: Usage,
+    zero_pages: u64,
 }
 
 impl Store {
@@ -119,9 +120,11 @@ impl Store {
     /// that are refused are left untouched. Contents are checked when they are read.
     pub fn open(files: StoreFiles) -> Result<Self> {
         let table = Table::open(&files.table)?;
-        let mut counts = Usage::default();
+        let (mut counts, mut zero_pages) = (Usage::default(), 0);
         for page in 0..table.pages() {
-            counts.count(table.get(PageIndex(page))?, u64::saturating_add);
+            let entry = table.get(PageIndex(page))?;
+            counts.count(entry, u64::saturating_add);
+            zero_pages += u64::from(entry == Entry::ZEROS);
         }
         let decoder = Decoder::new()?;
         let layout = Layout::of(table.version(), table.pages());
@@ -147,6 +150,7 @@ impl Store {
             pending: Pending::default(),
             decoder,
             counts,
+            zero_pages,
         })
     }
 
@@ -175,6 +179,11 @@ impl Store {
             reclaimable_bytes: self.arena.reclaimable_bytes(),
             ..self.counts
         }
+    }
+
+    /// How many of [`Usage::filled_pages`] hold only zeros.
+    pub fn zero_pages(&self) -> u64 {
+        self.zero_pages
     }
 
     /// Where `page` is.
@@ -339,7 +348,9 @@ impl Store {
         self.table.publish(page, entry);
         fail_point!("store.published");
         self.counts.count(entry, u64::saturating_add);
+        self.zero_pages += u64::from(entry == Entry::ZEROS);
         if let Ok(old) = old {
+            self.zero_pages = (self.zero_pages).saturating_sub((old == Entry::ZEROS).into());
             self.counts.count(old, u64::saturating_sub);
             match old {
                 Entry::Compressed { extent, .. } => {

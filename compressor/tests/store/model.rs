@@ -154,7 +154,7 @@ fn apply(
 }
 
 fn check(store: &mut Store, model: &Model) {
-    let (mut filled, mut compressed, mut spilled) = (0, 0, 0);
+    let (mut filled, mut compressed, mut spilled, mut zeros) = (0, 0, 0, 0);
     for page in 0..PAGES {
         let Some((location, contents)) = model.get(&page) else {
             assert_eq!(store.location(PageIndex(page)), Location::Absent);
@@ -170,6 +170,7 @@ fn check(store: &mut Store, model: &Model) {
                 read(store, page).unwrap() == **contents,
                 "page {page} differs"
             );
+            zeros += u64::from(**contents == [0; PAGE_SIZE]);
             *(if *location == Location::Filled {
                 &mut filled
             } else {
@@ -186,6 +187,7 @@ fn check(store: &mut Store, model: &Model) {
         ),
         (filled, compressed, spilled)
     );
+    assert_eq!(store.zero_pages(), zeros);
     assert!(usage.payload_bytes <= usage.arena_bytes - usage.reclaimable_bytes);
     assert_kernel_agrees(store);
 }

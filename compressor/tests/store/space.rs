@@ -27,6 +27,7 @@ fn filled_pages_take_no_arena() {
         store.put(PageIndex(0), &encoded).unwrap();
         assert_eq!(store.location(PageIndex(0)), Location::Filled);
         assert_eq!(read(&mut store, 0).unwrap(), filled(pattern));
+        assert_eq!(store.zero_pages(), u64::from(pattern == 0));
     }
     assert_eq!(store.usage().arena_bytes, 0);
 }

@@ -50,6 +50,7 @@ pub struct VmStatus {
     pub compressed_bytes: u64,
     pub compressed_original_bytes: u64,
     pub cold_original_bytes: u64,
+    pub zero_bytes: u64,
     pub fragmentation_bytes: u64,
     pub metadata_bytes: u64,
     pub staging_bytes: u64,
@@ -77,6 +78,10 @@ pub struct VmStatus {
     pub compressed_memory_faults: u64,
     pub promoted_pages: u64,
     pub fault_latency: FaultLatency,
+    pub compressed_wait_seconds: f64,
+    pub spill_wait_seconds: f64,
+    pub room_wait_seconds: f64,
+    pub other_wait_seconds: f64,
 
     pub vmm_pid: Option<u32>,
     pub pager_pid: Option<u32>,

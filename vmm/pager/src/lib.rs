@@ -29,6 +29,6 @@ pub use client::Pager;
 pub use error::Error;
 pub use guest_memory::{GuestMemory, metadata_bytes, minimum_dram};
 pub use protocol::{
-    BlockStatus, FaultLatency, Format, PROCESS_NAME, Tracking, VmOptions, VmUsage, Work,
+    BlockStatus, FaultLatency, FaultWaits, Format, PROCESS_NAME, Tracking, VmOptions, VmUsage, Work,
 };
 pub use server::main;

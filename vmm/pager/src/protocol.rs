@@ -97,6 +97,35 @@ impl FaultLatency {
     }
 }
 
+/// The time in which at least one of a VM's threads waited for the pager, by cause. An instant counts
+/// once, however many threads wait, and a fault that is still held counts up to now.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct FaultWaits {
+    /// For pages in the store.
+    pub compressed_ns: u64,
+    /// For pages in the spill file.
+    pub spilled_ns: u64,
+    /// For other pages to leave RAM first.
+    pub room_ns: u64,
+    /// For pages that were never touched, or were write-protected.
+    pub other_ns: u64,
+}
+
+impl std::ops::Add for FaultWaits {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            compressed_ns: self.compressed_ns + other.compressed_ns,
+            spilled_ns: self.spilled_ns + other.spilled_ns,
+            room_ns: self.room_ns + other.room_ns,
+            other_ns: self.other_ns + other.other_ns,
+        }
+    }
+}
+
 /// One VM, as its pager sees it. Counters start from zero with each pager.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -118,6 +147,9 @@ pub struct VmUsage {
     pub compressed_original_bytes: u64,
     /// The part of that which is in the cold tier.
     pub cold_original_bytes: u64,
+    /// The part of the store's pages that is all zeros, as memory is that the VMM has read or restored
+    /// and the guest has never used.
+    pub zero_bytes: u64,
     /// The part of the arena that holds no page's payload.
     pub fragmentation_bytes: u64,
     /// The translation table, the recency nodes and the seals of spilled pages.
@@ -134,6 +166,8 @@ pub struct VmUsage {
     pub promoted_pages: u64,
     /// How long its faults took.
     pub fault_latency: FaultLatency,
+    /// What its faults waited for.
+    pub fault_waits: FaultWaits,
     /// Which accesses its recency sees.
     pub tracking: Tracking,
     /// What the block needs from its balloon.

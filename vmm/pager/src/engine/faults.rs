@@ -11,6 +11,7 @@ use super::guest::{Fault, Guest};
 use super::install::{Installer, Wanted};
 use super::progress::{Progress, Served};
 use super::spilling::Spiller;
+use super::waits::Cause;
 use crate::error::{During, Result};
 use crate::pages::states::PageStates;
 use crate::sys::uffd::{Event, Message, Refusal};
@@ -31,6 +32,7 @@ pub(super) fn read_events(guest: &mut Guest, states: &mut PageStates) -> Result<
                     protected: matches!(event, Event::Protected(_)),
                     window: None,
                     since,
+                    cause: Cause::Other,
                 }));
             }
             Event::Removed(addresses) => {
@@ -72,8 +74,10 @@ pub(super) fn serve_all(block: &mut Block, spiller: &mut Spiller) -> Progress {
             {
                 let served = serve(block, spiller, index, &mut fault, &mut short_of_room);
                 let faults = &mut block.guests[index].faults;
+                let now = Instant::now();
+                faults.waits.count(fault.cause, fault.since..now);
                 match served {
-                    Ok(()) => faults.latency.record(fault.since.elapsed()),
+                    Ok(()) => faults.latency.record(now - fault.since),
                     Err(outcome) => {
                         progress = progress.max(outcome);
                         faults.waiting.push_back(fault);
@@ -97,6 +101,9 @@ fn serve(
     let clock = block.clock();
     let (states, guest) = (&mut block.states, &mut block.guests[index]);
     let (page, id) = (fault.page, guest.pages.id(fault.page));
+    if fault.cause == Cause::Room {
+        (guest.faults.waits).count(Cause::Room, fault.since..Instant::now());
+    }
     if !states.is_away(id) {
         return serve_resident(guest, states, fault);
     }
@@ -121,9 +128,10 @@ fn serve(
         *window = Window::single(page);
     }
     if *short_of_room || states.budget.room() < window.pages().len() as u64 * PAGE_BYTES {
-        *short_of_room = true;
+        (*short_of_room, fault.cause) = (true, Cause::Room);
         return Err(Progress::Idle);
     }
+    fault.cause = Cause::of(location);
     let wanted = match window.guess {
         _ if guest.mapping.is_discarding() => Wanted::EmptyAnd(page),
         Some(Guess::Together) => Wanted::EvictedAround(states.recency().eviction(id)),

@@ -11,6 +11,7 @@ use super::prefetcher::Prefetcher;
 use super::progress::Progress;
 use super::sample::Sample;
 use super::sweep::Sweep;
+use super::waits::{Cause, Waits};
 use crate::error::{During, Error, Result};
 use crate::guest_memory::GuestMemory;
 use crate::mapping::Mapping;
@@ -41,6 +42,7 @@ pub(super) struct Faults {
     /// Those that have been read and not answered, oldest first. A thread has one at most.
     pub waiting: VecDeque<Fault>,
     pub latency: FaultLatency,
+    pub waits: Waits,
     pub on_compressed_pages: u64,
 }
 
@@ -52,6 +54,8 @@ pub(super) struct Fault {
     /// The pages to install with it, once they have been chosen.
     pub window: Option<Window>,
     pub since: Instant,
+    /// What it waited for when it was last tried.
+    pub cause: Cause,
 }
 
 impl Guest {

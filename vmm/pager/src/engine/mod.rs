@@ -25,6 +25,7 @@ mod status;
 mod survey;
 mod sweep;
 mod visit;
+mod waits;
 mod worker;
 
 use std::os::fd::{AsFd, BorrowedFd};

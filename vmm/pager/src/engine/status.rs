@@ -46,6 +46,7 @@ fn usage(block: &Block, guest: &Guest, pressure: Pressure, out_of_room: bool) ->
         compressed_original_bytes: (store.compressed_pages + store.filled_pages) * PAGE_BYTES
             - bytes(counts.kept),
         cold_original_bytes: store.cold_pages * PAGE_BYTES,
+        zero_bytes: guest.pages.store().zero_pages() * PAGE_BYTES,
         fragmentation_bytes: (store.arena_bytes + store.stale_bytes)
             .saturating_sub(store.payload_bytes),
         metadata_bytes: guest.pages.metadata_bytes(),
@@ -55,6 +56,7 @@ fn usage(block: &Block, guest: &Guest, pressure: Pressure, out_of_room: bool) ->
         compressed_page_accesses: guest.faults.on_compressed_pages,
         promoted_pages: counts.promoted_pages,
         fault_latency: guest.faults.latency,
+        fault_waits: guest.faults.waits.totals(),
         tracking: guest.mapping.tracking(),
         pressure,
         blocked: blocked(block, guest, out_of_room),

@@ -63,6 +63,7 @@ fn carry_over(earlier: &VmUsage, mut usage: VmUsage) -> VmUsage {
     let (latency, before) = (&mut usage.fault_latency, earlier.fault_latency);
     latency.total_ns += before.total_ns;
     (latency.buckets.iter_mut().zip(before.buckets)).for_each(|(now, before)| *now += before);
+    usage.fault_waits = usage.fault_waits + earlier.fault_waits;
     usage.failure = usage.failure.or_else(|| earlier.failure.clone());
     usage
 }
@@ -77,6 +78,7 @@ mod tests {
             let mut usage = VmUsage::default();
             (usage.used_bytes, usage.peak_used_bytes) = (used, peak);
             usage.compressed_page_accesses = accesses;
+            usage.fault_waits.room_ns = accesses;
             usage
         };
         let now = carry_over(&usage(70, 90, 5), usage(60, 60, 2));
@@ -88,5 +90,6 @@ mod tests {
             ),
             (60, 90, 7)
         );
+        assert_eq!(now.fault_waits.room_ns, 7);
     }
 }

@@ -98,7 +98,10 @@ pub fn record_usage(status: &mut VmStatus, usage: &VmUsage) {
     status.resident_bytes = usage.resident_bytes;
     status.pinned_bytes = usage.pinned_bytes;
     status.compressed_bytes = usage.compressed_bytes;
-    status.compressed_original_bytes = usage.compressed_original_bytes;
+    // A migration or a snapshot turns every untouched page into one of zeros, which is no saving.
+    status.compressed_original_bytes =
+        (usage.compressed_original_bytes).saturating_sub(usage.zero_bytes);
+    status.zero_bytes = usage.zero_bytes;
     status.cold_original_bytes = usage.cold_original_bytes;
     status.fragmentation_bytes = usage.fragmentation_bytes;
     status.metadata_bytes = usage.metadata_bytes;
@@ -113,11 +116,27 @@ pub fn record_usage(status: &mut VmStatus, usage: &VmUsage) {
     status.promoted_pages = usage.promoted_pages;
     status.fault_latency.buckets = usage.fault_latency.buckets;
     status.fault_latency.total_ns = usage.fault_latency.total_ns;
+    let (waits, seconds) = (usage.fault_waits, |nanos| nanos as f64 / 1e9);
+    status.compressed_wait_seconds = seconds(waits.compressed_ns);
+    status.spill_wait_seconds = seconds(waits.spilled_ns);
+    status.room_wait_seconds = seconds(waits.room_ns);
+    status.other_wait_seconds = seconds(waits.other_ns);
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn pages_of_zeros_are_not_among_the_compressed() {
+        let (mut status, mut usage) = (VmStatus::default(), VmUsage::default());
+        (usage.compressed_original_bytes, usage.zero_bytes) = (660, 621);
+        record_usage(&mut status, &usage);
+        assert_eq!(
+            (status.compressed_original_bytes, status.zero_bytes),
+            (39, 621)
+        );
+    }
 
     #[test]
     fn the_kernels_tables_cover_what_large_guests_were_seen_to_take() {
