@@ -5,8 +5,10 @@ mod builtin;
 mod cloud_hypervisor;
 mod direct;
 mod driver;
+mod findings;
 mod host;
 mod line;
+mod listener;
 mod options;
 mod plan;
 mod process;
@@ -15,6 +17,7 @@ mod registry;
 
 pub use cloud_hypervisor::api::open as open_api;
 pub use driver::{Driver, Fatal, GuestEnd, Monitor, Observation, Vmm, Wanted, Wiring};
+pub use findings::{Findings, Objection};
 pub use host::hardware_kvm;
 pub use line::{Kind, Line, Rewritten};
 pub use plan::Plan;

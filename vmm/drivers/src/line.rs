@@ -2,20 +2,22 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
-use bellows_api::{MIB, Size, VmmChoice, guest_memory};
+use anyhow::{Context, Result, bail};
+use bellows_api::VmmChoice;
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::cloud_hypervisor::gate::Gate;
 use crate::cloud_hypervisor::{api, line as cloud_hypervisor};
+use crate::findings::Findings;
 use crate::host;
-use crate::plan::{Control, Plan};
+use crate::plan::{Control, Inherited, Plan, Word};
 use crate::qemu::{driver, line as qemu};
 
 /// A VMM that can be wrapped.
@@ -52,8 +54,8 @@ pub struct Rewritten {
     pub command: Command,
     /// The host's end of a monitor that was added.
     pub ours: Option<OwnedFd>,
-    /// The VMM's end, which it must inherit.
-    pub theirs: Option<OwnedFd>,
+    /// What the VMM must inherit: its end of that monitor, and the copies of its configuration files.
+    pub theirs: Vec<OwnedFd>,
     /// The command line's own API socket, for [`crate::open_api`] once the VMM listens there.
     pub api_path: Option<PathBuf>,
     /// Has the number at which Cloud Hypervisor will wait once it has mapped its RAM.
@@ -99,8 +101,12 @@ impl Line {
         command
     }
 
-    /// The line as `plan` has it, for a VMM that inherits its RAM as descriptor `ram`.
-    pub fn rewrite(&self, plan: &Plan, ram: RawFd) -> Result<Rewritten> {
+    /// The line as `plan` has it, for a VMM that inherits its RAM as descriptor `ram`. If the plan
+    /// has a port for the agent, the VMM must also inherit `agent`, a connected socket.
+    pub fn rewrite(&self, plan: &Plan, ram: RawFd, agent: Option<RawFd>) -> Result<Rewritten> {
+        if plan.agent && agent.is_none() {
+            bail!("there is no socket for the agent's port");
+        }
         let (ours, theirs, api_path) = match &plan.control {
             Control::Qmp => {
                 let (ours, theirs) = UnixStream::pair()?;
@@ -112,14 +118,30 @@ impl Line {
             }
             Control::ApiAt(path) => (None, None, Some(path.clone())),
         };
-        let control = theirs.as_ref().map_or(-1, AsRawFd::as_raw_fd);
-        let mut command = self.command(&plan.arguments(ram, control));
+        let create = |_| memfd_create("bellows-config", MemfdFlags::CLOEXEC).map(File::from);
+        let configs = plan.configs.iter().map(create);
+        let configs: Vec<_> = configs.collect::<Result<_, _>>()?;
+        let spell = |word: &Word| {
+            word.spell(|file| match file {
+                Inherited::Ram => ram,
+                Inherited::Control => theirs.as_ref().map_or(-1, AsRawFd::as_raw_fd),
+                Inherited::Agent => agent.unwrap_or(-1),
+                Inherited::Config(index) => configs[index].as_raw_fd(),
+            })
+        };
+        for (mut file, words) in configs.iter().zip(&plan.configs) {
+            let text: OsString = words.iter().map(spell).collect();
+            (file.write_all(text.as_encoded_bytes())).context("cannot copy a -readconfig file")?;
+        }
+        let mut command = self.command(&plan.words.iter().map(spell).collect::<Vec<_>>());
         let gate = (self.kind == Kind::CloudHypervisor).then(|| Gate::install(&mut command));
         Ok(Rewritten {
             gate: gate.transpose()?,
             command,
             ours,
-            theirs,
+            theirs: (theirs.into_iter())
+                .chain(configs.into_iter().map(OwnedFd::from))
+                .collect(),
             api_path,
         })
     }
@@ -132,24 +154,32 @@ impl Line {
         }
     }
 
-    /// Fails if the VM could not be kept safe.
-    pub fn plan(&self) -> Result<Plan> {
-        ensure!(
-            !is_script(&self.program),
-            "{:?} is a script, which could start the VMM out of reach; name the VMM itself",
-            self.program
-        );
+    /// The plan, with a port for the agent if that is wanted. Fails if the VM could not be kept safe.
+    pub fn plan(&self, agent: bool) -> Result<Plan> {
+        let (plan, findings) = self.review(agent);
+        match &findings.objections[..] {
+            [] => Ok(plan),
+            [only] => bail!("{only}"),
+            [first, rest @ ..] => {
+                bail!("{first} (`bellows wrap --check` lists {} more)", rest.len())
+            }
+        }
+    }
+
+    /// All that [`Self::plan`] would change or refuse. If anything is refused, the plan only says
+    /// what the line asks for.
+    pub fn review(&self, agent: bool) -> (Plan, Findings) {
+        let mut findings = Findings::default();
+        if is_script(&self.program) {
+            let why = "is a script, which could start the VMM out of reach";
+            findings.refuse(self.program.display(), why, "name the VMM itself");
+        }
         let plan = match self.kind {
-            Kind::Qemu => qemu::plan(&self.arguments),
-            Kind::CloudHypervisor => cloud_hypervisor::plan(&self.arguments),
-        }?;
-        let bytes = plan.memory_bytes;
-        ensure!(
-            bytes.is_multiple_of(MIB),
-            "memory of {bytes} bytes is not a whole number of MiB"
-        );
-        guest_memory(Size(bytes))?;
-        Ok(plan)
+            Kind::Qemu => qemu::plan(&self.arguments, agent, &mut findings),
+            Kind::CloudHypervisor => cloud_hypervisor::plan(&self.arguments, agent, &mut findings),
+        };
+        findings.check_memory(plan.memory_bytes, plan.backed_bytes);
+        (plan, findings)
     }
 }
 

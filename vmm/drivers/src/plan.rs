@@ -4,14 +4,6 @@ use std::ffi::OsString;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-use bellows_api::Size;
-
-pub const PAST_PROTECTION: &str =
-    "writes guest memory past write protection, and would lose data during eviction";
-pub const OUTSIDE_PURCHASE: &str = "gives the guest memory that Bellows would not count";
-pub const PINNED: &str = "keeps all of the guest's memory in DRAM";
-
 /// How the host will steer the balloon.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Control {
@@ -23,14 +15,23 @@ pub enum Control {
     ApiAt(PathBuf),
 }
 
-/// An argument of the new command line.
-#[derive(Debug)]
+/// A descriptor that the VMM inherits, whose number is not known until it starts.
+#[derive(Clone, Copy, Debug)]
+pub enum Inherited {
+    Ram,
+    /// The VMM's end of [`Control`].
+    Control,
+    Agent,
+    /// The copy of one of [`Plan::configs`].
+    Config(usize),
+}
+
+/// An argument of the new command line, or a piece of a configuration file.
+#[derive(Clone, Debug)]
 pub enum Word {
     Kept(OsString),
-    /// The number of the RAM file's descriptor goes at its end.
-    WithRam(String),
-    /// The number of the descriptor for [`Control`] goes at its end.
-    WithControl(String),
+    /// A descriptor's number goes between the two texts.
+    Around(String, Inherited, &'static str),
 }
 
 impl<T: Into<OsString>> From<T> for Word {
@@ -39,11 +40,41 @@ impl<T: Into<OsString>> From<T> for Word {
     }
 }
 
+impl Word {
+    /// `start`, and then the descriptor's number.
+    pub fn number(start: &str, file: Inherited) -> Self {
+        Self::Around(start.to_owned(), file, "")
+    }
+
+    /// `start`, and then a path that opens the descriptor's file.
+    pub fn path(start: &str, file: Inherited, end: &'static str) -> Self {
+        Self::Around(format!("{start}/proc/self/fd/"), file, end)
+    }
+
+    pub fn spell(&self, number: impl Fn(Inherited) -> RawFd) -> OsString {
+        match self {
+            Self::Kept(text) => text.clone(),
+            Self::Around(start, file, end) => format!("{start}{}{end}", number(*file)).into(),
+        }
+    }
+}
+
 /// What a command line asks for, and what it becomes.
 #[derive(Debug)]
 pub struct Plan {
-    /// The memory that the guest sees.
+    /// The memory that the guest sees at boot, with its DIMMs. It need not be a whole MiB.
     pub memory_bytes: u64,
+    /// The size of the first writable memory backend, which becomes the RAM file. It is whole pages.
+    pub ram_bytes: u64,
+    /// The size of all writable memory backends together.
+    pub backed_bytes: u64,
+    /// Whether guest memory may be mapped after the RAM file: by a second backend, by one that is
+    /// plugged later, or by virtiofsd.
+    pub maps_more: bool,
+    /// The virtio-fs devices, each as its driver and tag.
+    pub virtio_fs: Vec<String>,
+    /// Whether the guest has a port for the agent.
+    pub agent: bool,
     /// What the command line calls the guest.
     pub name: Option<String>,
     /// The first option that asks for direct I/O, if any does.
@@ -52,23 +83,6 @@ pub struct Plan {
     pub forks: u32,
     pub(crate) control: Control,
     pub(crate) words: Vec<Word>,
-}
-
-impl Plan {
-    pub(crate) fn arguments(&self, ram: RawFd, control: RawFd) -> Vec<OsString> {
-        let spell = |word: &Word| match word {
-            Word::Kept(text) => text.clone(),
-            Word::WithRam(start) => format!("{start}/proc/self/fd/{ram}").into(),
-            Word::WithControl(start) => format!("{start}{control}").into(),
-        };
-        self.words.iter().map(spell).collect()
-    }
-}
-
-/// A size as both VMMs write it. One with no unit is in `default_unit`.
-pub fn parse_size(text: &str, default_unit: &str) -> Result<u64> {
-    let has_unit = text.ends_with(|c: char| c.is_ascii_alphabetic());
-    let size = format!("{text}{}", if has_unit { "" } else { default_unit }).parse();
-    let size: Size = size.with_context(|| format!("cannot read the size {text:?}"))?;
-    Ok(size.0)
+    /// The contents of the files that the VMM reads in place of the user's.
+    pub(crate) configs: Vec<Vec<Word>>,
 }

@@ -10,7 +10,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use bellows_api::{DEFAULT_SOCKET, Format, Name, NewVm, Size, State, VmSpec};
+use bellows_api::{DEFAULT_SOCKET, Format, MIB, Name, NewVm, Size, State, VmSpec};
 use bellows_drivers::{Kind, Line};
 use bellows_policy::Objectives;
 use bellows_runtime::wrap::{self, Host, Request, Wrapped};
@@ -81,6 +81,9 @@ struct Settings {
     /// Fail if no daemon is running, instead of going on without one
     #[arg(long, env = "BELLOWS_REQUIRE_DAEMON", value_parser = clap::builder::BoolishValueParser::new())]
     require_daemon: bool,
+    /// Give the guest a port for the agent, which a migration's target then needs too
+    #[arg(long, env = "BELLOWS_AGENT", value_parser = clap::builder::BoolishValueParser::new())]
+    agent: bool,
 }
 
 pub(super) fn run(args: Args) -> Result<()> {
@@ -124,9 +127,14 @@ fn become_vmm(line: &Line, settings: impl FnOnce() -> Result<Settings>) -> Resul
         "say how much DRAM the VM has bought, with --dram or BELLOWS_DRAM; in a libvirt domain, \
          that is <qemu:env name='BELLOWS_DRAM' value='1G'/>",
     )?;
-    let plan = line.plan().context("cannot wrap this VM")?;
-    let memory = Size(plan.memory_bytes);
-    let objectives = purchase(memory.0, dram, settings.min_uncompressed, Wording::Flags)?;
+    let plan = line.plan(settings.agent).context("cannot wrap this VM")?;
+    let memory = Size(plan.memory_bytes.next_multiple_of(MIB));
+    let objectives = purchase(
+        plan.backed_bytes,
+        dram,
+        settings.min_uncompressed,
+        Wording::Flags,
+    )?;
     let name = (settings.name.clone()).unwrap_or_else(|| fit_name(plan.name.as_deref()));
     let vm = NewVm {
         dram: Some(dram),

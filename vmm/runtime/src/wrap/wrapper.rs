@@ -29,6 +29,9 @@ pub fn exec(
     host: Host<impl FnOnce(UnixStream) + Send + 'static>,
     report: fn(anyhow::Error),
 ) -> Result<Infallible> {
+    if plan.maps_more || plan.ram_bytes != vm.memory.0 || plan.agent {
+        bail!("cannot wrap this VM: only one backend of whole MiB is paged, with no agent");
+    }
     let (link, tracer) = tracer::start(host, report)?;
     let mut store_slot = OwnedFd::from(File::open("/dev/null")?);
     let Grant {
@@ -53,7 +56,7 @@ pub fn exec(
         theirs,
         api_path,
         gate,
-    } = line.rewrite(plan, ram.as_raw_fd())?;
+    } = line.rewrite(plan, ram.as_raw_fd(), None)?;
     let mut inherited = vec![ram.as_fd(), lease.as_fd()];
     inherited.extend(theirs.iter().chain(&device).map(AsFd::as_fd));
     rights::bequeath(&mut command, &inherited);

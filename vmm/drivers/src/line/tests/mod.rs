@@ -1,8 +1,11 @@
-use super::*;
-use crate::plan::{OUTSIDE_PURCHASE, PAST_PROTECTION, PINNED};
+mod backends;
+mod config;
 
-const MONITOR: &str =
-    "-chardev socket,id=bellows-monitor,fd=8 -mon chardev=bellows-monitor,mode=control";
+use super::*;
+use crate::findings::{FOREIGN_BACK_END, HUGE_PAGES, PAST_PROTECTION, PINNED};
+use bellows_api::MIB;
+
+const MONITOR: &str = "-chardev socket,id=bellows-monitor,fd=8 -qmp chardev:bellows-monitor";
 
 fn line(text: &str) -> Line {
     let (kind, arguments) = match text.strip_prefix("ch ") {
@@ -17,9 +20,28 @@ fn line(text: &str) -> Line {
     }
 }
 
+/// With 7 for the RAM, 8 for the monitor, 9 for the agent, and 10 on for the files.
+fn spell(words: &[Word], separator: &str) -> String {
+    let number = |file| match file {
+        Inherited::Ram => 7,
+        Inherited::Control => 8,
+        Inherited::Agent => 9,
+        Inherited::Config(index) => 10 + RawFd::try_from(index).unwrap(),
+    };
+    let words: Vec<_> = words.iter().map(|word| word.spell(number)).collect();
+    words.join(separator.as_ref()).into_string().unwrap()
+}
+
 fn rewritten(text: &str) -> String {
-    let arguments = line(text).plan().unwrap().arguments(7, 8);
-    arguments.join(" ".as_ref()).into_string().unwrap()
+    spell(&line(text).plan(false).unwrap().words, " ")
+}
+
+fn plan(text: &str) -> Plan {
+    line(text).plan(false).unwrap()
+}
+
+fn refusal(text: &str) -> String {
+    line(text).plan(false).unwrap_err().to_string()
 }
 
 #[test]
@@ -52,7 +74,10 @@ fn libvirts_backend_is_replaced_in_place_and_its_balloon_kept() {
              mem-path=/proc/self/fd/7 {end} {MONITOR}"
         )
     );
-    assert_eq!(line(&text).plan().unwrap().name.as_deref(), Some("a,b"));
+    assert_eq!(
+        line(&text).plan(false).unwrap().name.as_deref(),
+        Some("a,b")
+    );
 }
 
 #[test]
@@ -71,7 +96,11 @@ fn memory_is_read_as_the_vmm_reads_it() {
         ("ch --kernel k --memory size=1G,mergeable=on -v", 1024),
         ("ch --memory=size=268435456 --kernel=k", 256),
     ] {
-        assert_eq!(line(text).plan().unwrap().memory_bytes, mib * MIB, "{text}");
+        assert_eq!(
+            line(text).plan(false).unwrap().memory_bytes,
+            mib * MIB,
+            "{text}"
+        );
     }
 }
 
@@ -99,7 +128,7 @@ fn cloud_hypervisor_keeps_its_own_api_and_balloon() {
     let text = format!("ch --memory size=1G {own}");
     assert_eq!(rewritten(&text), format!("{own} {zone}"));
     assert_eq!(
-        line(&text).plan().unwrap().control,
+        line(&text).plan(false).unwrap().control,
         Control::ApiAt("api".into())
     );
     assert_eq!(
@@ -117,30 +146,31 @@ fn what_cannot_be_kept_safe_is_refused_with_its_reason() {
     for (text, reason) in [
         ("-blockdev nvme,device=1", PAST_PROTECTION),
         ("-device vfio-pci,host=00:01.0", PAST_PROTECTION),
-        (r#"-device {"driver":"vhost-user-fs-pci"}"#, PAST_PROTECTION),
+        ("-device {'driver':'vhost-user-blk-pci'}", FOREIGN_BACK_END),
         ("-netdev type=vhost-vdpa,id=n", PAST_PROTECTION),
         ("-mem-prealloc", PINNED),
         ("-overcommit mem-lock=on", PINNED),
         ("-object sev-guest,id=s", PINNED),
-        ("-mem-path /dev/hugepages", "huge pages"),
+        ("-mem-path /dev/null", "in a device"),
         (
             &format!("{backend}-memfd,id=a,size=1G,hugetlb=on"),
             "huge pages",
         ),
         (
-            &format!("{backend}-file,id=a,size=1G,mem-path=f"),
-            "others may map",
+            &format!("{backend}-file,id=a,size=1G,mem-path=/bin/sh"),
+            "holds data",
         ),
         (&format!("{backend}-ram,id=a,size=1G,prealloc=yes"), PINNED),
-        (&format!("{backend}-ram,id=b,size=1G"), OUTSIDE_PURCHASE),
-        (&format!("{backend}-ram,id=a {backend}-ram,id=b"), "several"),
-        ("-m 1G,slots=2,maxmem=4G", OUTSIDE_PURCHASE),
-        ("-readconfig vm.cfg", "spell them out"),
+        (&format!("{backend}-ram,id=b,size=1G"), "not defined"),
+        ("-readconfig /absent/vm.cfg", "cannot be read"),
         ("-daemonize -async-teardown", "which process"),
-        ("-m lots", "cannot read the size"),
+        ("-m lots", "QEMU cannot read"),
         ("-m 32", "below the minimum"),
-        ("-m 131080k", "whole number"),
-        ("ch --kernel k --disk path=a vhost_user=on", PAST_PROTECTION),
+        ("ch --kernel k --memory size=131080K", "whole number"),
+        (
+            "ch --kernel k --disk path=a vhost_user=on",
+            FOREIGN_BACK_END,
+        ),
         ("-device virtio-gpu-pci,blob=true", PINNED),
         (r#"-device {"driver":"virtio-vga","blob":true}"#, PINNED),
         ("-global virtio-gpu-device.blob=on", PINNED),
@@ -148,12 +178,12 @@ fn what_cannot_be_kept_safe_is_refused_with_its_reason() {
             "-global driver=virtio-gpu-device,property=blob,value=on",
             PINNED,
         ),
-        ("ch --kernel k --fs tag=a", PAST_PROTECTION),
-        ("ch --kernel k --memory size=1G,hugepages=on", PINNED),
+        ("ch --kernel k --fs tag=a", FOREIGN_BACK_END),
+        ("ch --kernel k --memory size=1G,hugepages=on", HUGE_PAGES),
         ("ch --restore source_url=file:///a", "snapshot"),
         ("ch --api-socket api", "through the API"),
     ] {
-        let error = format!("{:#}", line(text).plan().unwrap_err());
+        let error = format!("{:#}", line(text).plan(false).unwrap_err());
         assert!(error.contains(reason), "{text}: {error}");
     }
     for text in [
@@ -163,7 +193,7 @@ fn what_cannot_be_kept_safe_is_refused_with_its_reason() {
         "-append -mem-prealloc",
         "-device virtio-gpu,blob=off -drive file=a,aio=io_uring",
     ] {
-        assert_eq!(line(text).plan().unwrap().direct_io, None, "{text}");
+        assert_eq!(line(text).plan(false).unwrap().direct_io, None, "{text}");
     }
 }
 
@@ -177,7 +207,7 @@ fn direct_io_is_known_in_every_spelling() {
         ("", "-blockdev file,filename=a,aio=native"),
         ("ch --kernel k ", "--disk path=b,direct=on"),
     ] {
-        let plan = line(&format!("{start}{option}")).plan().unwrap();
+        let plan = line(&format!("{start}{option}")).plan(false).unwrap();
         assert_eq!(plan.direct_io.as_deref(), Some(option));
     }
 }
