@@ -163,6 +163,11 @@ impl BalloonController {
         }
     }
 
+    /// The guest now sees `memory_bytes`, since memory was plugged or unplugged.
+    pub fn resize(&mut self, memory_bytes: u64) {
+        self.memory = memory_bytes;
+    }
+
     /// Decides the target. Call it about ten times a second; `now` counts from any fixed instant.
     pub fn step(
         &mut self,

@@ -99,7 +99,6 @@ impl Monitor for Control {
         let status = Control::poll(self, wanted)?;
         Ok(Observation {
             ready: self.has_answered(),
-            remaps: 0,
             running: status.running,
             reboots: status.reboots,
             end: status.powered_off.then_some(GuestEnd::PoweredOff),
@@ -110,7 +109,7 @@ impl Monitor for Control {
                 stall_percent: None,
             },
             unanswered_for: self.unanswered_for(),
-            is_stuck_exiting: false,
+            ..Observation::default()
         })
     }
 

@@ -133,6 +133,12 @@ pub trait Monitor: Send {
     /// the guest may well be running, and the next poll may work. [`Fatal`] is the exception.
     fn poll(&mut self, wanted: Wanted) -> Result<Observation>;
 
+    /// Asks the VMM once to remove one of [`Observation::vhost_user`]. That takes the guest's help,
+    /// so only its absence from a later observation says that it has gone.
+    fn unplug(&mut self, device: &VhostUserDevice) {
+        unreachable!("this monitor lists no devices, yet was given {device:?}")
+    }
+
     /// Asks the VMM to close its disks and exit.
     fn quit(&mut self);
 }
@@ -166,12 +172,25 @@ pub struct Observation {
     pub reboots: u64,
     /// How the guest ended, if it has.
     pub end: Option<GuestEnd>,
+    /// The RAM that the guest has now, with what has been plugged, if the VMM has said.
+    pub memory_bytes: Option<u64>,
+    /// Those of a wrapped VMM, as of about a second ago.
+    pub vhost_user: Vec<VhostUserDevice>,
     /// The balloon and the guest's statistics, all of which are the guest's own claims.
     pub balloon: BalloonReport,
     /// How long the oldest unanswered request has waited.
     pub unanswered_for: Duration,
     /// It has begun to exit, and needs a SIGTERM to go on.
     pub is_stuck_exiting: bool,
+}
+
+/// A device or netdev whose back end is another process, which maps guest RAM.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct VhostUserDevice {
+    /// A device's path, such as `/machine/peripheral/fs0`, or a netdev's id.
+    pub id: String,
+    /// Such as `vhost-user-fs-pci`. A netdev's is `vhost-user`.
+    pub driver: String,
 }
 
 /// A way in which a guest stops for good.

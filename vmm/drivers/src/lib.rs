@@ -16,7 +16,9 @@ mod qemu;
 mod registry;
 
 pub use cloud_hypervisor::api::open as open_api;
-pub use driver::{Driver, Fatal, GuestEnd, Monitor, Observation, Vmm, Wanted, Wiring};
+pub use driver::{
+    Driver, Fatal, GuestEnd, Monitor, Observation, VhostUserDevice, Vmm, Wanted, Wiring,
+};
 pub use findings::{Findings, Objection};
 pub use host::hardware_kvm;
 pub use line::{Kind, Line, Rewritten};

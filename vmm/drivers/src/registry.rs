@@ -86,7 +86,7 @@ pub fn wrapped_name(vmm: Option<VmmChoice>) -> &'static str {
 /// A monitor for a wrapped VMM that is held where it has just mapped its RAM.
 pub fn join(name: &str, memory_bytes: u64, handles: Vec<OwnedFd>) -> Result<Box<dyn Monitor>> {
     match name {
-        qemu::NAME => qemu::join(memory_bytes, exactly(handles)?),
+        qemu::NAME => qemu::join(exactly(handles)?),
         _ => cloud_hypervisor::join(memory_bytes, exactly(handles)?),
     }
 }

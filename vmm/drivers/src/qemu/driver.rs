@@ -10,7 +10,7 @@ use std::process::Command;
 use anyhow::{Context, Result, anyhow};
 use bellows_api::{Aio, MIB, VmSpec, VmStatus};
 
-use super::monitor::QemuMonitor;
+use super::monitor::{Owner, QemuMonitor};
 use crate::direct::cache_of;
 use crate::driver::{Driver, Monitor, Vmm, Wiring};
 use crate::host;
@@ -131,7 +131,8 @@ impl Driver for Qemu {
         let inherited = [wiring.ram, wiring.agent.as_fd(), theirs.as_fd()];
         let (process, userfaultfd) = Process::spawn_traced(command, &inherited)?;
         let handles = vec![ours.try_clone()?.into()];
-        let monitor = Box::new(QemuMonitor::new(ours, spec.memory_bytes)?);
+        let memory_bytes = spec.memory_bytes;
+        let monitor = Box::new(QemuMonitor::new(ours, Owner::Bellows { memory_bytes })?);
         Ok(Vmm {
             process,
             userfaultfd,
@@ -142,17 +143,22 @@ impl Driver for Qemu {
 }
 
 pub fn adopt(vm: &VmStatus, [socket]: [OwnedFd; 1]) -> Result<Box<dyn Monitor>> {
-    let monitor = QemuMonitor::adopt(socket.into(), vm.memory_bytes, vm.reboots)?;
-    Ok(Box::new(match vm.wrapped {
-        true => monitor.wrapped(),
-        false => monitor,
-    }))
+    let memory_bytes = vm.memory_bytes;
+    let owner = match vm.wrapped {
+        true => Owner::Operator,
+        false => Owner::Bellows { memory_bytes },
+    };
+    Ok(Box::new(QemuMonitor::adopt(
+        socket.into(),
+        owner,
+        vm.reboots,
+    )?))
 }
 
 /// A monitor for a QEMU that `bellows wrap` holds where it has just mapped its RAM.
-pub fn join(memory_bytes: u64, [socket]: [OwnedFd; 1]) -> Result<Box<dyn Monitor>> {
-    let monitor = QemuMonitor::new(socket.into(), memory_bytes)?;
-    Ok(Box::new(monitor.wrapped().mapped()))
+pub fn join([socket]: [OwnedFd; 1]) -> Result<Box<dyn Monitor>> {
+    let monitor = QemuMonitor::new(socket.into(), Owner::Operator)?;
+    Ok(Box::new(monitor.mapped()))
 }
 
 /// Writes a path as the value of a QEMU option: absolute, so that `nbd:x` is no protocol, and

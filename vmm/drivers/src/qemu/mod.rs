@@ -1,6 +1,10 @@
 //! An unmodified QEMU.
 
+mod balloon;
+mod devices;
 pub mod driver;
 pub mod line;
+mod memory;
 mod monitor;
 mod qmp;
+mod request;

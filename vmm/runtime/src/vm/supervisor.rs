@@ -18,7 +18,7 @@ use super::agent::Agent;
 use super::console::Console;
 use super::host_cache::HostCache;
 use super::run_state::{self, RunState, RunStateFile};
-use super::status::{StatusReader, record_block, record_usage};
+use super::status::{StatusReader, kernel_table_bytes, record_block, record_usage};
 use crate::block::handle::Block;
 use crate::block::shared::Member;
 use crate::footprint::Footprint;
@@ -227,6 +227,11 @@ impl Supervisor {
             if seen.ready { "guest" } else { "VMM" },
             START_TIMEOUT.as_secs()
         );
+        if let Some(bytes) = seen.memory_bytes {
+            self.status.memory_bytes = bytes;
+            self.status.kernel_table_bytes = kernel_table_bytes(bytes);
+            self.balloon.resize(bytes);
+        }
         if seen.reboots > self.status.reboots {
             self.status.reboots = seen.reboots;
             ensure!(
