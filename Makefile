@@ -91,6 +91,7 @@ lint: deps
 	scripts/install-tool.sh "$(TOOLS)" cargo-deny
 	PATH="$(TOOLS)/bin:$$PATH" $(CARGO) deny --locked check licenses bans
 	find . \( -name target -o -name .git \) -prune -o -type f \( -name '*.sh' -o -path ./.ci/run \) -exec shellcheck {} +
+	scripts/check-selinux.sh "$(TOOLS)"
 
 deps:
 	@scripts/install-deps.sh

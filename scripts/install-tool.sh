@@ -1,27 +1,39 @@
 #!/bin/sh
-# Puts the program $2 in $1/bin, unless it is there. Each is one that only checks need.
+# Puts the program $2 in $1/bin, or selinux-policy in $1, unless it is there. Each is one that only checks need.
 set -eu
 tools=$1 program=$2
 [ ! -x "$tools/bin/$program" ] || exit 0
 mkdir -p "$tools/bin"
 
-# Installing Debian's package would start a Prometheus server, so it is only unpacked.
+fetch() {
+    for package; do
+        apt-cache show "$package" 2>/dev/null | grep -q '^Package:' && break
+    done
+    (cd "$download" && apt-get -q download "$package")
+}
+
+# Puts the files of the first of these packages that Debian has in $download/files. Installing it
+# would start a server, or change the host's security policy.
 unpack() {
-    package=$program
-    apt-cache show "$package" 2>/dev/null | grep -q '^Package:' || package=prometheus
-    (cd "$download" && apt-get -q download "$package") || return 1
+    download=$(mktemp -d "$tools/download-XXXXXX")
+    trap 'rm -rf "$download"' EXIT
+    if ! fetch "$@"; then
+        "$(dirname "$0")/as-root.sh" apt-get -q update
+        fetch "$@"
+    fi
     dpkg-deb --extract "$download"/*.deb "$download/files"
-    mv "$download/files/usr/bin/$program" "$tools/bin"
 }
 
 case $program in
 prometheus | promtool)
-    download=$(mktemp -d "$tools/download-XXXXXX")
-    trap 'rm -rf "$download"' EXIT
-    if ! unpack; then
-        "$(dirname "$0")/as-root.sh" apt-get -q update
-        unpack
-    fi
+    unpack "$program" prometheus
+    mv "$download/files/usr/bin/$program" "$tools/bin"
+    ;;
+selinux-policy)
+    [ ! -d "$tools/$program" ] || exit 0
+    unpack selinux-policy-default
+    bunzip2 "$download"/files/usr/share/selinux/default/*.pp.bz2
+    mv "$download/files/usr/share/selinux/default" "$tools/$program"
     ;;
 schemathesis)
     python3 -m venv --clear "$tools/venv"
