@@ -16,6 +16,8 @@ install -Ds "$bellows" "$root/usr/bin/bellows"
 ln -s bellows "$root/usr/bin/bellows-qemu"
 install -Dm644 deploy/debian/bellows.service "$root/usr/lib/systemd/system/bellows.service"
 install -Dm644 deploy/debian/bellows.toml "$root/etc/bellows/bellows.toml"
+rules=/etc/apparmor.d/abstractions/libvirt-qemu.d/bellows
+install -Dm644 deploy/apparmor/bellows "$root$rules"
 install -Dst "$root/usr/lib/bellows/guest" "$target/x86_64-unknown-linux-gnu/release/bellows-guest"
 install -m644 guest-tools/agent/bellows-guest.service "$root/usr/lib/bellows/guest"
 
@@ -32,19 +34,19 @@ done
 # The manual's links lead to these.
 install -Dm644 LICENSE "$doc/copyright"
 ln -s copyright "$doc/LICENSE"
-cp -r --no-preserve=mode --parents ./*.md docs deploy/grafana deploy/libvirt deploy/nomad \
-    deploy/prometheus "$doc"
+cp -r --no-preserve=mode --parents ./*.md docs deploy/apparmor deploy/grafana deploy/libvirt \
+    deploy/nomad deploy/prometheus deploy/selinux "$doc"
 
 # dpkg-shlibdeps wants to be in a source package, and reads nothing of it.
 install -D /dev/null "$work/debian/control"
 libraries=$(cd "$work" && dpkg-shlibdeps -O root/usr/bin/bellows 2>/dev/null)
 size=$(du -sk "$root" | cut -f1)
 sums=$(cd "$root" && find usr -type f -exec md5sum {} +)
-for script in postinst prerm; do
+for script in postinst prerm postrm; do
     install -D "deploy/debian/$script.sh" "$root/DEBIAN/$script"
 done
 echo "$sums" >"$root/DEBIAN/md5sums"
-echo /etc/bellows/bellows.toml >"$root/DEBIAN/conffiles"
+printf '%s\n' /etc/bellows/bellows.toml "$rules" >"$root/DEBIAN/conffiles"
 sed -e "s/@VERSION@/$version/" -e "s/@SIZE@/$size/" -e "s/@LIBRARIES@/${libraries#*=}/" \
     deploy/debian/control >"$root/DEBIAN/control"
 

@@ -15,7 +15,8 @@ demo() {
 dpkg-deb --extract "$package" "$work/deb"
 for file in bin/bellows-qemu lib/systemd/system/bellows.service lib/bellows/guest/bellows-guest \
     share/man/man1/bellows.1.gz share/man/man1/bellows-wrap.1.gz \
-    share/bash-completion/completions/bellows ../etc/bellows/bellows.toml; do
+    share/bash-completion/completions/bellows ../etc/bellows/bellows.toml \
+    ../etc/apparmor.d/abstractions/libvirt-qemu.d/bellows; do
     [ -s "$work/deb/usr/$file" ] || { echo "error: the package lacks usr/$file" >&2 && exit 1; }
 done
 demo "$work/deb/usr"

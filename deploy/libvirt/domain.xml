@@ -26,5 +26,4 @@
     <qemu:env name='BELLOWS_DRAM' value='256M'/>
     <qemu:env name='BELLOWS_REQUIRE_DAEMON' value='true'/>
   </qemu:commandline>
-  <!-- 5: With AppArmor or SELinux, add <seclabel type='none'/>, which ends libvirt's confinement. -->
 </domain>

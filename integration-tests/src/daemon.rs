@@ -14,6 +14,7 @@ use nix::unistd::Pid;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::lab::poll_interval;
 use crate::meter::{self, HostMeter};
 use crate::{Client, GRACE, Host, Status, files, mib, note, programs, scratch};
 
@@ -74,7 +75,7 @@ impl<'a> Daemon<'a> {
             dir,
             dram,
             started: Instant::now(),
-            meter: HostMeter::start(METER_INTERVAL),
+            meter: HostMeter::start(poll_interval(METER_INTERVAL)),
             created: RefCell::default(),
             victims: RefCell::default(),
         };
@@ -218,7 +219,7 @@ impl<'a> Daemon<'a> {
     pub fn wait_for(&self, awaited: &str, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
         while !done()? {
             self.check_deadline(awaited)?;
-            thread::sleep(POLL);
+            thread::sleep(poll_interval(POLL));
         }
         Ok(())
     }

@@ -12,6 +12,7 @@ use crate::{Host, LAB_KERNELS, Lab, Skip, Vmm, is_full_run, lab, note, notes};
 /// A test's name and body.
 pub type Test = (&'static str, Body);
 type Body = fn(&Host) -> Result<()>;
+type Equip = fn(Lab) -> Result<Lab>;
 
 /// Each VM keeps about one core busy.
 const MAX_TESTS_AT_ONCE: usize = 2;
@@ -45,7 +46,12 @@ impl Suite {
 
     /// Adds tests that each get a lab of their own, as `lab-KERNEL::VMM::TEST`. The lab runs this
     /// same binary, where the test is `VMM::TEST`.
-    pub fn in_lab(mut self, vmms: &[Vmm], tests: &[Test]) -> Self {
+    pub fn in_lab(self, vmms: &[Vmm], tests: &[Test]) -> Self {
+        self.in_lab_with(Ok, vmms, tests)
+    }
+
+    /// Like [`Self::in_lab`], in a lab that `equip` has added to.
+    pub fn in_lab_with(mut self, equip: Equip, vmms: &[Vmm], tests: &[Test]) -> Self {
         for (name, vmm, body) in combinations(vmms, tests) {
             if lab::swap_device().is_some() {
                 self.add(name, move || body(&Host::new(vmm)?));
@@ -54,7 +60,7 @@ impl Suite {
             for series in LAB_KERNELS {
                 let name = name.clone();
                 self.add(format!("lab-{series}::{name}"), move || {
-                    run_in_lab(&Host::new(vmm)?, series, &name)
+                    run_in_lab(&Host::new(vmm)?, series, equip, &name)
                 });
             }
         }
@@ -110,9 +116,9 @@ fn run_trial(name: &str, test: impl FnOnce() -> Result<()>) -> Result<Completion
     }
 }
 
-fn run_in_lab(host: &Host, series: &str, name: &str) -> Result<()> {
+fn run_in_lab(host: &Host, series: &str, equip: Equip, name: &str) -> Result<()> {
     let lab = Lab::new(series, host.binary())?.program("tests", env::current_exe()?);
-    let mut lab = lab.patience(host.timeout());
+    let mut lab = equip(lab)?.patience(host.timeout());
     if host.vmm() == Vmm::Qemu {
         lab = lab.with_qemu()?;
     }

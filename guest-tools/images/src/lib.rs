@@ -37,6 +37,11 @@ pub fn default_image() -> Result<Image> {
     Initramfs::new(&Kernel::from_package(DEFAULT_KERNEL_PACKAGE)?).build()
 }
 
+/// A folder in the cache with the files of a Debian package, fetched on first use.
+pub fn unpacked_package(package: &str) -> Result<PathBuf> {
+    apt::unpacked(package)
+}
+
 /// The bare-metal guest, an ELF kernel with a PVH entry. It needs no initrd, apt or network.
 pub fn bare_image() -> Result<PathBuf> {
     const KERNEL: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bellows-bare"));

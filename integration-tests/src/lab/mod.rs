@@ -1,5 +1,6 @@
 //! The lab: an emulated host with hardware KVM, whose swap, cgroups and sysfs are free to change.
 
+mod libvirt;
 mod root;
 
 use std::ffi::OsString;
@@ -52,7 +53,8 @@ impl std::error::Error for Breakdown {}
 pub struct Lab {
     initramfs: Initramfs,
     programs: Vec<(&'static str, PathBuf)>,
-    files: Vec<PathBuf>,
+    /// Files and folders of the host, each with its path in the lab.
+    trees: Vec<(PathBuf, PathBuf)>,
     patience: Duration,
     /// More options for its QEMU.
     options: Vec<OsString>,
@@ -82,7 +84,7 @@ impl Lab {
         Ok(Self {
             initramfs: Initramfs::new(kernel).modules(["kvm_amd", "tun", "fuse", "vhost_vsock"]),
             programs,
-            files: Vec::new(),
+            trees: Vec::new(),
             patience: Duration::MAX,
             options: Vec::new(),
         })
@@ -90,7 +92,7 @@ impl Lab {
 
     /// Copies a file of the host to the same absolute path in the lab.
     pub fn file(mut self, path: PathBuf) -> Self {
-        self.files.push(path);
+        self.trees.push((path.clone(), path));
         self
     }
 
@@ -112,6 +114,12 @@ impl Lab {
             lab.file(format!("/usr/share/{name}.bin").into())
         });
         Ok(lab.program("qemu-system-x86_64", programs::qemu()?))
+    }
+
+    /// Adds the host's libvirt, and Debian's AppArmor with libvirt's profiles.
+    pub fn with_libvirt(mut self) -> Result<Self> {
+        self.trees.extend(libvirt::files()?);
+        Ok(self.program("virsh", programs::installed("virsh")?))
     }
 
     /// Adds a raw image as `/dev/vdc`. What the lab writes there is thrown away.
@@ -169,8 +177,8 @@ impl Lab {
         for (name, path) in &self.programs {
             root.install(name, path)?;
         }
-        for path in &self.files {
-            root.copy(path, path)?;
+        for (from, to) in &self.trees {
+            root.copy_tree(from, to)?;
         }
         let cache = root.cache_default_image()?;
         let cache = cache.to_str().context("the cache's path is not UTF-8")?;
@@ -178,6 +186,8 @@ impl Lab {
             "export BELLOWS_BIN=/usr/bin/bellows {SWAP_VARIABLE}=/dev/vdb BELLOWS_CACHE_DIR='{}'\n",
             cache.replace('\'', r"'\''")
         );
+        root.write("/etc/passwd", "root:x:0:0::/:/bin/sh\n")?;
+        root.write("/etc/group", "root:x:0:\n")?;
         root.write("/lab/environment", &environment)?;
         root.write("/lab/start", include_str!("start.sh"))?;
         root.write("/lab/command", command)?;

@@ -1,7 +1,7 @@
 //! The lab's root disk, made from files of the host.
 
 use std::fs::{self, File};
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -36,7 +36,7 @@ impl Root {
         Ok(fs::write(self.place(path.as_ref())?, contents)?)
     }
 
-    pub fn copy(&self, from: &Path, to: &Path) -> Result<()> {
+    fn copy(&self, from: &Path, to: &Path) -> Result<()> {
         let place = self.place(to)?;
         if !place.exists() {
             fs::copy(from, place).with_context(|| format!("cannot copy {from:?}"))?;
@@ -46,7 +46,28 @@ impl Root {
 
     /// Puts a program on the lab's `PATH`, with its shared libraries.
     pub fn install(&self, name: &str, program: &Path) -> Result<()> {
-        self.copy(program, &Path::new("/usr/bin").join(name))?;
+        self.copy_tree(program, &Path::new("/usr/bin").join(name))
+    }
+
+    /// Copies a file or a folder, with the shared libraries of the programs and modules in it. A
+    /// file that is there already stays.
+    pub fn copy_tree(&self, from: &Path, to: &Path) -> Result<()> {
+        if from.is_dir() {
+            fs::create_dir_all(self.place(to)?)?;
+            return fs::read_dir(from)?.try_for_each(|entry| {
+                let name = entry?.file_name();
+                self.copy_tree(&from.join(&name), &to.join(&name))
+            });
+        }
+        self.copy(from, to)?;
+        let is_executable = from.metadata()?.mode() & 0o100 != 0;
+        if is_executable || from.extension().is_some_and(|extension| extension == "so") {
+            self.copy_libraries(from)?;
+        }
+        Ok(())
+    }
+
+    fn copy_libraries(&self, program: &Path) -> Result<()> {
         // ldd fails on a static program, and then lists nothing.
         let listing = Command::new("ldd").arg(program).output();
         let listing = String::from_utf8(listing.context("cannot run ldd")?.stdout)?;

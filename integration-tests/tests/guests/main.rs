@@ -2,6 +2,7 @@
 
 mod blocks;
 mod compat;
+mod confinement;
 mod devices;
 mod direct;
 mod disk;
@@ -10,6 +11,7 @@ mod host_cache;
 mod kvm;
 mod ladder;
 mod libvirt;
+mod libvirtd;
 mod lifecycle;
 mod linux;
 mod monitoring;
@@ -33,7 +35,7 @@ mod wrapping;
 use std::process::ExitCode;
 
 use bellows_integration_tests::Vmm::{Builtin, CloudHypervisor, Qemu};
-use bellows_integration_tests::{Suite, Test, Vmm};
+use bellows_integration_tests::{Lab, Suite, Test, Vmm};
 
 macro_rules! tests {
     ($($test:path,)*) => { &[$((stringify!($test), $test),)*] };
@@ -125,6 +127,9 @@ const DAEMON_BARE: &[Test] = tests![
     monitoring::the_alert_rules_pass_their_tests,
 ];
 
+const CONFINED: &[Test] =
+    tests![confinement::a_domain_is_paged_under_apparmor_and_nothing_is_swapped,];
+
 const MANAGED: &[Test] = tests![
     libvirt::a_domain_lives_its_whole_life_within_its_dram,
     nomad::vms_are_placed_by_the_dram_that_they_buy,
@@ -183,6 +188,7 @@ fn main() -> ExitCode {
         .in_lab(&[Builtin, CloudHypervisor], KVM)
         .direct(&[Builtin, CloudHypervisor], KVM)
         .direct(&[Qemu, Builtin, CloudHypervisor], LINUX)
+        .in_lab_with(Lab::with_libvirt, &[Qemu], CONFINED)
         .in_lab(&[Builtin], SETTINGS)
         .in_lab(&[Qemu, Builtin, CloudHypervisor], PINS)
         .in_lab(&[Qemu], ADD_FD)
