@@ -381,7 +381,7 @@ fn list_data(folder: &Path, paths: &mut Vec<PathBuf>) -> Result<()> {
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         let metadata = entry.metadata()?;
-        if ["lock", "state.json", ".draft", "blocks"]
+        if ["lock", "state.json", ".draft", "blocks", "usage"]
             .map(Into::<std::ffi::OsString>::into)
             .contains(&entry.file_name())
         {

@@ -18,6 +18,7 @@ mod monitoring;
 mod neighbours;
 mod nomad;
 mod objectives;
+mod operating;
 mod pins;
 mod restarts;
 mod selling;
@@ -62,6 +63,7 @@ const HOT_PLUG: &[Test] = tests![pins::direct_disks_are_taken_only_where_the_tes
 const QEMU_ONLY: &[Test] = tests![
     wrapping::a_direct_restore_is_whole,
     wrapping::its_monitor_cannot_hand_its_ram_to_another_process,
+    operating::saving_a_vm_leaves_its_ratio_as_it_was,
     troubles::a_vm_outlives_a_monitor_that_fails_or_hangs,
     troubles::a_guest_that_has_printed_is_no_boot_loop_to_the_next_daemon,
 ];
@@ -108,6 +110,9 @@ const DAEMON_BARE: &[Test] = tests![
     objectives::the_ring_is_fair_and_keeps_to_its_budget,
     sizing::advice_is_the_hot_set_and_the_rest_compressed,
     sizing::the_host_takes_cold_dram_and_returns_it,
+    operating::usage_covers_sharers_a_killed_daemon_and_a_reused_name,
+    operating::why_names_the_cause_and_an_ended_vm_holds_nothing,
+    operating::why_says_what_blocks_a_vm,
     blocks::vms_in_one_block_share_its_limit,
     blocks::the_implicit_block_shrinks_when_dram_is_sold,
     failures::a_pager_that_keeps_crashing_leaves_its_vm_paused,

@@ -50,6 +50,7 @@ pub fn advice_is_the_hot_set_and_the_rest_compressed(host: &Host) -> Result<()> 
     // This data compresses between three and eight times.
     let expected = HOT + (DATA - HOT) / 8..HOT + (DATA - HOT) / 3 + 8 * MIB;
     ensure!(expected.contains(&advised), "{advice}");
+    ensure!(number(&advice, "current_bytes")? == DRAM);
     ensure!(advice["curve"][0]["slowdown_percent"].as_f64() > Some(5.0));
     ensure!(vm.status()?.compressed_original_bytes < DATA / 12);
 

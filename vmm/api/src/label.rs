@@ -47,6 +47,7 @@ impl Labels {
 
     /// These labels after some changes. Removing one that is not there is no error.
     pub fn with(&self, changes: &LabelChanges) -> Result<Self> {
+        changes.keys().try_for_each(|key| check(key, ""))?;
         let mut labels = self.0.clone();
         for (key, value) in changes {
             match value {

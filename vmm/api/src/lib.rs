@@ -7,21 +7,25 @@ pub mod http;
 mod label;
 mod model;
 mod name;
+mod period;
 mod refusal;
 mod schema;
 mod size;
 mod spec;
 mod status;
+mod usage;
 
 pub use choice::{Format, VmmChoice};
 pub use disk::{Aio, Cache, DIRECT_IO, Disk};
 pub use label::{Label, LabelChanges, Labels};
 pub use model::*;
 pub use name::{Name, Tap};
+pub use period::period;
 pub use refusal::{Refusal, conflict, failed, invalid};
 pub use size::{MIB, Size};
 pub use spec::{DEFAULT_CMDLINE, VmSpec, check_absolute, check_file, guest_memory};
 pub use status::{FaultLatency, State, Tracking, VmStatus};
+pub use usage::{Account, AccountKind, Usage, UsageRow};
 
 /// Where the daemon listens, unless it is told otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/bellows/bellows.sock";

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::choice::{Format, VmmChoice};
-use crate::label::Labels;
+use crate::label::{LabelChanges, Labels};
 use crate::name::Name;
 use crate::schema;
 use crate::size::Size;
@@ -97,6 +97,8 @@ pub struct BlockStatus {
     pub pager_cpu_seconds: f64,
     /// The names of its VMs.
     pub vms: Vec<String>,
+    /// Its labels.
+    pub labels: Labels,
 }
 
 /// A VM to create. With neither `dram` nor `block` it joins the implicit block.
@@ -164,6 +166,16 @@ impl NewVm {
     }
 }
 
+/// A change to a VM. Its DRAM is its block's to change.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct VmPatch {
+    /// Labels to set, and with null to remove. The others stay.
+    #[serde(default, skip_serializing_if = "LabelChanges::is_empty")]
+    #[schema(value_type = schema::LabelChanges)]
+    pub labels: LabelChanges,
+}
+
 /// A request to move every running VM to a new pager.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -213,6 +225,8 @@ impl Default for Question {
 pub struct Advice {
     /// The smallest purchase that keeps to the slowdown.
     pub advised_bytes: u64,
+    /// What the VM has now: its block's DRAM, or what it uses of a block that is not its alone.
+    pub current_bytes: Option<u64>,
     /// From the least that needs no balloon up to one with no faults. Each holds until the next.
     pub curve: Vec<Point>,
 }
@@ -246,10 +260,13 @@ pub struct NewBlock {
     /// promoted in a minute.
     #[schema(minimum = 0, maximum = 1000)]
     pub promotion_target_percent: Option<f64>,
+    /// Its labels.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
 }
 
-/// New objectives for a block. Those that are absent stay as they are.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+/// New objectives and labels for a block. Those that are absent stay as they are.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct BlockPatch {
     /// DRAM to buy. The implicit block has none to set.
@@ -265,6 +282,10 @@ pub struct BlockPatch {
     /// promoted in a minute.
     #[schema(minimum = 0, maximum = 1000)]
     pub promotion_target_percent: Option<f64>,
+    /// Labels to set, and with null to remove. The others stay.
+    #[serde(default, skip_serializing_if = "LabelChanges::is_empty")]
+    #[schema(value_type = schema::LabelChanges)]
+    pub labels: LabelChanges,
 }
 
 /// Something that happened on the host.

@@ -2,7 +2,7 @@
 //! parsers of their own.
 
 use serde_json::json;
-use utoipa::openapi::schema::{ObjectBuilder, OneOfBuilder};
+use utoipa::openapi::schema::{ObjectBuilder, OneOfBuilder, SchemaType};
 use utoipa::openapi::{RefOr, Schema, Type};
 use utoipa::{PartialSchema, ToSchema};
 
@@ -51,20 +51,23 @@ schema!(
     )
 );
 
-schema!(
-    Labels,
+schema!(Labels, labels(string()).max_properties(Some(MAX_LABELS)));
+
+pub enum LabelChanges {}
+schema!(LabelChanges, {
+    let text_or_null = SchemaType::from_iter([Type::String, Type::Null]);
+    labels(ObjectBuilder::new().schema_type(text_or_null))
+});
+
+fn labels(value: ObjectBuilder) -> ObjectBuilder {
+    let key = string().pattern(Some("^[A-Za-z0-9][A-Za-z0-9._/-]{0,62}$"));
+    let value = value
+        .max_length(Some(MAX_VALUE_CHARACTERS))
+        .pattern(Some(r"^[^\x00-\x08\x0b-\x1f\x7f-\x9f]*$"));
     ObjectBuilder::new()
-        .description(Some("The operator's own words, by key."))
-        .max_properties(Some(MAX_LABELS))
-        .property_names(Some(
-            string().pattern(Some("^[A-Za-z0-9][A-Za-z0-9._/-]{0,62}$"))
-        ))
-        .additional_properties(Some(
-            string()
-                .max_length(Some(MAX_VALUE_CHARACTERS))
-                .pattern(Some(r"^[^\x00-\x08\x0b-\x1f\x7f-\x9f]*$"))
-        ))
-);
+        .property_names(Some(key))
+        .additional_properties(Some(value))
+}
 
 fn string() -> ObjectBuilder {
     ObjectBuilder::new().schema_type(Type::String)

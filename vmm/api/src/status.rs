@@ -5,6 +5,7 @@ use bellows_policy::Rung;
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use crate::label::Labels;
 use crate::schema;
 
 /// Where a VM is in its life.
@@ -37,6 +38,7 @@ pub struct VmStatus {
     pub vmm: Option<&'static str>,
     pub wrapped: bool,
     pub block: Option<String>,
+    pub labels: Labels,
     pub uptime_seconds: f64,
     pub reboots: u64,
 
@@ -89,6 +91,40 @@ pub struct VmStatus {
     pub pager_death: Option<String>,
     pub cgroup: Option<String>,
     pub cgroup_reason: Option<String>,
+}
+
+impl VmStatus {
+    /// The status as it is now. A VM that has ended holds nothing, whatever its last figures were;
+    /// its counters and peaks remain.
+    pub fn at_present(self) -> Self {
+        if !self.state.has_ended() {
+            return self;
+        }
+        Self {
+            grace_bytes: 0,
+            used_bytes: 0,
+            resident_bytes: 0,
+            pinned_bytes: 0,
+            compressed_bytes: 0,
+            compressed_original_bytes: 0,
+            cold_original_bytes: 0,
+            zero_bytes: 0,
+            fragmentation_bytes: 0,
+            metadata_bytes: 0,
+            staging_bytes: 0,
+            overhead_bytes: 0,
+            vmm_overhead_bytes: 0,
+            host_cache_bytes: 0,
+            kernel_table_bytes: 0,
+            spilled_bytes: 0,
+            balloon_bytes: 0,
+            balloon_target_bytes: 0,
+            balloon_reason: None,
+            guest_available_bytes: None,
+            rung: Rung::Within,
+            ..self
+        }
+    }
 }
 
 /// Which accesses the pager can see, and so count as recent use.

@@ -9,6 +9,10 @@ const JOULES_A_KWH: f64 = 3.6e6;
 #[derive(Clone, Debug, clap::Args, Serialize)]
 #[command(next_help_heading = "Prices")]
 pub struct Prices {
+    /// The currency of the three prices below, which must then all be given; nothing is converted
+    #[arg(long, value_name = "CODE", default_value = "USD", value_parser = currency)]
+    #[arg(requires_all = ["dram_price", "cpu_price", "kwh_price"])]
+    pub currency: String,
     /// The price of a GB of DRAM
     #[arg(long, value_name = "N", default_value_t = 8.8, value_parser = amount)]
     pub dram_price: f64,
@@ -50,6 +54,12 @@ pub fn amount(text: &str) -> Result<f64, &'static str> {
     number
         .filter(|number| (0.0..=1e12).contains(number))
         .ok_or("it must be a plain number, from 0 to 1e12")
+}
+
+fn currency(text: &str) -> Result<String, &'static str> {
+    let code = text.trim().to_ascii_uppercase();
+    let is_code = code.len() == 3 && code.bytes().all(|letter| letter.is_ascii_uppercase());
+    (is_code.then_some(code)).ok_or("it must be a code of three letters, such as EUR")
 }
 
 fn divisor(text: &str) -> Result<f64, &'static str> {

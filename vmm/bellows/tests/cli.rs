@@ -374,6 +374,17 @@ fn cost_has_the_papers_break_even() {
     assert!(near(&money["break_even_years"], 8.5), "{money}");
     assert!(near(&carbon["dram"]["upfront"], 517.1), "{carbon}");
     assert!(cost(&["--dram-price", "3"])["money"]["break_even_years"].is_null());
+    assert_eq!(paper["prices"]["currency"], "USD");
+    let euros = "cost --paper --currency eur --dram-price 4.5 --cpu-price 700 --kwh-price 0.3";
+    let euros: Vec<_> = euros.split(' ').collect();
+    let text = String::from_utf8(scene.bellows(&euros).output().unwrap().stdout).unwrap();
+    let prices = "Prices in EUR: 4.5 for a GB of DRAM, 700 for a CPU of 8 cores, 0.3 for a kWh.";
+    assert!(
+        text.contains("cost in EUR over 5 years") && text.contains(prices),
+        "{text}"
+    );
+    // The default for a kWh is in dollars.
+    assert_refused(&mut scene.bellows(&euros[..8]), &["--kwh-price"]);
     let mut negative = scene.bellows(&["cost", "--kwh-price=-1"]);
     assert_refused(&mut negative, &["--kwh-price", "plain number"]);
 }

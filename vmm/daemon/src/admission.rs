@@ -4,6 +4,7 @@ use bellows_api::{IMPLICIT_BLOCK, MIB, NewVm, Refusal, Size, VmSpec, conflict, i
 use bellows_pager::minimum_dram;
 use bellows_policy::Claim;
 use bellows_runtime::{Wording, purchase};
+use jiff::Timestamp;
 
 use crate::books::{Books, short_of};
 use crate::daemon::Daemon;
@@ -95,6 +96,7 @@ impl Books {
             }
             Source::Purchase(terms) => {
                 (new.terms, new.ephemeral) = (*terms, true);
+                new.created = Some(Timestamp::now());
                 (name, "dram", &mut new)
             }
             Source::Block(block) => {

@@ -46,7 +46,9 @@ impl Books {
             if record.ephemeral && !records.vms.values().any(|vm| vm.block == *name) {
                 continue;
             }
-            self.blocks.entry(name.clone()).or_default().ephemeral = record.ephemeral;
+            let entry = self.blocks.entry(name.clone()).or_default();
+            (entry.ephemeral, entry.created) = (record.ephemeral, record.created);
+            entry.labels = record.labels.clone();
             Terms::restore(record)
                 .and_then(|terms| self.set_terms(name, terms))
                 .map_err(|refusal| cannot("block", name, &refusal))?;

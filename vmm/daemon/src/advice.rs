@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bellows_api::{Advice, MIB, Point, Question, Refusal, State, conflict, invalid};
+use bellows_api::{
+    Advice, IMPLICIT_BLOCK, MIB, Point, Question, Refusal, State, conflict, invalid,
+};
 use bellows_pager::minimum_dram;
 use bellows_policy::Estimate;
 use bellows_runtime::Block;
@@ -34,7 +36,18 @@ impl Daemon {
         }
         let curve = self.survey(name, question);
         self.surveyed.lock().remove(name);
-        Ok(advice(&curve?, least, question.slowdown_percent))
+        let mut advice = advice(&curve?, least, question.slowdown_percent);
+        advice.current_bytes = Some(self.current_size(name)?);
+        Ok(advice)
+    }
+
+    fn current_size(&self, name: &str) -> Result<u64, Refusal> {
+        let vm = self.vm(name)?;
+        let block = self.block(vm.block.as_deref().unwrap_or(IMPLICIT_BLOCK))?;
+        Ok(match block.name != IMPLICIT_BLOCK && block.vms.len() == 1 {
+            true => block.dram_bytes,
+            false => vm.used_bytes,
+        })
     }
 
     fn survey(&self, name: &str, question: &Question) -> Result<Vec<Estimate>, Refusal> {
@@ -73,6 +86,7 @@ fn advice(curve: &[Estimate], least: u64, slowdown_percent: f64) -> Advice {
     let advised = points.iter().find(enough).expect("the last has no faults");
     Advice {
         advised_bytes: advised.dram_bytes,
+        current_bytes: None,
         curve: points,
     }
 }

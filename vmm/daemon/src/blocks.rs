@@ -7,6 +7,7 @@ use bellows_api::{
     BlockPatch, BlockStatus, Event, IMPLICIT_BLOCK, Name, NewBlock, Refusal, conflict, failed,
     invalid,
 };
+use jiff::Timestamp;
 
 use crate::books::{Books, no_such_block};
 use crate::daemon::Daemon;
@@ -41,17 +42,23 @@ impl Daemon {
             min_uncompressed: request.min_uncompressed,
             pages_per_visit: request.pages_per_visit,
             promotion_target_percent: request.promotion_target_percent,
+            ..BlockPatch::default()
         })?;
+        let entry = BlockEntry {
+            created: Some(Timestamp::now()),
+            labels: request.labels,
+            ..BlockEntry::default()
+        };
         {
             let mut state = self.state.lock();
-            let draft = state.draft_block(&name, &terms.record(false));
+            let draft = state.draft_block(&name, &entry.record(terms));
             let draft = draft.map_err(failed)?;
             let mut books = self.books.lock();
             if books.blocks.contains_key(&name) {
                 let detail = format!("there is a block named {name:?} already");
                 return Err(conflict("name", detail));
             }
-            books.blocks.insert(name.clone(), BlockEntry::default());
+            books.blocks.insert(name.clone(), entry);
             books
                 .set_terms(&name, terms)
                 .inspect_err(|_| drop(books.close_block(&name)))?;
@@ -73,17 +80,21 @@ impl Daemon {
             return Err(invalid("dram", detail));
         }
         let mut state = self.state.lock();
-        let (before, ephemeral) = {
+        let (before, terms, mut record) = {
             let books = self.books.lock();
             let entry = books.blocks.get(name).ok_or_else(|| no_such_block(name))?;
-            (entry.terms, entry.ephemeral)
+            let terms = entry.terms.with(patch)?;
+            (entry.terms, terms, entry.record(terms))
         };
-        let terms = before.with(patch)?;
-        let draft = state.draft_block(name, &terms.record(ephemeral));
+        record.labels = (record.labels.with(&patch.labels)).map_err(|e| invalid("labels", e))?;
+        let draft = state.draft_block(name, &record);
         let draft = draft.map_err(failed)?;
         self.books.lock().set_terms(name, terms)?;
         let undo = |_: &_| drop(self.books.lock().set_terms(name, before));
         draft.commit().map_err(failed).inspect_err(undo)?;
+        if let Some(entry) = self.books.lock().blocks.get_mut(name) {
+            entry.labels = record.labels;
+        }
         let status = self.block(name)?;
         self.announce(Event::BlockChanged {
             block: name.to_owned(),

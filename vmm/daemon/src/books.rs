@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use bellows_api::{BlockStatus, HostStatus, IMPLICIT_BLOCK, Refusal, Size, conflict};
+use bellows_api::{BlockStatus, HostStatus, IMPLICIT_BLOCK, Refusal, Size, VmStatus, conflict};
 use bellows_policy::{Claim, Ledger, Objectives, Reclaimer, Shortage};
 use bellows_runtime::{Block, Summary};
 
@@ -48,6 +48,17 @@ impl Books {
     pub fn vm(&self, name: &str) -> Result<&VmEntry, Refusal> {
         let absent = || Refusal::NotFound(format!("there is no VM named {name:?}"));
         self.vms.get(name).ok_or_else(absent)
+    }
+
+    /// Once a VM has ended, no supervisor follows its block's purchase.
+    pub fn vm_status(&self, entry: &VmEntry) -> VmStatus {
+        let mut status = entry.status();
+        if let Some(objectives) = self.objectives(&entry.block)
+            && status.state.has_ended()
+        {
+            status.dram_bytes = objectives.dram_bytes;
+        }
+        status
     }
 
     /// What a block's pager should enforce.
@@ -179,6 +190,7 @@ impl Books {
             offload_fallbacks: summary.work.offload_fallbacks,
             pager_cpu_seconds: summary.work.cpu.as_secs_f64(),
             vms: entry.vms.keys().cloned().collect(),
+            labels: entry.labels.clone(),
         })
     }
 }

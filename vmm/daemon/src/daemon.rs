@@ -5,17 +5,20 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Instant;
 
 use anyhow::Result;
 use bellows_api::{Event, HostStatus, Refusal, VmSpec, failed};
 use bellows_policy::GRACE_BYTES;
 use bellows_runtime::{Cores, PagerLauncher, PagerLifetime, kernel_table_bytes};
+use jiff::Timestamp;
 use nix::sys::resource::{Resource, getrlimit};
 use parking_lot::Mutex;
 use tokio::sync::broadcast;
 
 use crate::books::Books;
 use crate::state::StateDir;
+use crate::usage::History;
 
 /// Events that a slow listener may fall behind by.
 const EVENT_BACKLOG: usize = 1024;
@@ -49,6 +52,9 @@ pub struct Daemon {
     /// Taken before the books.
     pub state: Mutex<StateDir>,
     pub books: Mutex<Books>,
+    pub history: History,
+    /// When the books were last read for the history, by both clocks. Taken before the books.
+    pub metered_to: Mutex<(Instant, Timestamp)>,
     pub launcher: Arc<PagerLauncher>,
     pub upgrading: Mutex<()>,
     /// The VMs that advice is being gathered for.
@@ -66,6 +72,8 @@ impl Daemon {
             false => PagerLifetime::Adoptable(File::open(state.pager_sockets())?),
         };
         Ok(Arc::new(Self {
+            history: History::open(state.usage_folder(), Timestamp::now())?,
+            metered_to: Mutex::new((Instant::now(), Timestamp::now())),
             launcher: PagerLauncher::new(lifetime, settings.offload_cpus)?,
             books: Mutex::new(Books::new(settings.dram_bytes)),
             settings,

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use bellows_api::{State, VmStatus};
+use bellows_api::{Labels, State, VmStatus};
 use bellows_policy::{Claim, Ledger, Reclaimer, Shortage};
 use bellows_runtime::{StatusReader, Summary, Vm};
+use jiff::Timestamp;
 
 use crate::serial::Serial;
-use crate::state::VmRecord;
+use crate::state::{BlockRecord, VmRecord};
 use crate::terms::Terms;
 
 #[derive(Default)]
@@ -25,9 +26,25 @@ pub struct BlockEntry {
     pub joining: u64,
     /// It was made for a VM, and goes with its last one.
     pub ephemeral: bool,
+    pub created: Option<Timestamp>,
+    pub labels: Labels,
 }
 
 impl BlockEntry {
+    /// What the state directory would hold of it under `terms`.
+    pub fn record(&self, terms: Terms) -> BlockRecord {
+        BlockRecord {
+            dram_bytes: terms.objectives.dram_bytes,
+            keep_unused_bytes: terms.objectives.keep_unused_bytes,
+            min_uncompressed_bytes: terms.objectives.min_uncompressed_bytes,
+            pages_per_visit: terms.pages_per_visit,
+            promotion_target_percent: terms.promotion_target_percent,
+            ephemeral: self.ephemeral,
+            created: self.created,
+            labels: self.labels.clone(),
+        }
+    }
+
     /// Changes its claim, if the ledger can grant that.
     pub fn amend(
         &mut self,
@@ -79,7 +96,8 @@ impl VmEntry {
         VmStatus {
             block: Some(self.block.clone()),
             reserved_bytes: self.reserved_bytes,
-            ..self.status.read()
+            labels: (self.record.as_ref().map(|it| it.labels.clone())).unwrap_or_default(),
+            ..self.status.read().at_present()
         }
     }
 

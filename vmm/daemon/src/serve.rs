@@ -69,6 +69,7 @@ pub fn serve(
 
     let daemon = Daemon::new(settings, state)?;
     daemon.carry_on(&records)?;
+    daemon.start_metering()?;
     *daemon.watchers.lock() = watch::start(&daemon)?;
     drop(records);
     log::follow(daemon.subscribe())?;

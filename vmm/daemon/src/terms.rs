@@ -31,17 +31,6 @@ impl Default for Terms {
 }
 
 impl Terms {
-    pub fn record(self, ephemeral: bool) -> BlockRecord {
-        BlockRecord {
-            dram_bytes: self.objectives.dram_bytes,
-            keep_unused_bytes: self.objectives.keep_unused_bytes,
-            min_uncompressed_bytes: self.objectives.min_uncompressed_bytes,
-            pages_per_visit: self.pages_per_visit,
-            promotion_target_percent: self.promotion_target_percent,
-            ephemeral,
-        }
-    }
-
     /// The terms of a record, checked like a request's.
     pub fn restore(record: &BlockRecord) -> Result<Self, Refusal> {
         Self::default().with(&BlockPatch {
@@ -50,6 +39,7 @@ impl Terms {
             min_uncompressed: Some(Size(record.min_uncompressed_bytes)),
             pages_per_visit: Some(record.pages_per_visit),
             promotion_target_percent: Some(record.promotion_target_percent),
+            ..BlockPatch::default()
         })
     }
 

@@ -7,10 +7,11 @@ use std::thread;
 use std::time::Duration;
 
 use bellows_api::{
-    Event, NewVm, Refusal, State, VmSpec, VmStatus, VmmChoice, conflict, failed, invalid,
+    Event, NewVm, Refusal, State, VmPatch, VmSpec, VmStatus, VmmChoice, conflict, failed, invalid,
 };
 use bellows_drivers::{Driver, select_for};
 use bellows_runtime::{Block, DescriptorStore, Launched, Site, StatusReader, first_status, launch};
+use jiff::Timestamp;
 
 use crate::admission::{Joining, Source, check};
 use crate::daemon::{Daemon, unless_out_of_files};
@@ -33,11 +34,12 @@ impl Daemon {
     /// Every VM, by name.
     pub fn vms(&self) -> Vec<VmStatus> {
         let books = self.books.lock();
-        books.vms.values().map(VmEntry::status).collect()
+        books.vms.values().map(|vm| books.vm_status(vm)).collect()
     }
 
     pub fn vm(&self, name: &str) -> Result<VmStatus, Refusal> {
-        self.books.lock().vm(name).map(VmEntry::status)
+        let books = self.books.lock();
+        books.vm(name).map(|vm| books.vm_status(vm))
     }
 
     pub fn serial(&self, name: &str) -> Result<Arc<Serial>, Refusal> {
@@ -115,6 +117,8 @@ impl Daemon {
                 cgroup,
                 store_fd,
                 ending: None,
+                created: Some(Timestamp::now()),
+                labels: spec.labels.clone(),
             };
             serial.connect(vm.console_input().map_err(failed)?);
             vm.wait_until_started()
@@ -156,23 +160,37 @@ impl Daemon {
         let mut state = self.state.lock();
         let block = {
             let entry = &self.books.lock().blocks[&record.block];
-            entry.terms.record(entry.ephemeral)
+            entry.record(entry.terms)
         };
         state.draft_block(&record.block, &block)?.commit()?;
         state.save_vm(name, record)
     }
 
+    /// Changes a VM's labels, in any state.
+    pub fn patch_vm(&self, name: &str, patch: &VmPatch) -> Result<VmStatus, Refusal> {
+        let mut state = self.state.lock();
+        let record = self.books.lock().vm(name)?.record.clone();
+        let mut record = record.ok_or_else(|| busy(name))?;
+        record.labels = (record.labels.with(&patch.labels)).map_err(|e| invalid("labels", e))?;
+        state.save_vm(name, &record).map_err(failed)?;
+        if let Some(entry) = self.books.lock().vms.get_mut(name) {
+            entry.record = Some(record);
+        }
+        self.vm(name)
+    }
+
     /// Stores how a VM ended. If that fails, the next daemon only knows less about it.
     pub fn record_ending(&self, name: &str) {
         let mut state = self.state.lock();
-        let record = self.books.lock().vms.get(name).and_then(|entry| {
+        let record = self.books.lock().vms.get_mut(name).and_then(|entry| {
             let VmStatus { state, reason, .. } = entry.status();
             let ending = Some(Ending {
                 failed: state == State::Failed,
                 reason: reason?,
             });
-            let record = entry.record.clone().filter(|_| state.has_ended())?;
-            Some(VmRecord { ending, ..record })
+            let record = entry.record.as_mut().filter(|_| state.has_ended())?;
+            record.ending = ending;
+            Some(record.clone())
         });
         if let Some(Err(error)) = record.map(|record| state.save_vm(name, &record)) {
             tracing::warn!(vm = name, "{error:#}");

@@ -1,4 +1,4 @@
-//! The daemon's two threads: one keeps the books current, and one walks the ring.
+//! The daemon's three threads: one keeps the books current, one walks the ring, and one meters.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,12 +17,13 @@ use crate::daemon::Daemon;
 const TICK: Duration = Duration::from_millis(100);
 
 pub fn start(daemon: &Arc<Daemon>) -> Result<Vec<JoinHandle<()>>> {
-    let (for_books, for_ring) = (Arc::clone(daemon), Arc::clone(daemon));
+    let [for_books, for_ring, for_meter] = [daemon; 3].map(Arc::clone);
     let ring = Ring::new(daemon.settings.ring_cpu_percent);
     let named = |name: &str| thread::Builder::new().name(name.into());
     Ok(vec![
         named("books").spawn(move || keep_books(&for_books))?,
         named("ring").spawn(move || walk_ring(&for_ring, ring))?,
+        named("meter").spawn(move || for_meter.keep_metering())?,
     ])
 }
 

@@ -1,9 +1,10 @@
 //! `bellows advise`.
 
+use std::collections::BTreeMap;
 use std::io::{self, IsTerminal};
 
 use anyhow::Result;
-use bellows_api::{Advice, Question};
+use bellows_api::{Advice, Point, Question};
 
 use super::client::Route;
 use super::output::Column::{Left, Right};
@@ -37,16 +38,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
     }
     let reply = (args.vm.client).post(Route::Advice(&args.vm.name), &question)?;
     args.vm.output.print(&reply, |advice: Advice| {
-        let rows = advice.curve.iter().map(|point| {
-            let lost = point.slowdown_percent / (100.0 + point.slowdown_percent);
-            [
-                size(point.dram_bytes),
-                format!("{:.1}%", point.slowdown_percent),
-                bar(lost),
-            ]
-        });
-        let columns = [Right("DRAM"), Right("SLOWDOWN"), Left("TIME LOST")];
-        let mut lines = output::table(columns, rows);
+        let mut lines = curve(&advice);
         lines.push(format!(
             "{}: {} is the least DRAM for a slowdown of {}% or less",
             args.vm.name.as_str(),
@@ -55,4 +47,61 @@ pub(super) fn run(args: &Args) -> Result<()> {
         ));
         Ok(lines)
     })
+}
+
+/// The table, with a row for the size that the VM has. Below the curve its slowdown is unknown.
+fn curve(advice: &Advice) -> Vec<String> {
+    let point = |point: &Point| (point.dram_bytes, Some(point.slowdown_percent));
+    let mut rows: BTreeMap<_, _> = advice.curve.iter().map(point).collect();
+    if let Some(now) = advice.current_bytes {
+        let holding = rows.range(..=now).next_back().and_then(|(_, it)| *it);
+        rows.insert(now, holding);
+    }
+    let rows = rows.into_iter().map(|(bytes, slowdown)| {
+        let is_now = advice.current_bytes == Some(bytes);
+        [
+            if is_now { "now >" } else { "" }.to_owned(),
+            size(bytes),
+            slowdown.map_or("?".into(), |percent| format!("{percent:.1}%")),
+            slowdown.map_or(
+                "too little without the balloon or the spill file".into(),
+                |percent| bar(percent / (100.0 + percent)),
+            ),
+        ]
+    });
+    let columns = [
+        Left(""),
+        Right("DRAM"),
+        Right("SLOWDOWN"),
+        Left("TIME LOST"),
+    ];
+    output::table(columns, rows)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_present_size_is_one_row_in_its_place() {
+        let point = |mib: u64, slowdown_percent| Point {
+            dram_bytes: mib << 20,
+            slowdown_percent,
+        };
+        for (mib, place, count, row) in [
+            (64, 1, 4, "now >   64 MiB         ?  too little"),
+            (100, 1, 3, "now >  100 MiB     50.0%  #"),
+            (150, 2, 4, "now >  150 MiB     50.0%  #"),
+            (300, 3, 4, "now >  300 MiB      0.0%"),
+        ] {
+            let lines = curve(&Advice {
+                advised_bytes: 0,
+                current_bytes: Some(mib << 20),
+                curve: vec![point(100, 50.0), point(200, 0.0)],
+            });
+            let marks = lines.concat().matches("now").count();
+            assert!(lines[place].starts_with(row), "{lines:#?}");
+            assert_eq!((lines.len(), marks), (count, 1));
+        }
+    }
 }

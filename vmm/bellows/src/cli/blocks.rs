@@ -1,7 +1,9 @@
 //! `bellows block`, and `bellows set`, which also finds a block by its VM.
 
 use anyhow::{Context, Result, bail, ensure};
-use bellows_api::{BlockPatch, IMPLICIT_BLOCK, Name, NewBlock, Size};
+use bellows_api::{
+    BlockPatch, IMPLICIT_BLOCK, Label, LabelChanges, Labels, Name, NewBlock, Size, VmPatch,
+};
 use clap::ArgGroup;
 
 use super::client::{Client, Reply, Route};
@@ -15,12 +17,13 @@ use crate::cost;
 pub(super) enum Command {
     /// Buy DRAM that VMs can then share
     #[command(mut_arg("dram", |dram| dram.required(true)))]
+    #[command(mut_arg("remove_label", |flag| flag.hide(true)))]
     Create(Objectives),
     /// List the blocks
     Ls(All),
     /// Show a block's status
     Show(One),
-    /// Change a block's objectives, for all of its VMs
+    /// Change a block's objectives or labels, for all of its VMs
     #[command(group = any_objective())]
     Set(Objectives),
     /// Delete blocks that have no VMs
@@ -47,6 +50,12 @@ pub(super) struct Objectives {
     /// minute; 0 turns that off
     #[arg(long, value_name = "PERCENT", value_parser = cost::amount)]
     promotion_target: Option<f64>,
+    /// A label, which `usage` and the metrics repeat; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    label: Vec<Label>,
+    /// A label to remove; may be repeated
+    #[arg(long, value_name = "KEY")]
+    remove_label: Vec<String>,
     #[command(flatten)]
     client: Client,
     #[command(flatten)]
@@ -62,6 +71,8 @@ pub(super) fn any_objective() -> ArgGroup {
             "min_uncompressed",
             "pages_per_visit",
             "promotion_target",
+            "label",
+            "remove_label",
         ])
         .required(true)
         .multiple(true)
@@ -76,18 +87,30 @@ impl Objectives {
             min_uncompressed: self.min_uncompressed,
             pages_per_visit: self.pages_per_visit,
             promotion_target_percent: self.promotion_target,
+            labels: Labels::default().with(&self.label_changes())?,
         };
         self.print(&self.client.post(Route::Blocks, &request)?)
     }
 
-    fn apply_to(&self, block: &Name) -> Result<()> {
-        let patch = BlockPatch {
+    fn label_changes(&self) -> LabelChanges {
+        let removed = (self.remove_label.iter()).map(|key| (key.trim().to_owned(), None));
+        let set = (self.label.iter().cloned()).map(|label| (label.key, Some(label.value)));
+        removed.chain(set).collect()
+    }
+
+    fn patch(&self, labels: LabelChanges) -> BlockPatch {
+        BlockPatch {
             dram: self.dram,
             keep_unused: self.keep_unused,
             min_uncompressed: self.min_uncompressed,
             pages_per_visit: self.pages_per_visit,
             promotion_target_percent: self.promotion_target,
-        };
+            labels,
+        }
+    }
+
+    fn apply_to(&self, block: &Name) -> Result<()> {
+        let patch = self.patch(self.label_changes());
         self.print(&self.client.patch(Route::Block(block), &patch)?)
     }
 
@@ -110,8 +133,32 @@ pub(super) fn run(command: &Command) -> Result<()> {
     }
 }
 
+/// A VM's labels are its own, and its objectives are its block's.
 pub(super) fn set(args: &Objectives) -> Result<()> {
-    args.apply_to(&block_meant_by(&args.client, &args.name)?)
+    let (client, name, labels) = (&args.client, &args.name, args.label_changes());
+    let vm = match labels.is_empty() {
+        true => None,
+        false => client.find(Route::Vm(name))?,
+    };
+    let Some(vm) = vm else {
+        return args.apply_to(&block_meant_by(client, name)?);
+    };
+    // The labels are checked first and sent last, so that a refusal leaves all as it was.
+    Labels::try_from(vm.parse::<Vm>()?.labels)?.with(&labels)?;
+    let objectives = args.patch(LabelChanges::new());
+    if objectives != BlockPatch::default() {
+        let reply = client.patch(Route::Block(&block_meant_by(client, name)?), &objectives)?;
+        if !args.output.json {
+            args.print(&reply)?;
+        }
+    }
+    let reply = client.patch(Route::Vm(name), &VmPatch { labels })?;
+    args.output.print(&reply, |vm: Vm| {
+        Ok(vec![match vm.labels.is_empty() {
+            true => format!("{}: no labels", vm.name),
+            false => format!("{}: labels {}", vm.name, output::labels(&vm.labels)),
+        }])
+    })
 }
 
 /// A VM's name stands for its block only if that is no other VM's.

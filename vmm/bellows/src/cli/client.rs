@@ -1,6 +1,7 @@
 //! Requests to a daemon's REST API.
 
 use std::io::ErrorKind;
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use bellows_api::http::{self, Error};
 use bellows_api::{DEFAULT_SOCKET, Name};
+use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -36,6 +38,10 @@ pub(super) enum Route<'a> {
     Console(&'a Name),
     Blocks,
     Block(&'a Name),
+    Usage {
+        period: &'a Range<Timestamp>,
+        format: &'static str,
+    },
 }
 
 impl Route<'_> {
@@ -51,6 +57,10 @@ impl Route<'_> {
             Self::Console(name) => format!("/v1/vms/{}/console", name.as_str()),
             Self::Blocks => "/v1/blocks".into(),
             Self::Block(name) => format!("/v1/blocks/{}", name.as_str()),
+            Self::Usage { period, format } => {
+                let Range { start, end } = period;
+                format!("/v1/usage?from={start}&to={end}&format={format}")
+            }
         }
     }
 }

@@ -56,7 +56,9 @@ pub(super) fn run(args: &Args) -> Result<()> {
             Right("MORE DRAM"),
             Left("COMPRESSION IS THE LESSER"),
         ];
-        let rows = [("cost", money), ("kg of CO2e", carbon)].map(|(what, comparison)| {
+        let prices = &args.prices;
+        let cost = format!("cost in {}", prices.currency);
+        let rows = [(&*cost, money), ("kg of CO2e", carbon)].map(|(what, comparison)| {
             [
                 format!("{what} over {} years", args.years),
                 format!("{:.2}", comparison.compression.after(args.years)),
@@ -65,6 +67,15 @@ pub(super) fn run(args: &Args) -> Result<()> {
             ]
         });
         lines.extend(output::table(columns, rows));
+        lines.push(format!(
+            "\nPrices in {}: {} for a GB of DRAM, {} for a CPU of {} cores, {} for a kWh. \
+             --help says how to give your own.",
+            prices.currency,
+            prices.dram_price,
+            prices.cpu_price,
+            prices.cpu_cores,
+            prices.kwh_price
+        ));
         lines.join("\n")
     };
     output::write((text + "\n").as_bytes())
@@ -97,7 +108,7 @@ fn measure(client: &Client, seconds: u32) -> Result<(Load, f64)> {
         cpu += (block.pager_cpu_seconds - seconds).max(0.0);
     }
     let vms: Vec<Vm> = client.get(Route::Vms)?.parse()?;
-    let live = || (vms.iter()).filter(|vm| ["running", "paused"].contains(&&*vm.state));
+    let live = || (vms.iter()).filter(|vm| vm.is_alive());
     let original: u64 = live().map(|vm| vm.compressed_original_bytes).sum();
     let taken: u64 = live()
         .map(|vm| vm.compressed_bytes + vm.metadata_bytes)

@@ -18,8 +18,10 @@ mod signals;
 mod terminal;
 mod top;
 mod upgrade;
+mod usage;
 mod view;
 mod vms;
+mod why;
 mod wrap;
 
 use std::path::{Path, PathBuf};
@@ -52,10 +54,14 @@ enum Command {
     Doctor(doctor::Args),
     /// Show how much DRAM an image, a core or a process would take in each format
     Analyze(analyze::Args),
+    /// Say whether a VM is slow for memory, where its time goes, and what to do
+    Why(why::Args),
     /// Watch a VM, and say how much it would be slowed by each amount of DRAM
     Advise(advise::Args),
     /// Compare this host's compression with buying more DRAM, in money and carbon
     Cost(cost::Args),
+    /// Give each VM's and block's GiB-hours of memory and DRAM over a period, for billing
+    Usage(usage::Args),
     /// Run the host daemon, which manages many VMs through a REST API
     Serve(Box<bellows_daemon::Options>),
     /// Start a VM on the daemon's host
@@ -64,7 +70,7 @@ enum Command {
     Ls(vms::All),
     /// Show the status of a VM, or of a block
     Show(vms::One),
-    /// Change the objectives of a running VM, or of a block
+    /// Change the objectives or labels of a VM, or of a block
     #[command(group = blocks::any_objective())]
     Set(blocks::Objectives),
     /// Stop a VM's vCPUs
@@ -113,6 +119,8 @@ fn dispatch(cli: Cli) -> Result<()> {
         Command::Run(args) => run::run(&args),
         Command::Demo(args) => demo::run(&args),
         Command::Analyze(args) => analyze::run(&args),
+        Command::Why(args) => why::run(&args),
+        Command::Usage(args) => usage::run(&args),
         Command::Advise(args) => advise::run(&args),
         Command::Cost(args) => cost::run(&args),
         Command::Doctor(args) => doctor::run(&args),

@@ -1,10 +1,12 @@
 //! What commands print.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 
 use anyhow::{Context, Result};
 use bellows_api::Size;
+use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Map, Value};
 
@@ -41,6 +43,12 @@ impl Output {
 pub(super) fn print_json(reply: &Reply) -> Result<()> {
     reply.parse::<IgnoredAny>()?;
     write((escape_controls(&reply.0) + "\n").as_bytes())
+}
+
+/// CSV needs its line ends, and a label may have a tab.
+pub(super) fn print_csv(reply: &Reply) -> Result<()> {
+    let is_harmful = |c: char| c.is_control() && !"\r\n\t".contains(c);
+    write(reply.0.replace(is_harmful, " ").as_bytes())
 }
 
 pub(super) fn write(bytes: &[u8]) -> Result<()> {
@@ -81,6 +89,16 @@ fn escape_controls(json: &str) -> String {
 
 pub(super) fn size(bytes: u64) -> String {
     Size(bytes).to_string()
+}
+
+/// Labels on one line. A value is quoted unless it is plainly one word.
+pub(super) fn labels(labels: &BTreeMap<String, String>) -> String {
+    let is_plain = |c: char| c.is_alphanumeric() || "-_./@:".contains(c);
+    let label = |(key, value): (&String, &String)| match value.chars().all(is_plain) {
+        true => format!("{key}={value}"),
+        false => format!("{key}={value:?}"),
+    };
+    labels.iter().map(label).collect::<Vec<_>>().join(" ")
 }
 
 /// A share from 0 to 1, at a fixed width.
@@ -128,11 +146,12 @@ pub(super) fn table<const N: usize>(
 
 /// A line for each field that has a value, whether or not this version knows the field.
 pub(super) fn fields(object: Map<String, Value>) -> Result<Vec<String>> {
-    const FIRST: [&str; 7] = [
+    const FIRST: [&str; 8] = [
         "name",
         "state",
         "reason",
         "block",
+        "labels",
         "memory_bytes",
         "dram_bytes",
         "used_bytes",
@@ -157,6 +176,7 @@ fn field<'a>(key: &'a str, value: &Value) -> Option<(&'a str, String)> {
         return Some((key, format!("{seconds:.1} s")));
     }
     let text = match value {
+        Value::Object(_) if key == "labels" => labels(&Deserialize::deserialize(value).ok()?),
         Value::Null | Value::Object(_) => return None,
         Value::String(text) => text.clone(),
         Value::Array(items) => {

@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bellows_api::{Disk, Name, Size, State, VmSpec, VmStatus, guest_memory};
+use bellows_api::{Disk, Labels, Name, Size, State, VmSpec, VmStatus, guest_memory};
 use bellows_daemon::{Socket, serve_status};
 use bellows_drivers::select_for;
 use bellows_runtime::{Site, Wording, check_spill_dir, first_status, launch, purchase};
@@ -63,7 +63,7 @@ fn boot(args: &Args, disks: Vec<Disk>, status: &mut VmStatus) -> Result<()> {
         tap: machine.net.clone(),
         format: machine.format,
         spill_quota: machine.spill_quota,
-        labels: Default::default(),
+        labels: Labels::default(),
     };
     spec.check()?;
     check_spill_dir(&args.spill_dir)?;
@@ -78,7 +78,7 @@ fn boot(args: &Args, disks: Vec<Disk>, status: &mut VmStatus) -> Result<()> {
         // The server's own pages need the room in the VM's overhead.
         image::release_programs();
         let status = vm.status_reader();
-        serve_status(socket, move || vec![status.read()])?;
+        serve_status(socket, move || vec![status.read().at_present()])?;
     }
     let _raw = terminal::forward_input(vm.console_input()?)?;
     let mut notice = driver.notice();

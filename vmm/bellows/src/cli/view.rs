@@ -1,6 +1,7 @@
 //! The parts of the API's answers that commands show. Other fields and new states are no error, so
 //! that a daemon may be newer than its client.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::Result;
@@ -8,6 +9,7 @@ use bellows_api::Size;
 use serde::Deserialize;
 
 use super::client::{Client, Route};
+use super::output;
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
@@ -15,7 +17,10 @@ pub(super) struct Vm {
     pub name: String,
     pub state: String,
     pub reason: Option<String>,
+    pub blocked: bool,
+    pub wrapped: bool,
     pub block: Option<String>,
+    pub labels: BTreeMap<String, String>,
     pub uptime_seconds: f64,
     pub memory_bytes: u64,
     pub dram_bytes: u64,
@@ -28,9 +33,35 @@ pub(super) struct Vm {
     pub balloon_bytes: u64,
     pub compressed_page_accesses: u64,
     pub compressed_memory_faults: u64,
+    pub fault_latency: FaultLatency,
+    pub compressed_wait_seconds: f64,
+    pub spill_wait_seconds: f64,
+    pub room_wait_seconds: f64,
+    pub other_wait_seconds: f64,
+    pub guest_stall_percent: Option<u8>,
+    pub agent_connected: bool,
+    pub vmm_pid: Option<u32>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct FaultLatency {
+    pub buckets: Vec<u64>,
+    pub total_ns: u64,
 }
 
 impl Vm {
+    /// Whether it has started and not ended.
+    pub(super) fn is_alive(&self) -> bool {
+        ["running", "paused"].contains(&&*self.state)
+    }
+
+    /// All that its pagers have answered.
+    pub(super) fn faults(&self) -> u64 {
+        let buckets = self.fault_latency.buckets.iter();
+        buckets.fold(0, |sum, &count| sum.saturating_add(count))
+    }
+
     /// The compression ratio, if anything is compressed.
     pub(super) fn ratio(&self) -> String {
         match (self.compressed_original_bytes, self.compressed_bytes) {
@@ -61,8 +92,10 @@ pub(super) struct Block {
     pub promoted_pages: u64,
     pub pager_cpu_seconds: f64,
     pub used_bytes: u64,
+    pub reclaimed_bytes: u64,
     pub rung: String,
     pub vms: Vec<String>,
+    pub labels: BTreeMap<String, String>,
 }
 
 impl fmt::Display for Block {
@@ -76,10 +109,14 @@ impl fmt::Display for Block {
             Size(self.min_uncompressed_bytes),
             self.pages_per_visit
         )?;
-        match self.promotion_target_percent {
-            0.0 => Ok(()),
-            percent => write!(f, ", promotion target {percent}% a minute"),
+        let percent = self.promotion_target_percent;
+        if percent != 0.0 {
+            write!(f, ", promotion target {percent}% a minute")?;
         }
+        if !self.labels.is_empty() {
+            write!(f, ", labels {}", output::labels(&self.labels))?;
+        }
+        Ok(())
     }
 }
 

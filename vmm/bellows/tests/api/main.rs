@@ -1,5 +1,6 @@
 //! `bellows serve`, as its operator and its clients meet it. Only those in `guests` start a VM.
 
+mod billing;
 mod docs;
 mod guests;
 mod host;
@@ -46,6 +47,11 @@ fn main() -> std::process::ExitCode {
         state::blocks_outlive_a_kill_and_a_change_that_cannot_be_stored_is_refused,
         state::a_sold_out_host_opens_although_its_vms_now_need_more,
         state::each_change_syncs_its_folder,
+        billing::labels_are_set_removed_kept_and_stay_text,
+        billing::labels_past_a_limit_are_refused_everywhere,
+        billing::a_stored_day_gives_the_same_figures_in_each_form,
+        billing::a_day_that_is_too_new_or_damaged_is_refused_untouched,
+        billing::an_older_directory_is_metered_from_its_first_daemon_on,
         requests::a_block_lives_and_is_announced,
         requests::bad_requests_name_the_field_and_change_nothing,
         requests::names_cannot_escape_a_path_or_break_a_metric,

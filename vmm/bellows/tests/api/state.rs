@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::host::{Host, MIB};
 
-fn with_version_1() -> Host {
+pub fn with_version_1() -> Host {
     let host = Host::new();
     let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/api/fixtures/state-1");
     let mut copy = Command::new("cp");

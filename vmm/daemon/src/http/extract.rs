@@ -1,10 +1,10 @@
-//! Reads a request's path and body. axum's own extractors answer in plain text, insist on a content
+//! Reads a request's path, parameters and body. axum's own extractors answer in plain text, insist on a content
 //! type, and wait for a body for ever.
 
 use std::time::Duration;
 
 use axum::body::BodyDataStream;
-use axum::extract::{FromRequest, FromRequestParts, Path, Request};
+use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use futures_util::StreamExt;
@@ -28,6 +28,18 @@ impl<S: Send + Sync> FromRequestParts<S> for Named {
         let name = Path::from_request_parts(parts, state).await;
         let detail = "nothing has a name that is not UTF-8";
         (name.map(|Path(name)| Self(name))).map_err(|_| Problem::new(StatusCode::NOT_FOUND, detail))
+    }
+}
+
+/// The parameters after the `?`.
+pub struct Parameters<T>(pub T);
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Parameters<T> {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+        (Query::try_from_uri(&parts.uri).map(|Query(parameters)| Self(parameters)))
+            .map_err(|error| Problem::new(StatusCode::UNPROCESSABLE_ENTITY, error.body_text()))
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::fmt::{self, Display, Write};
 
-use bellows_api::{BlockStatus, FaultLatency, HostStatus, State, VmStatus};
+use bellows_api::{BlockStatus, FaultLatency, HostStatus, Labels, State, VmStatus};
 use bellows_policy::Rung;
 use serde::Serialize;
 
@@ -186,6 +186,7 @@ impl Page {
         let rows: Vec<_> = blocks.iter().map(|it| (row(it), it)).collect();
         self.fields("block", BLOCK, &rows)?;
         self.one_of("block", "rung", &RUNGS, &rows, |block| block.rung)?;
+        self.labels("block", &rows, |block| &block.labels)?;
         self.family("bellows_block_vms", "gauge", "VMs in the block.")?;
         rows.iter().try_for_each(|(labels, block)| {
             self.sample("bellows_block_vms", labels, block.vms.len())
@@ -202,6 +203,7 @@ impl Page {
             let labels = format!("{labels},{block},{vmm},{tracking}");
             self.sample("bellows_vm_info", &labels, 1)?;
         }
+        self.labels("vm", &rows, |vm| &vm.labels)?;
         self.one_of("vm", "state", &STATES, &rows, |vm| vm.state)?;
         self.one_of("vm", "rung", &RUNGS, &rows, |vm| vm.rung)?;
         self.fields("vm", VM, &rows)?;
@@ -229,6 +231,19 @@ impl Page {
                 if let Some(value) = (field.read)(status) {
                     self.sample(&name, labels, value)?;
                 }
+            }
+        }
+        Ok(())
+    }
+
+    /// A series for each label. A key is a value here, as not every key is a name to Prometheus.
+    fn labels<T>(&mut self, scope: &str, rows: &[Row<T>], read: fn(&T) -> &Labels) -> fmt::Result {
+        let name = format!("bellows_{scope}_labels");
+        self.family(&name, "gauge", "Always 1; a series for each label.")?;
+        for (owner, status) in rows {
+            for (key, value) in read(status).iter() {
+                let (key, value) = (label("key", key), label("value", value));
+                self.sample(&name, &format!("{owner},{key},{value}"), 1)?;
             }
         }
         Ok(())

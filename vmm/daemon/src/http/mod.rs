@@ -8,6 +8,7 @@ mod problem;
 mod routes;
 mod server;
 mod socket;
+mod spreadsheet;
 mod streams;
 mod tcp;
 

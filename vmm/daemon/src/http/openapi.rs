@@ -47,7 +47,11 @@ fn add_errors(path: &str, operation: &mut Operation) {
         ("408", has_body, "The body stalled"),
         ("409", lists("409"), conflict),
         ("413", has_body, "The body is over 64 KiB"),
-        ("422", has_body, "A field is unknown, missing or wrong"),
+        (
+            "422",
+            has_body || lists("422"),
+            "A field is unknown, missing or wrong",
+        ),
         ("500", lists("500"), "The host failed"),
     ] {
         if applies {

@@ -13,17 +13,18 @@ use axum::routing::get;
 use axum::{Extension, Json, Router};
 use bellows_api::{
     Advice, BlockPatch, BlockStatus, HostStatus, NewBlock, NewVm, Question, Upgrade, Upgraded,
-    VmStatus,
+    Usage, VmPatch, VmStatus, failed,
 };
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::app::App;
-use super::extract::{Named, Object};
+use super::extract::{Named, Object, Parameters};
 use super::problem::Problem;
 use super::server::Connection;
-use super::{metrics, openapi, streams};
+use super::{metrics, openapi, spreadsheet, streams};
 use crate::daemon::Daemon;
 
 type Answer<T> = Result<T, Problem>;
@@ -38,7 +39,7 @@ pub fn all(app: App) -> Result<Router> {
         .routes(routes!(show_host))
         .routes(routes!(upgrade))
         .routes(routes!(list_vms, create_vm))
-        .routes(routes!(show_vm, delete_vm))
+        .routes(routes!(show_vm, patch_vm, delete_vm))
         .routes(routes!(pause_vm))
         .routes(routes!(resume_vm))
         .routes(routes!(advise))
@@ -47,6 +48,7 @@ pub fn all(app: App) -> Result<Router> {
         .routes(routes!(list_blocks, create_block))
         .routes(routes!(show_block, patch_block, delete_block))
         .routes(routes!(streams::watch_events))
+        .routes(routes!(show_usage))
         .routes(routes!(show_metrics))
         .routes(routes!(show_openapi))
         .split_for_parts();
@@ -156,6 +158,21 @@ async fn show_vm(State(app): State<App>, Named(name): Named) -> Answer<Json<VmSt
     Ok(Json(app.daemon.vm(&name)?))
 }
 
+/// Changes a VM's labels.
+#[utoipa::path(patch, path = "/v1/vms/{name}", tag = "vms", params(("name" = String, Path)), request_body = VmPatch, responses(
+    (status = 200, description = "The VM", body = VmStatus),
+    (status = 409),
+    (status = 500),
+))]
+async fn patch_vm(
+    State(app): State<App>,
+    Named(name): Named,
+    Object(patch): Object<VmPatch>,
+) -> Answer<Json<VmStatus>> {
+    let work = move |daemon: &Daemon| daemon.patch_vm(&name, &patch);
+    app.aside(work).await.map(Json)
+}
+
 /// Pulls a VM's plug.
 #[utoipa::path(delete, path = "/v1/vms/{name}", tag = "vms", params(("name" = String, Path)), responses(
     (status = 204, description = "Its DRAM is free"),
@@ -238,7 +255,7 @@ async fn show_block(State(app): State<App>, Named(name): Named) -> Answer<Json<B
     Ok(Json(app.daemon.block(&name)?))
 }
 
-/// Changes a block's objectives while its VMs run.
+/// Changes a block's objectives and labels while its VMs run.
 #[utoipa::path(patch, path = "/v1/blocks/{name}", tag = "blocks", params(("name" = String, Path)), request_body = BlockPatch, responses(
     (status = 200, description = "The block, which may still be shrinking", body = BlockStatus),
     (status = 409),
@@ -260,6 +277,49 @@ async fn patch_block(
 async fn delete_block(State(app): State<App>, Named(name): Named) -> Answer<StatusCode> {
     app.aside(move |daemon| daemon.delete_block(&name)).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct UsageQuery {
+    /// The month, day or RFC 3339 time with which the period starts; the month of its end if absent.
+    from: Option<String>,
+    /// The month, day or time with which it ends; now if absent.
+    to: Option<String>,
+    /// `json` if absent.
+    #[param(inline)]
+    format: Option<UsageFormat>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum UsageFormat {
+    Json,
+    Csv,
+}
+
+/// The GiB-hours of each VM and block in a period, deleted ones included.
+#[utoipa::path(get, path = "/v1/usage", tag = "host", params(UsageQuery), responses(
+    (status = 200, description = "The usage", content((Usage = "application/json"), (String = "text/csv"))),
+    (status = 422),
+    (status = 500),
+))]
+async fn show_usage(
+    State(app): State<App>,
+    Parameters(query): Parameters<UsageQuery>,
+) -> Answer<Response> {
+    let work = move |daemon: &Daemon| {
+        let usage = daemon.usage(query.from.as_deref(), query.to.as_deref())?;
+        Ok(match query.format {
+            None | Some(UsageFormat::Json) => Json(usage).into_response(),
+            Some(UsageFormat::Csv) => {
+                let sheet = spreadsheet::render(&usage.rows).map_err(failed)?;
+                ([(header::CONTENT_TYPE, spreadsheet::MEDIA_TYPE)], sheet).into_response()
+            }
+        })
+    };
+    app.aside(work).await
 }
 
 /// Every figure, for Prometheus.

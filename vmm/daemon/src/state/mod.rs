@@ -18,12 +18,13 @@ use serde::de::DeserializeOwned;
 use self::directory::open_private;
 pub use self::directory::{create_parent, create_private};
 use self::record::Marker;
-pub use self::record::{BlockRecord, Ending, VmRecord};
+pub use self::record::{BlockRecord, Ending, VmRecord, expect_version};
 
 const MARKER: &str = "state.json";
 const BLOCKS: &str = "blocks";
 const VMS: &str = "vms";
 const PAGERS: &str = "pagers";
+const USAGE: &str = "usage";
 /// No name starts with a dot, so this is no record's.
 const DRAFT: &str = ".draft";
 
@@ -49,6 +50,18 @@ pub struct Draft {
 }
 
 impl Draft {
+    /// Writes what is to become the file `to`. A folder has one draft at a time.
+    pub fn write(folder: &Path, to: PathBuf, bytes: &[u8]) -> Result<Self> {
+        let from = folder.join(DRAFT);
+        let write = || {
+            let mut draft = open_private(&from, true)?;
+            draft.write_all(bytes)?;
+            draft.sync_data()
+        };
+        write().with_context(|| format!("cannot write {to:?}"))?;
+        Ok(Self { from, to })
+    }
+
     pub fn commit(self) -> Result<()> {
         fs::rename(&self.from, &self.to).with_context(|| format!("cannot write {:?}", self.to))?;
         sync_folder_of(&self.to);
@@ -111,14 +124,8 @@ impl StateDir {
     }
 
     fn draft(&mut self, file: &Path, record: &impl Serialize) -> Result<Draft> {
-        let (from, to) = (self.path.join(DRAFT), self.path.join(file));
-        let write = || -> Result<()> {
-            let mut draft = open_private(&from, true)?;
-            draft.write_all(record::encode(record)?.as_bytes())?;
-            Ok(draft.sync_data()?)
-        };
-        write().with_context(|| format!("cannot write {to:?}"))?;
-        Ok(Draft { from, to })
+        let text = record::encode(record)?;
+        Draft::write(&self.path, self.path.join(file), text.as_bytes())
     }
 
     /// The next draft replaces this one.
@@ -151,6 +158,11 @@ impl StateDir {
 
     fn lease_path(&self, name: &str) -> PathBuf {
         self.path.join(VMS).join(format!("{name}.lease"))
+    }
+
+    /// The folder of the history of usage, which need not exist yet.
+    pub fn usage_folder(&self) -> PathBuf {
+        self.path.join(USAGE)
     }
 
     /// The folder of the sockets on which pagers wait for the next daemon.

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use bellows_api::Format;
+use bellows_api::{Format, Labels};
+use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +25,11 @@ pub struct BlockRecord {
     pub promotion_target_percent: f64,
     /// It goes with its last VM.
     pub ephemeral: bool,
+    /// Absent in a record from before usage was kept.
+    #[serde(default)]
+    pub created: Option<Timestamp>,
+    #[serde(default)]
+    pub labels: Labels,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,6 +50,11 @@ pub struct VmRecord {
     #[serde(rename = "vault_fd")]
     pub store_fd: i32,
     pub ending: Option<Ending>,
+    /// Absent in a record from before usage was kept.
+    #[serde(default)]
+    pub created: Option<Timestamp>,
+    #[serde(default)]
+    pub labels: Labels,
 }
 
 /// How a VM ended.
@@ -66,11 +77,21 @@ pub fn encode(record: &impl Serialize) -> Result<String> {
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    let Versioned::<Marker> { version, .. } = serde_json::from_slice(bytes)?;
+    expect_version(bytes, VERSION)?;
+    Ok(serde_json::from_slice::<Versioned<T>>(bytes)?.record)
+}
+
+/// Reads the version alone, since another may have any shape.
+pub fn expect_version(bytes: &[u8], known: u64) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Head {
+        version: u64,
+    }
+    let Head { version } = serde_json::from_slice(bytes)?;
     ensure!(
-        version == VERSION,
-        "it has format version {version}, and this build reads version {VERSION}; \
+        version == known,
+        "it has format version {version}, and this build reads version {known}; \
          run the Bellows that wrote it, or a later one"
     );
-    Ok(serde_json::from_slice::<Versioned<T>>(bytes)?.record)
+    Ok(())
 }
