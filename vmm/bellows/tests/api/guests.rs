@@ -71,6 +71,10 @@ pub fn a_client_that_hangs_up_leaves_the_books_right() {
 pub fn promtool_accepts_the_metrics() {
     let host = Host::selling("1G");
     host.ask("POST /v1/vms", VM).expect(201);
+    let labels = r#"{"labels": {"k8s.io/app": "\"} 1\n\\\té"}}"#;
+    for path in ["/v1/vms/a", "/v1/blocks/a"] {
+        host.ask(&format!("PATCH {path}"), labels).expect(200);
+    }
     let metrics = host.ask("GET /metrics", "").expect(200).body;
     assert!(metrics.contains(r#"bellows_vm_state{vm="a",state="running"} 1"#));
     host.write("metrics", &metrics);
