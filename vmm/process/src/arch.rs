@@ -44,7 +44,23 @@ pub fn again(
     }
 }
 
-/// The address of 64 bytes of stack that the tracee is not using.
-pub fn scratch(registers: &user_regs_struct) -> u64 {
-    registers.rsp - RED_ZONE_BYTES - 64
+/// Registers with which a tracee that is on its way into a call makes another in its place.
+pub fn instead(registers: user_regs_struct, number: c_long) -> user_regs_struct {
+    user_regs_struct {
+        orig_rax: number.cast_unsigned(),
+        ..registers
+    }
+}
+
+/// Registers with which a tracee's call has ended in `result`.
+pub fn returning(registers: user_regs_struct, result: i64) -> user_regs_struct {
+    user_regs_struct {
+        rax: result.cast_unsigned(),
+        ..registers
+    }
+}
+
+/// The address of so many `bytes` of stack that the tracee is not using.
+pub fn scratch(registers: &user_regs_struct, bytes: usize) -> u64 {
+    registers.rsp - RED_ZONE_BYTES - bytes.next_multiple_of(8) as u64
 }

@@ -5,6 +5,8 @@ mod arch;
 pub mod cgroup;
 pub mod channel;
 pub mod child;
+pub mod divert;
+pub mod gate;
 pub mod lock;
 mod pidfd;
 pub mod rights;

@@ -8,8 +8,8 @@ use std::process::Command;
 use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 
-/// The most descriptors that one message has.
-const MAX_DESCRIPTORS: usize = 32;
+/// The most descriptors that the kernel takes in one message.
+const MAX_DESCRIPTORS: usize = 253;
 
 /// Sends the start of `bytes` or more with `fds`, and says how many bytes went.
 pub fn send(socket: impl AsFd, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<usize> {

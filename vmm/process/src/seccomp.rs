@@ -124,18 +124,25 @@ pub fn deny(denials: &[Denial]) -> io::Result<()> {
 
 /// Like [`deny`], for the calls that meet all denials of a group. Each group is of one call.
 pub fn deny_groups<'a>(groups: impl IntoIterator<Item = &'a [Denial]>) -> io::Result<()> {
+    let program = compile(groups, SeccompAction::Errno(libc::EINVAL.cast_unsigned()))?;
+    seccompiler::apply_filter(&program).map_err(explain)
+}
+
+/// A filter that takes `action` on the calls that match all of a group, and allows any other.
+pub(crate) fn compile<'a>(
+    groups: impl IntoIterator<Item = &'a [Denial]>,
+    action: SeccompAction,
+) -> io::Result<BpfProgram> {
     let mut rules: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for group in groups {
         let tests = (group.iter()).map(|it| (it.argument, MaskedEq(it.mask.into()), it.value));
         rules.entry(group[0].call).or_default().push(rule(tests));
     }
-    let install = || {
-        let refuse = SeccompAction::Errno(libc::EINVAL.cast_unsigned());
+    let build = || {
         let arch = std::env::consts::ARCH.try_into()?;
-        let filter = SeccompFilter::new(rules, SeccompAction::Allow, refuse, arch)?;
-        seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
+        Ok(SeccompFilter::new(rules, SeccompAction::Allow, action, arch)?.try_into()?)
     };
-    install().map_err(explain)
+    build().map_err(explain)
 }
 
 fn rule(tests: impl IntoIterator<Item = (u8, SeccompCmpOp, u32)>) -> SeccompRule {

@@ -11,8 +11,11 @@ use libc::{c_int, c_long};
 use nix::errno::Errno;
 use nix::sys::ptrace::{self, Options};
 use nix::unistd::Pid;
+use procfs_core::FromRead;
+use procfs_core::process::Status;
 
 pub use crate::arch::Call;
+use crate::gate::{self, Filter};
 use crate::{PidFd, arch};
 
 const USERFAULTFD_IOC_NEW: u64 = nix::request_code_none!(0xaa, 0);
@@ -22,7 +25,7 @@ const _: () = assert!(USERFAULTFD_IOC_NEW == 0xaa00);
 const USERFAULTFD_FLAGS: u64 = (libc::O_NONBLOCK | libc::O_CLOEXEC).cast_unsigned() as u64;
 
 /// A tracee never runs on without the tracer that was to give it a pager.
-const OPTIONS: Options = Options::PTRACE_O_TRACESYSGOOD
+pub(crate) const OPTIONS: Options = Options::PTRACE_O_TRACESYSGOOD
     .union(Options::PTRACE_O_TRACEEXEC)
     .union(Options::PTRACE_O_EXITKILL);
 
@@ -60,9 +63,15 @@ pub fn open_device() -> Option<File> {
         .ok()
 }
 
+/// The process that a thread belongs to.
+pub fn process_of(thread: u32) -> nix::Result<u32> {
+    let status = Status::from_file(format!("/proc/{thread}/status"));
+    status.map_or(Err(Errno::ESRCH), |it| Ok(it.tgid.cast_unsigned()))
+}
+
 /// Why a tracee stands still. nix's `WaitStatus` cannot hold a real-time signal.
 #[derive(PartialEq)]
-enum Stop {
+pub(crate) enum Stop {
     SystemCall,
     Signal(c_int),
     /// A ptrace event, and the signal that came with it.
@@ -95,7 +104,7 @@ impl Tracee {
         Ok(tracee)
     }
 
-    fn new(pid: u32, forks: u32) -> Self {
+    pub(crate) fn new(pid: u32, forks: u32) -> Self {
         Self {
             pid: Pid::from_raw(pid.cast_signed()),
             forks,
@@ -171,7 +180,7 @@ impl Tracee {
 
     /// Copies one of its descriptors.
     pub fn copy_descriptor(&self, fd: RawFd) -> Result<OwnedFd, TraceError> {
-        let copy = PidFd::open(self.pid())?.copy_descriptor(fd);
+        let copy = PidFd::open(process_of(self.pid())?)?.copy_descriptor(fd);
         copy.map_err(TraceError::CopyDenied)
     }
 
@@ -189,17 +198,49 @@ impl Tracee {
         self.make(libc::SYS_mmap, mapping)??;
         let path = self.put(format!("/proc/self/fd/{file}\0").as_bytes())?;
         let opening = [argument(libc::AT_FDCWD), path, argument(libc::O_WRONLY)];
-        let write_only = self.make(libc::SYS_openat, opening)??.cast_unsigned();
-        self.make(
-            libc::SYS_dup3,
-            [write_only, file, argument(libc::O_CLOEXEC)],
-        )??;
-        self.make(libc::SYS_close, [write_only])?.map(drop)
+        let write_only = self.make(libc::SYS_openat, opening)??;
+        self.move_descriptor(int(write_only)?, int(file.cast_signed())?)
     }
 
-    /// Copies up to 64 bytes to its stack, and returns their address.
+    /// Has its descriptor `from` take the place of `to`.
+    pub fn move_descriptor(&mut self, from: RawFd, to: RawFd) -> nix::Result<()> {
+        self.make(libc::SYS_dup3, [from, to, libc::O_CLOEXEC].map(argument))??;
+        self.close(from)
+    }
+
+    /// Has it close a descriptor.
+    pub fn close(&mut self, fd: RawFd) -> nix::Result<()> {
+        self.make(libc::SYS_close, [argument(fd)])?.map(drop)
+    }
+
+    /// Puts all threads of its process behind a gate, and returns the only listener. It is `EBUSY`
+    /// if the process is behind one already.
+    pub fn install_gate(&mut self, filter: &Filter) -> Result<OwnedFd, TraceError> {
+        let steps = filter.0.iter().map(|step| {
+            let jumps = u64::from(step.jt) << 16 | u64::from(step.jf) << 24;
+            u64::from(step.code) | jumps | u64::from(step.k) << 32
+        });
+        // A `sock_fprog`, and behind it the steps that it points to.
+        let program = self.scratch(8 * (2 + steps.len()))?;
+        let words = [steps.len() as u64, program + 16].into_iter().chain(steps);
+        self.put(&words.flat_map(u64::to_ne_bytes).collect::<Vec<_>>())?;
+        self.make(libc::SYS_prctl, [argument(libc::PR_SET_NO_NEW_PRIVS), 1])??;
+        let all_threads = libc::SECCOMP_FILTER_FLAG_TSYNC | libc::SECCOMP_FILTER_FLAG_TSYNC_ESRCH;
+        let mode = libc::SECCOMP_SET_MODE_FILTER.into();
+        let arguments = [mode, gate::FLAGS | all_threads, program];
+        let remote = int(self.make(libc::SYS_seccomp, arguments)??)?;
+        let listener = self.copy_descriptor(remote);
+        self.close(remote)?;
+        listener
+    }
+
+    fn scratch(&self, bytes: usize) -> nix::Result<u64> {
+        Ok(arch::scratch(&ptrace::getregs(self.pid)?, bytes))
+    }
+
+    /// Copies bytes to its stack, and returns their address.
     fn put(&self, bytes: &[u8]) -> nix::Result<u64> {
-        let address = arch::scratch(&ptrace::getregs(self.pid)?);
+        let address = self.scratch(bytes.len())?;
         for (at, part) in (address..).step_by(8).zip(bytes.chunks(8)) {
             let word = std::array::from_fn(|index| part.get(index).copied().unwrap_or(0));
             ptrace::write(
@@ -236,7 +277,7 @@ impl Tracee {
 
     /// Runs a system call in it, then restores its registers. The outer error is a failure to
     /// trace, the inner one the call's own.
-    fn make<const N: usize>(
+    pub(crate) fn make<const N: usize>(
         &mut self,
         number: c_long,
         given: [u64; N],
@@ -245,15 +286,8 @@ impl Tracee {
         let registers = ptrace::getregs(self.pid)?;
         ptrace::setregs(self.pid, arch::again(registers, number, arguments))?;
         // It stops on the way in, and on the way out.
-        let mut stops = 0;
-        while stops < 2 {
-            ptrace::syscall(self.pid, None)?;
-            match self.wait()? {
-                Stop::SystemCall => stops += 1,
-                Stop::Signal(signal) => self.deferred.push(signal),
-                Stop::Event(..) => {}
-            }
-        }
+        self.step_to_call_stop()?;
+        self.step_to_call_stop()?;
         let result = arch::call(&ptrace::getregs(self.pid)?).result;
         ptrace::setregs(self.pid, registers)?;
         Ok(match result {
@@ -262,8 +296,19 @@ impl Tracee {
         })
     }
 
+    pub(crate) fn step_to_call_stop(&mut self) -> nix::Result<()> {
+        loop {
+            ptrace::syscall(self.pid, None)?;
+            match self.wait()? {
+                Stop::SystemCall => return Ok(()),
+                Stop::Signal(signal) => self.deferred.push(signal),
+                Stop::Event(..) => {}
+            }
+        }
+    }
+
     /// Ends a stop as if nobody were tracing.
-    fn go_on(&self, request: ptrace::RequestType, stop: &Stop) -> nix::Result<()> {
+    pub(crate) fn go_on(&self, request: ptrace::RequestType, stop: &Stop) -> nix::Result<()> {
         let (request, signal) = match *stop {
             Stop::Signal(signal) => (request, signal),
             // Job control has stopped it.
@@ -277,7 +322,7 @@ impl Tracee {
         Errno::result(unsafe { libc::ptrace(request, pid, 0_usize, signal) }).map(drop)
     }
 
-    fn wait(&self) -> nix::Result<Stop> {
+    pub(crate) fn wait(&self) -> nix::Result<Stop> {
         // WNOWAIT leaves a dead child for its owner to reap.
         let flags = libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT;
         // SAFETY: the structure is plain integers.
@@ -302,7 +347,7 @@ impl Tracee {
     }
 }
 
-fn argument(number: c_int) -> u64 {
+pub(crate) fn argument(number: c_int) -> u64 {
     number.cast_unsigned().into()
 }
 
