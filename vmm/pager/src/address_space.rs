@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bellows_policy::PAGE_BYTES;
 use bellows_process::PidFd;
+use bytemuck::Zeroable;
 use procfs_core::FromBufRead;
 use procfs_core::process::{MMPermissions, MemoryMaps};
 use rustix::fs::{major, minor};
@@ -14,7 +15,8 @@ use rustix::fs::{major, minor};
 use crate::error::{During, Error, Result};
 use crate::guest_memory::GuestMemory;
 use crate::region::Region;
-use crate::sys::uffd::Uffd;
+use crate::sys::journal::EVENTS;
+use crate::sys::uffd::{Event, Message, Uffd};
 
 /// What a pager needs to reach into one VMM process.
 #[derive(Debug)]
@@ -63,6 +65,26 @@ impl AddressSpace {
         find_regions(self.pid, &ram.metadata().during("identify guest RAM")?)
     }
 
+    /// Has every touch of an empty `ram` wait, until a pager is attached to it. One that waits already
+    /// shows again in [`Self::is_waiting`].
+    pub fn hold(&self, ram: &File) -> Result<()> {
+        for region in self.regions(ram)? {
+            (self.uffd.register(region.whole())).during("register guest RAM with userfaultfd")?;
+            // Waking fails only when there is no process left to wake.
+            let _ = self.uffd.wake(region.whole());
+        }
+        Ok(())
+    }
+
+    /// Whether the VMM has touched RAM that is held, since this was last asked. It also lets the VMM's
+    /// discards go on, which have nothing to discard. Never ask while a pager has the userfaultfd.
+    pub fn is_waiting(&self) -> Result<bool> {
+        let mut buffer = [Message::zeroed(); EVENTS];
+        let messages = self.uffd.read(&mut buffer).during("read a userfaultfd")?;
+        let mut events = messages.iter().filter_map(Message::event);
+        Ok(events.any(|event| !matches!(event, Event::Removed(_))))
+    }
+
     /// Whether the VMM is without `memory`, as it is when it has ended or is between two boots.
     pub fn has_let_go_of(&self, memory: &GuestMemory) -> bool {
         matches!(self.regions(memory.ram()), Err(Error::Mapping(_)))
@@ -107,6 +129,11 @@ impl RamMapping {
 }
 
 fn find_regions(pid: u32, ram: &fs::Metadata) -> Result<Vec<Region>> {
+    each_page_once(mapped_regions(pid, ram)?, ram.len() / PAGE_BYTES)
+}
+
+/// Every mapping that a process has of `ram`.
+pub(crate) fn mapped_regions(pid: u32, ram: &fs::Metadata) -> Result<Vec<Region>> {
     let device = (
         major(ram.dev()).cast_signed(),
         minor(ram.dev()).cast_signed(),
@@ -114,10 +141,10 @@ fn find_regions(pid: u32, ram: &fs::Metadata) -> Result<Vec<Region>> {
     let maps = fs::read(format!("/proc/{pid}/maps")).during("read the VMM's mappings")?;
     // The parser takes only UTF-8, which the names of other files need not be.
     let maps = String::from_utf8_lossy(&maps);
-    parse_regions(&maps, device, ram.ino(), ram.len() / PAGE_BYTES)
+    parse_regions(&maps, device, ram.ino())
 }
 
-fn parse_regions(maps: &str, device: (i32, i32), inode: u64, pages: u64) -> Result<Vec<Region>> {
+fn parse_regions(maps: &str, device: (i32, i32), inode: u64) -> Result<Vec<Region>> {
     const UNREADABLE: Error = Error::Mapping("has an unreadable memory map");
     let page = |offset: u64| u32::try_from(offset / PAGE_BYTES).map_err(|_| UNREADABLE);
     let maps = MemoryMaps::from_buf_read(maps.as_bytes()).map_err(|_| UNREADABLE)?;
@@ -130,6 +157,10 @@ fn parse_regions(maps: &str, device: (i32, i32), inode: u64, pages: u64) -> Resu
         let pages = page(map.offset)?..page(map.offset + (end - address))?;
         regions.push(Region { address, pages });
     }
+    Ok(regions)
+}
+
+fn each_page_once(mut regions: Vec<Region>, pages: u64) -> Result<Vec<Region>> {
     regions.sort_by_key(|region| region.pages.start);
     let mut next = 0;
     for region in &regions {
@@ -157,7 +188,7 @@ mod tests {
     const OTHER: &str = "550000000000-550000001000 r-xp 00000000 fe:00 42    /usr/bin/vmm\n";
 
     fn parse(lines: &[&str]) -> Result<Vec<Region>> {
-        parse_regions(&lines.concat(), (0, 1), 42, 4)
+        each_page_once(parse_regions(&lines.concat(), (0, 1), 42)?, 4)
     }
 
     #[test]

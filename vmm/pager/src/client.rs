@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 
 use bellows_policy::tuning::{GREETING_TIMEOUT, REPLY_TIMEOUT};
 use bellows_policy::{Death, Objectives, Rung, Survey};
@@ -16,9 +17,11 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
 use crate::address_space::AddressSpace;
+use crate::back_end::BackEnd;
 use crate::error::{During, Error, Result};
 use crate::guest_memory::GuestMemory;
 use crate::protocol::{BlockStatus, PROCESS_NAME, Reply, Request, VERSION, VmOptions};
+use crate::region::Region;
 
 const LAST_WORDS_BYTES: usize = 512;
 
@@ -138,6 +141,18 @@ impl Pager {
         space: &AddressSpace,
         options: VmOptions,
     ) -> Result<()> {
+        self.attach_shared(name, memory, space, &[], options)
+    }
+
+    /// Like [`Self::attach`], for memory that `back_ends` map too.
+    pub fn attach_shared(
+        &mut self,
+        name: &str,
+        memory: &GuestMemory,
+        space: &AddressSpace,
+        back_ends: &[Arc<BackEnd>],
+        options: VmOptions,
+    ) -> Result<()> {
         if options.direct_io {
             self.pin_test()?;
         }
@@ -145,6 +160,7 @@ impl Pager {
             name: name.to_owned(),
             regions: space.regions(memory.ram())?,
             options,
+            back_ends: regions_of(back_ends, memory)?,
         };
         let mut fds = memory.descriptors().to_vec();
         fds.extend([
@@ -152,6 +168,22 @@ impl Pager {
             space.pidfd.as_fd(),
             space.pagemap.as_fd(),
         ]);
+        fds.extend(back_ends.iter().flat_map(|it| it.descriptors()));
+        self.tell(&request, &fds)
+    }
+
+    /// Names all the back ends that map a VM's `memory`, and takes note of where they have it now.
+    pub fn share(
+        &mut self,
+        name: &str,
+        memory: &GuestMemory,
+        back_ends: &[Arc<BackEnd>],
+    ) -> Result<()> {
+        let request = Request::Share {
+            name: name.to_owned(),
+            back_ends: regions_of(back_ends, memory)?,
+        };
+        let fds: Vec<_> = back_ends.iter().flat_map(|it| it.descriptors()).collect();
         self.tell(&request, &fds)
     }
 
@@ -249,6 +281,10 @@ impl Pager {
         let text = String::from_utf8_lossy(&bytes[..length]);
         Some(text.split_whitespace().collect::<Vec<_>>().join(" "))
     }
+}
+
+fn regions_of(back_ends: &[Arc<BackEnd>], memory: &GuestMemory) -> Result<Vec<Vec<Region>>> {
+    (back_ends.iter().map(|it| it.regions(memory.ram()))).collect()
 }
 
 impl Drop for Pager {

@@ -46,13 +46,23 @@ impl GuestMemory {
 
     /// Empty memory of `bytes`, with its spill file on the file system of `spill_dir`.
     pub fn create(name: &str, bytes: u64, spill_dir: &Path) -> Result<Self> {
+        Self::around(name, Self::create_ram(name, bytes)?, spill_dir)
+    }
+
+    /// The RAM file alone, which takes no DRAM while it is empty.
+    pub fn create_ram(name: &str, bytes: u64) -> Result<File> {
         if bytes == 0 || bytes > MAX_MEMORY_BYTES || !bytes.is_multiple_of(PAGE_BYTES) {
             return Err(Error::MemorySize(bytes));
         }
+        sealed_memfd(&format!("bellows-ram:{name}"), bytes).during("create guest RAM")
+    }
+
+    /// The other files, around one from [`Self::create_ram`].
+    pub fn around(name: &str, ram: File, spill_dir: &Path) -> Result<Self> {
         let spill = create_spill_file(spill_dir)?;
-        let pages = narrow(bytes / PAGE_BYTES);
+        let pages = narrow(ram.metadata().during("measure guest RAM")?.len() / PAGE_BYTES);
         Ok(Self {
-            ram: sealed_memfd(&format!("bellows-ram:{name}"), bytes).during("create guest RAM")?,
+            ram,
             store: StoreFiles::create(name, pages)?,
             journal: Journal::create(name, pages).during("create the pager's notes")?,
             spill,

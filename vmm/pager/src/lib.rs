@@ -5,13 +5,14 @@
 //! so when a pager dies its guests only wait until another is attached to them.
 //!
 //! Assumptions:
-//! - Guest RAM is reached only through the VMM's page tables, and no second process maps it. A device
-//!   may pin pages through them, if [`Pager::pin_test`] succeeds.
+//! - Guest RAM is reached only through the page tables of the VMM and of each [`BackEnd`]. A device may
+//!   pin pages through them, if [`Pager::pin_test`] succeeds.
 //! - The VMM keeps its own copy of the userfaultfd open, and has transparent huge pages disabled.
 //! - The VMM discards guest memory with a hole punch and `madvise`, which raises a remove event.
 //!   If it then punches again, the pages are certain to read as zeros.
 
 mod address_space;
+mod back_end;
 mod client;
 mod engine;
 mod error;
@@ -23,8 +24,10 @@ mod region;
 mod server;
 mod sys;
 mod units;
+mod view;
 
 pub use address_space::{AddressSpace, RamMapping};
+pub use back_end::BackEnd;
 pub use client::Pager;
 pub use error::Error;
 pub use guest_memory::{GuestMemory, metadata_bytes, minimum_dram};

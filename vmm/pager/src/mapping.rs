@@ -1,4 +1,4 @@
-//! One process's view of a RAM file. It knows nothing of the file's pages, so a file can have several.
+//! Where a VMM has a RAM file, and its back ends too. It knows nothing of the file's pages.
 
 use std::io;
 use std::ops::Range;
@@ -14,8 +14,9 @@ use nix::errno::Errno;
 use crate::protocol::{Tracking, VmOptions};
 use crate::region::Region;
 use crate::sys::journal::{EVENTS, EventLog};
-use crate::sys::tracker::{Tracker, host_has_swap};
+use crate::sys::tracker::{Tracker, host_has_swap, mapped};
 use crate::sys::uffd::{Access, HostRange, Message, Refusal, Uffd};
+use crate::view::View;
 
 /// Takes and gives page numbers, and keeps the addresses to itself. A range of pages must lie in
 /// one [region](Self::region).
@@ -23,6 +24,8 @@ pub(crate) struct Mapping {
     uffd: Uffd,
     /// In page order.
     regions: Vec<Region>,
+    /// What is protected in the VMM is protected in these as well.
+    views: Vec<View>,
     events: EventLog,
     /// When the process last discarded pages, if that may have been just now.
     discarded_at: Option<Instant>,
@@ -31,12 +34,6 @@ pub(crate) struct Mapping {
     swap_shielded: bool,
     /// The kernel refuses to unmap the process's pages for us.
     unmap_denied: bool,
-}
-
-impl AsFd for Mapping {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.uffd.as_fd()
-    }
 }
 
 impl Mapping {
@@ -51,6 +48,7 @@ impl Mapping {
         Self {
             uffd: uffd.into(),
             regions,
+            views: Vec::new(),
             events,
             discarded_at: None,
             tracker: Tracker { pidfd, pagemap },
@@ -58,6 +56,19 @@ impl Mapping {
             swap_shielded: options.swap_shielded,
             unmap_denied: false,
         }
+    }
+
+    /// Replaces the views. A region that is new must be write-protected throughout.
+    pub fn share(&mut self, views: Vec<View>) {
+        self.views = views;
+    }
+
+    pub fn views(&self) -> &[View] {
+        &self.views
+    }
+
+    pub fn userfaultfds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        std::iter::once(self.uffd.as_fd()).chain(self.views.iter().map(AsFd::as_fd))
     }
 
     /// From here on the process gets no page unless we put it there.
@@ -69,7 +80,16 @@ impl Mapping {
         for region in &self.regions {
             // Waking fails only when there is no process left to wake.
             let _ = self.uffd.wake(region.whole());
+            self.wake_views(&region.pages);
         }
+    }
+
+    pub fn wake_views(&self, pages: &Range<u32>) {
+        self.views.iter().for_each(|view| view.wake(pages));
+    }
+
+    fn protect_views(&self, pages: &Range<u32>) -> Result<(), Refusal> {
+        self.views.iter().try_for_each(|view| view.protect(pages))
     }
 
     pub fn has_exited(&self) -> bool {
@@ -124,6 +144,9 @@ impl Mapping {
 
     /// Installs the first of `pages` or more, and says how many.
     pub fn copy(&self, pages: Range<u32>, from: &[Page], access: Access) -> Result<u32, Refusal> {
+        if access == Access::ReadOnly {
+            self.protect_views(&pages)?;
+        }
         let from = &from[..pages.len()];
         self.uffd.copy(self.host_range(pages).start, from, access)
     }
@@ -133,11 +156,13 @@ impl Mapping {
     }
 
     pub fn protect(&self, pages: Range<u32>) -> Result<(), Refusal> {
-        self.uffd.protect(self.host_range(pages))
+        self.uffd.protect(self.host_range(pages.clone()))?;
+        self.protect_views(&pages)
     }
 
     pub fn unprotect(&self, pages: Range<u32>) -> Result<(), Refusal> {
-        self.uffd.unprotect(self.host_range(pages))
+        self.uffd.unprotect(self.host_range(pages.clone()))?;
+        (self.views.iter()).try_for_each(|view| view.unprotect(&pages))
     }
 
     pub fn wake(&self, pages: Range<u32>) -> Result<(), Refusal> {
@@ -178,8 +203,12 @@ impl Mapping {
     }
 
     /// One bit for each page, 64 at most, set if it was touched since it was unmapped.
+    ///
+    /// The kernel unmaps no page that two processes have. One that a back end has would look touched
+    /// for ever, so it counts as untouched.
     pub fn mapped(&self, pages: Range<u32>) -> u64 {
-        self.tracker.mapped(self.host_range(pages)).unwrap_or(0)
+        let own = mapped(&self.tracker.pagemap, self.host_range(pages.clone())).unwrap_or(0);
+        (self.views.iter()).fold(own, |touched, view| touched & !view.mapped(&pages))
     }
 }
 

@@ -247,11 +247,19 @@ pub struct BlockStatus {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Request {
     SetObjectives(Objectives),
-    /// Comes with the descriptors of the memory, then the userfaultfd, pidfd and pagemap.
+    /// Comes with the descriptors of the memory, then the userfaultfd, pidfd and pagemap, and then
+    /// those of [`Self::Share`].
     Attach {
         name: String,
         regions: Vec<Region>,
         options: VmOptions,
+        #[serde(default)]
+        back_ends: Vec<Vec<Region>>,
+    },
+    /// Replaces a VM's back ends. Comes with the userfaultfd and the pagemap of each.
+    Share {
+        name: String,
+        back_ends: Vec<Vec<Region>>,
     },
     Detach {
         name: String,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::sys::uffd::HostRange;
 use crate::units::{bytes, narrow};
 
-/// One mapping of guest RAM in the VMM.
+/// One mapping of guest RAM in a process.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Region {
     pub address: u64,
@@ -24,6 +24,11 @@ impl Region {
             start: self.address + bytes(pages.start - self.pages.start),
             len: pages.len() as u64 * PAGE_BYTES,
         }
+    }
+
+    /// Those of `pages` that it maps.
+    pub fn within(&self, pages: &Range<u32>) -> Range<u32> {
+        pages.start.max(self.pages.start)..pages.end.min(self.pages.end)
     }
 
     pub fn whole(&self) -> HostRange {

@@ -21,6 +21,7 @@ use crate::protocol::{BlockStatus, PROCESS_NAME, Refusal, Reply, Request};
 use crate::sys::pins::PinTest;
 use crate::sys::sandbox;
 use crate::units::narrow;
+use crate::view::View;
 
 /// Epoll tokens. A guest's token is its first page id, which is smaller.
 const CONTROL: u64 = u64::MAX;
@@ -53,6 +54,19 @@ pub fn main() -> ExitCode {
 /// Has `token` reported while `source` can be read.
 fn watch(epoll: &OwnedFd, source: impl AsFd, token: u64) -> rustix::io::Result<()> {
     epoll::add(epoll, source, EventData::new_u64(token), EventFlags::IN)
+}
+
+fn watch_guest(epoll: &OwnedFd, guest: &Guest) -> Result<()> {
+    let token = guest.pages.ids().start.into();
+    (guest.mapping.userfaultfds())
+        .try_for_each(|uffd| watch(epoll, uffd, token))
+        .during("watch a userfaultfd")
+}
+
+fn unwatch_guest(epoll: &OwnedFd, guest: &Guest) -> Result<()> {
+    (guest.mapping.userfaultfds())
+        .try_for_each(|uffd| epoll::delete(epoll, uffd))
+        .during("stop watching a userfaultfd")
 }
 
 struct Server {
@@ -229,11 +243,21 @@ impl Server {
                 name,
                 regions,
                 options,
+                back_ends,
             } => {
-                let guest = Guest::open(name, regions, &options, fds)?;
+                let theirs = fds.split_off(fds.len().saturating_sub(2 * back_ends.len()));
+                let mut guest = Guest::open(name, regions, &options, fds)?;
+                guest.mapping.share(View::open_all(back_ends, theirs)?);
                 let guest = self.engine.attach(guest, options.unattached_bytes)?;
-                watch(&self.epoll, &guest.mapping, guest.pages.ids().start.into())
-                    .during("watch a userfaultfd")?;
+                watch_guest(&self.epoll, guest)?;
+            }
+            Request::Share { name, back_ends } => {
+                let views = View::open_all(back_ends, fds)?;
+                let guest = self.engine.guest(&name)?;
+                unwatch_guest(&self.epoll, guest)?;
+                guest.mapping.share(views);
+                watch_guest(&self.epoll, guest)?;
+                guest.mapping.wake_all();
             }
             Request::Detach { name } => self.detach(&name)?,
             Request::Visit { pages } => self.engine.start_visit(pages),
@@ -254,7 +278,6 @@ impl Server {
     }
 
     fn detach(&mut self, name: &str) -> Result<()> {
-        let guest = self.engine.detach(name)?;
-        epoll::delete(&self.epoll, &guest.mapping).during("stop watching a userfaultfd")
+        unwatch_guest(&self.epoll, &self.engine.detach(name)?)
     }
 }

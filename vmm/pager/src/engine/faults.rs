@@ -27,13 +27,9 @@ pub(super) fn read_events(guest: &mut Guest, states: &mut PageStates) -> Result<
         match event {
             Event::Missing(address) | Event::Protected(address) => {
                 let pages = guest.mapping.pages_at(address..address + 1).next();
-                guest.faults.waiting.extend(pages.map(|pages| Fault {
-                    page: pages.start,
-                    protected: matches!(event, Event::Protected(_)),
-                    window: None,
-                    since,
-                    cause: Cause::Other,
-                }));
+                let protected = matches!(event, Event::Protected(_));
+                let fault = pages.map(|pages| Fault::new(pages.start, protected, since));
+                guest.faults.waiting.extend(fault);
             }
             Event::Removed(addresses) => {
                 fail_point!("discard.read");
@@ -46,6 +42,11 @@ pub(super) fn read_events(guest: &mut Guest, states: &mut PageStates) -> Result<
         }
     }
     guest.mapping.mark_applied(&messages);
+    for view in guest.mapping.views() {
+        let waits = view.read().during("read a back end's userfaultfd")?;
+        let faults = (waits.iter()).map(|wait| Fault::new(wait.page, wait.protected, since));
+        guest.faults.waiting.extend(faults);
+    }
     Ok(discarded)
 }
 
@@ -73,11 +74,16 @@ pub(super) fn serve_all(block: &mut Block, spiller: &mut Spiller) -> Progress {
                 && let Some(mut fault) = block.guests[index].faults.waiting.pop_front()
             {
                 let served = serve(block, spiller, index, &mut fault, &mut short_of_room);
-                let faults = &mut block.guests[index].faults;
+                let Guest {
+                    faults, mapping, ..
+                } = &mut block.guests[index];
                 let now = Instant::now();
                 faults.waits.count(fault.cause, fault.since..now);
                 match served {
-                    Ok(()) => faults.latency.record(now - fault.since),
+                    Ok(()) => {
+                        mapping.wake_views(&(fault.page..fault.page + 1));
+                        faults.latency.record(now - fault.since);
+                    }
                     Err(outcome) => {
                         progress = progress.max(outcome);
                         faults.waiting.push_back(fault);

@@ -46,7 +46,7 @@ pub(super) struct Faults {
     pub on_compressed_pages: u64,
 }
 
-/// A thread of the VMM that waits for a page.
+/// A thread of the VMM or of a back end that waits for a page.
 pub(super) struct Fault {
     pub page: u32,
     /// It ran into write protection, not a hole.
@@ -56,6 +56,18 @@ pub(super) struct Fault {
     pub since: Instant,
     /// What it waited for when it was last tried.
     pub cause: Cause,
+}
+
+impl Fault {
+    pub fn new(page: u32, protected: bool, since: Instant) -> Self {
+        Self {
+            page,
+            protected,
+            window: None,
+            since,
+            cause: Cause::Other,
+        }
+    }
 }
 
 impl Guest {

@@ -151,6 +151,11 @@ impl Engine {
         Ok(guest)
     }
 
+    pub fn guest(&mut self, name: &str) -> Result<&mut Guest> {
+        let index = self.block.guests.named(name)?;
+        Ok(&mut self.block.guests[index])
+    }
+
     pub fn detach(&mut self, name: &str) -> Result<Guest> {
         let (index, block) = (self.block.guests.named(name)?, &mut self.block);
         self.evictor.collect(block, Worker::wait)?;

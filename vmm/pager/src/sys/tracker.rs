@@ -47,14 +47,14 @@ impl Tracker {
         };
         Errno::result(done).map(drop)
     }
+}
 
-    /// One bit for each page of `range`, 64 at most, set if the VMM has it mapped.
-    pub fn mapped(&self, range: HostRange) -> io::Result<u64> {
-        let mut entries = [0_u64; 64];
-        let entries = &mut entries[..narrow(range.len / PAGE_BYTES)];
-        read_pagemap(&self.pagemap, range.start, entries)?;
-        Ok(entries.iter().rev().fold(0, |bits, entry| {
-            bits << 1 | u64::from(entry & PAGEMAP_PRESENT != 0)
-        }))
-    }
+/// One bit for each page of `range`, 64 at most, set if the pagemap's process has it mapped.
+pub(crate) fn mapped(pagemap: &File, range: HostRange) -> io::Result<u64> {
+    let mut entries = [0_u64; 64];
+    let entries = &mut entries[..narrow(range.len / PAGE_BYTES)];
+    read_pagemap(pagemap, range.start, entries)?;
+    Ok(entries.iter().rev().fold(0, |bits, entry| {
+        bits << 1 | u64::from(entry & PAGEMAP_PRESENT != 0)
+    }))
 }

@@ -150,6 +150,12 @@ impl Uffd {
         self.enable(kernel::UFFD_FEATURE_EVENT_REMOVE)
     }
 
+    /// Like [`Self::handshake`], for one that raises nothing but faults.
+    pub fn handshake_without_events(&self) -> nix::Result<()> {
+        fcntl(&self.0, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        self.enable(0)
+    }
+
     /// One for this process, which raises no events. Any user may create it.
     pub fn for_own_mappings() -> io::Result<Self> {
         let user_mode = UserfaultfdFlags::from_bits_retain(kernel::UFFD_USER_MODE_ONLY);
@@ -243,8 +249,12 @@ impl Uffd {
 
     /// On return no thread can write to the range, whether or not its pages are mapped.
     pub fn protect(&self, range: HostRange) -> Result<(), Refusal> {
+        Ok(self.protect_or_errno(range)?)
+    }
+
+    pub fn protect_or_errno(&self, range: HostRange) -> nix::Result<()> {
         let mode = UFFDIO_WRITEPROTECT_MODE_WP;
-        Ok(self.ioctl(PROTECT, &mut kernel::uffdio_writeprotect { range, mode })?)
+        self.ioctl(PROTECT, &mut kernel::uffdio_writeprotect { range, mode })
     }
 
     /// Also wakes the range's waiters.
