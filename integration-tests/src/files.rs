@@ -11,6 +11,9 @@ use nix::unistd::{Whence, lseek};
 
 use crate::PAGE_LEN;
 
+/// It is in the names of all banks but the first.
+const BANK_MARK: char = '+';
+
 /// The files that hold one VM's memory. Never map them: reading a hole that way fills it.
 pub struct VmFiles {
     /// Guest RAM.
@@ -21,6 +24,8 @@ pub struct VmFiles {
     recency: File,
     /// What a pager leaves for the next.
     pub notes: File,
+    /// The files of the VM's other banks, by name.
+    further: Vec<(String, File)>,
 }
 
 /// The DRAM that the kernel counts in a VM's files, in bytes.
@@ -68,24 +73,40 @@ impl VmFiles {
             let path = memfd_path(pager, name)?;
             Ok(File::options().read(true).write(true).open(path)?)
         };
+        let further: HashMap<_, _> = (memfds(pager)?.into_iter())
+            .filter(|(name, _)| name.contains(BANK_MARK))
+            .collect();
         Ok(Self {
             ram: open("bellows-ram")?,
             arena: open("bellows-arena")?,
             table: open("bellows-table")?,
             recency: open("bellows-recency")?,
             notes: open("bellows-notes")?,
+            further: (further.into_iter())
+                .map(|(name, path)| Ok((name, File::open(path)?)))
+                .collect::<Result<_>>()?,
         })
     }
 
     /// RAM is read on both sides of the arena and the smaller figure counts, so that a page on its
     /// way between the two is not counted twice.
     pub fn read(&self) -> Result<Reading> {
-        let held = |file: &File| file.metadata().map(|metadata| metadata.blocks() * 512);
-        let (before, arena, after) = (held(&self.ram)?, held(&self.arena)?, held(&self.ram)?);
+        let held = |first: &File, kind: &str| -> Result<u64> {
+            let further = self
+                .further
+                .iter()
+                .filter(|(name, _)| name.starts_with(kind));
+            let files = further.map(|(_, file)| file).chain([first]);
+            files.map(|file| Ok(file.metadata()?.blocks() * 512)).sum()
+        };
+        let ram = || held(&self.ram, "bellows-ram");
+        let (before, arena) = (ram()?, held(&self.arena, "bellows-arena")?);
         Ok(Reading {
-            ram: before.min(after),
+            ram: before.min(ram()?),
             arena,
-            metadata: held(&self.table)? + held(&self.recency)? + held(&self.notes)?,
+            metadata: held(&self.table, "bellows-table")?
+                + held(&self.recency, "bellows-recency")?
+                + held(&self.notes, "bellows-notes")?,
         })
     }
 }
@@ -104,6 +125,7 @@ pub(crate) fn memfds(pid: u32) -> Result<Vec<(String, PathBuf)>> {
 fn memfd_path(pid: u32, name: &str) -> Result<PathBuf> {
     memfds(pid)?
         .into_iter()
+        .filter(|(found, _)| !found.contains(BANK_MARK))
         .find_map(|(found, path)| found.starts_with(name).then_some(path))
         .with_context(|| format!("process {pid} has no memfd named {name}"))
 }

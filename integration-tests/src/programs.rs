@@ -15,10 +15,10 @@ fn named_by(variable: &str) -> Option<PathBuf> {
     absolute(env::var_os(variable)?).ok()
 }
 
-/// A program on `PATH`, or in the folders that only root's `PATH` has.
+/// A program on `PATH`, in the folders that only root's `PATH` has, or among QEMU's helpers.
 pub(crate) fn require(name: &str) -> Result<PathBuf> {
     env::split_paths(&env::var_os("PATH").unwrap_or_default())
-        .chain(["/usr/sbin".into(), "/sbin".into()])
+        .chain(["/usr/sbin", "/sbin", "/usr/libexec", "/usr/lib/qemu"].map(PathBuf::from))
         .filter_map(|folder| absolute(folder.join(name)).ok())
         .find(|path| path.is_file())
         .with_context(|| format!("{name} is not on PATH; run 'make deps'"))

@@ -13,6 +13,7 @@ pub struct Status {
     pub blocked: bool,
     pub uptime_seconds: f64,
     pub reboots: u64,
+    pub memory_bytes: u64,
     pub dram_bytes: u64,
     pub grace_bytes: u64,
     pub used_bytes: u64,

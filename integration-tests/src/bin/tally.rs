@@ -30,6 +30,9 @@ const EXCUSES: &[Excuse] = &[
         installed("cloud-hypervisor").is_err() && env::var_os("BELLOWS_CLOUD_HYPERVISOR").is_none()
     }),
     ("nomad is not on PATH", || installed("nomad").is_err()),
+    ("virtiofsd is not on PATH", || {
+        installed("virtiofsd").is_err()
+    }),
     ("needs QEMU 9", || qemu_major().is_ok_and(|major| major < 9)),
     ("this Debian release has no Linux", || {
         !read("/etc/debian_version").starts_with("12.")

@@ -1,5 +1,6 @@
 //! Boots guests under `bellows`. Each test also holds its VM to the DRAM plus the grace throughout.
 
+mod banks;
 mod blocks;
 mod compat;
 mod confinement;
@@ -25,6 +26,7 @@ mod selling;
 mod settings;
 mod sizes;
 mod sizing;
+mod stacks;
 mod swap;
 mod tap;
 mod tenants;
@@ -60,7 +62,21 @@ const PINS: &[Test] = tests![pins::a_slow_read_keeps_its_pages,];
 const ADD_FD: &[Test] = tests![pins::so_does_one_of_a_disk_that_came_by_add_fd,];
 const HOT_PLUG: &[Test] = tests![pins::direct_disks_are_taken_only_where_the_test_can_be_made,];
 
+const STACKS: &[Test] = tests![
+    stacks::kata,
+    stacks::openstack,
+    stacks::proxmox,
+    stacks::kubevirt,
+    stacks::incus,
+    stacks::numa,
+    stacks::a_wrapped_vm_can_have_the_agent,
+    banks::memory_that_is_plugged_in_is_paged_and_counted,
+];
+
 const QEMU_ONLY: &[Test] = tests![
+    banks::two_nodes_share_one_purchase_with_no_daemon,
+    banks::a_size_need_not_be_whole,
+    banks::a_backend_comes_and_goes_or_is_refused_by_name,
     wrapping::a_direct_restore_is_whole,
     wrapping::its_monitor_cannot_hand_its_ram_to_another_process,
     operating::saving_a_vm_leaves_its_ratio_as_it_was,
@@ -176,6 +192,7 @@ fn is_slow(name: &str) -> bool {
         Some((_, test)) if test.starts_with("compat::") => true,
         Some(("qemu", test)) => {
             SLOW_UNDER_QEMU.contains(&test)
+                || STACKS.iter().any(|(slow, _)| *slow == test)
                 || Vmm::for_bare() != Qemu && test.starts_with("ladder::")
         }
         _ => name.starts_with("lab-"),
@@ -199,6 +216,7 @@ fn main() -> ExitCode {
         .in_lab(&[Qemu], ADD_FD)
         .in_lab(&[CloudHypervisor], HOT_PLUG)
         .direct(&[Vmm::for_linux()], DAEMON_LINUX)
+        .direct(&[Qemu], STACKS)
         .direct(&[Qemu], MANAGED)
         .in_lab(&[CloudHypervisor], COPIED)
         .direct(&[Qemu, CloudHypervisor], COPIED)

@@ -5,12 +5,12 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 
 use anyhow::{Context, Result, bail, ensure};
 use bellows_integration_tests::{
-    Host, Terminal, Vm, Vmm, raw_terminal, scratch, spawn_tied, swap_device,
+    Host, Terminal, Vm, Vmm, linux_cmdline, raw_terminal, scratch, spawn_tied, swap_device,
 };
 use bellows_process::rights;
 use bellows_workload::Event;
@@ -51,6 +51,29 @@ impl<'a> Stock<'a> {
         };
         let is_qemu_in_lab = host.vmm() == Vmm::Qemu && swap_device().is_some();
         Ok(stock.with(if is_qemu_in_lab { "-accel kvm" } else { "" }))
+    }
+
+    /// Linux in a QEMU that has the options in `line`, as a shell splits them. `@` is its folder.
+    pub fn linux(host: &'a Host, line: &str) -> Result<Self> {
+        let (dir, image) = (scratch()?, bellows_images::default_image()?);
+        let text = |path: &Path| path.to_string_lossy().into_owned();
+        let mut words = vec![text(&host.stock_program()?)];
+        let options = shlex::split(line).context("the line has an open quote")?;
+        words.extend(options.iter().map(|it| it.replace('@', &text(dir.path()))));
+        let cmdline = format!("{} memhp_default_state=online", linux_cmdline());
+        words.extend(["-kernel".to_owned(), text(&image.kernel)]);
+        words.extend(["-initrd".to_owned(), text(&image.initrd)]);
+        words.extend(["-append".to_owned(), cmdline]);
+        let stock = Self {
+            host,
+            words,
+            dir,
+            monitor: RefCell::default(),
+        };
+        Ok(stock.with(
+            "-accel tcg -cpu max -display none -serial /dev/fd/0 \
+             -qmp unix:monitor,server=on,wait=off",
+        ))
     }
 
     /// Adds options, which have no spaces of their own.

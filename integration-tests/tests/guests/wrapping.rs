@@ -34,7 +34,7 @@ pub fn alone(host: &Host, name: &str) -> Command {
     wrap(command, name)
 }
 
-fn join<'a>(daemon: &'a Daemon, stock: &Stock, name: &str) -> Result<(Child, Vm<Tenant<'a>>)> {
+pub fn join<'a>(daemon: &'a Daemon, stock: &Stock, name: &str) -> Result<(Child, Vm<Tenant<'a>>)> {
     let (child, terminal) = stock.spawn(wrap(daemon.command("wrap"), name))?;
     let vm = daemon.follow(name, terminal, Guest::Bare);
     let mut vm = vm.with_context(|| stock.errors())?;

@@ -163,8 +163,8 @@ impl Daemon {
             let (mut status, options) = recall(vm, record);
             status.block = Some(name.to_owned());
             let (serial, output) = Serial::new();
-            let (adoptee, member) = Adoptee::new(orphan, status, options, Box::new(output))?;
-            members.push(member);
+            let (adoptee, banks) = Adoptee::new(orphan, status, options, Box::new(output))?;
+            members.extend(banks);
             adoptees.push((vm, serial, adoptee));
         }
         let objectives = self.books.lock().objectives(name);

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use bellows_api::Refusal;
 use bellows_runtime::wrap::{self, Request, Wrapped};
+use bellows_runtime::{Wording, purchase};
 
 use crate::admission::check;
 use crate::daemon::Daemon;
@@ -47,6 +48,9 @@ impl Daemon {
             vm.dram.is_some() && vm.block.is_none() && !names_a_file,
             "a wrapped VM buys DRAM of its own, and names no block or file"
         );
+        if let Some((bytes, dram)) = request.ram_bytes().zip(vm.dram) {
+            purchase(bytes, dram, None, Wording::Fields)?;
+        }
         let deadline = Instant::now() + SUCCESSION;
         loop {
             let (spec, source) = check(vm)?;

@@ -45,6 +45,17 @@ pub trait Driver {
         self.wrapper().is_some()
     }
 
+    /// The size of the RAM file that the VMM starts with.
+    fn ram_bytes(&self, spec: &VmSpec) -> u64 {
+        spec.memory_bytes
+    }
+
+    /// Whether it may map more RAM than that, or share it. If so it waits at a gate first, whose
+    /// listener is the last of its [`Vmm::handles`].
+    fn maps_more(&self) -> bool {
+        false
+    }
+
     /// Whether the VMM will be free to use direct I/O on guest RAM, if `pin_test` went so.
     fn direct_io(&self, spec: &VmSpec, pin_test: Result<()>) -> Result<bool> {
         let mut disks = spec.disks.iter();

@@ -14,6 +14,7 @@ use bellows_policy::Objectives;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::socket::{setsockopt, sockopt};
 
+use crate::banks::{Ledger, keeper};
 use crate::block::handle::Block;
 use crate::block::shared::Member;
 use crate::vm::agent::Agent;
@@ -87,7 +88,7 @@ pub fn launch(driver: &dyn Driver, spec: &VmSpec, site: Site<'_>) -> Result<Laun
     status.block = site.block_name.map(str::to_owned);
     let quota = spec.spill_quota.map(|size| size.0);
     let mut options = pager_options(&mut status, spec.format, quota);
-    let memory = GuestMemory::create(name, spec.memory_bytes, site.spill_dir);
+    let memory = GuestMemory::create(name, driver.ram_bytes(spec), site.spill_dir);
     let memory = Arc::new(memory.map_err(|error| failed(anyhow!(error)))?);
     let direct_io = driver.direct_io(spec, site.block.pin_test());
     options.direct_io = direct_io.map_err(|error| invalid("disks", error))?;
@@ -131,10 +132,20 @@ fn start_vmm(
         mut process,
         userfaultfd,
         monitor,
-        handles,
+        mut handles,
     } = driver.start(spec, wiring)?;
     let address_space = AddressSpace::new(process.pid(), userfaultfd)
         .map_err(|error| process.explain(driver.name(), error.into()))?;
+    let member = Member {
+        name: status.name.clone(),
+        memory: Arc::clone(memory),
+        address_space,
+        back_ends: Vec::new(),
+        options,
+    };
+    let gate = handles.pop_if(|_| driver.maps_more());
+    let ledger = gate.map(|gate| Ledger::new(&member, gate, site.spill_dir));
+    let ledger = ledger.transpose()?;
     if let Some(store) = site.store {
         let ends = Ends {
             run_state: run_state.as_fd(),
@@ -143,7 +154,11 @@ fn start_vmm(
             agent: agent.as_fd(),
             stderr: process.stderr(),
         };
-        store.fill(memory, &address_space, ends, &handles)?;
+        let shelf = ledger.as_ref().map(Ledger::shelf);
+        store.fill(memory, &member.address_space, ends, shelf, &handles)?;
+    }
+    if let Some(ledger) = ledger {
+        keeper::start(ledger, Arc::clone(&site.block))?;
     }
     let console = Console::start(OwnedFd::from(console_output).into(), site.console)?;
     let parts = Parts {
@@ -153,12 +168,6 @@ fn start_vmm(
         console: Arc::new(console),
         agent: Agent::new(agent)?,
         run_state,
-    };
-    let member = Member {
-        name: status.name.clone(),
-        memory: Arc::clone(memory),
-        address_space,
-        options,
     };
     Vm::supervise(parts, console_input, site.block, Some(member), status)
 }

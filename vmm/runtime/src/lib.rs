@@ -4,6 +4,7 @@
 //! block, and [`launch`] is the only way to start one. Each has a thread of its own and a cached
 //! status. Nothing here knows of HTTP, a terminal or a guest image.
 
+mod banks;
 mod block;
 mod cores;
 mod footprint;

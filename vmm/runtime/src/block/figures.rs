@@ -55,7 +55,7 @@ impl Earlier {
 }
 
 /// Continues a VM's counters and peaks from where earlier pagers left them.
-fn carry_over(earlier: &VmUsage, mut usage: VmUsage) -> VmUsage {
+pub fn carry_over(earlier: &VmUsage, mut usage: VmUsage) -> VmUsage {
     usage.peak_used_bytes = usage.peak_used_bytes.max(earlier.peak_used_bytes);
     usage.peak_spilled_bytes = usage.peak_spilled_bytes.max(earlier.peak_spilled_bytes);
     usage.compressed_page_accesses += earlier.compressed_page_accesses;

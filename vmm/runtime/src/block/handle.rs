@@ -4,20 +4,23 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use bellows_pager::{Pager, VmUsage};
+use bellows_pager::{BackEnd, Pager, VmUsage};
 use bellows_policy::{Objectives, Survey};
 use bellows_process::cgroup::{self, Cgroup};
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 
 use super::launcher::{PagerLauncher, PagerLifetime, Program};
-use super::shared::{Member, Shared, Summary};
+use super::shared::{Member, Shared, Summary, vm_of};
 use super::supervisor::{Order, PagerSupervisor};
+use super::totals;
 
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a status tells of what a keeper has refused or failed at.
+const CONCERN_SHOWN: Duration = Duration::from_secs(60);
 
 /// A running block. Dropping it ends its pager.
 pub struct Block {
@@ -102,14 +105,28 @@ impl Block {
 
     /// Has the pager evict a sample of a VM's pages, and time their refaults.
     pub fn start_survey(&self, name: &str) -> Result<()> {
-        let name = name.to_owned();
-        self.ask(move |pager| Ok(pager.start_survey(&name)?))
+        self.ask_about_banks(name, Pager::start_survey).map(drop)
     }
 
     /// What the survey has found.
     pub fn end_survey(&self, name: &str) -> Result<Survey> {
-        let name = name.to_owned();
-        self.ask(move |pager| Ok(pager.end_survey(&name)?))
+        Ok(totals::merge(
+            &self.ask_about_banks(name, Pager::end_survey)?,
+        ))
+    }
+
+    fn ask_about_banks<T: Send + 'static>(
+        &self,
+        vm: &str,
+        question: fn(&mut Pager, &str) -> Result<T, bellows_pager::Error>,
+    ) -> Result<Vec<T>> {
+        let vm = vm.to_owned();
+        self.ask(move |pager| {
+            let banks = pager.status()?.vms.into_iter().map(|bank| bank.name);
+            let further = banks.filter(|bank| vm_of(bank) == vm && *bank != vm);
+            let banks = std::iter::once(vm.clone()).chain(further);
+            banks.map(|bank| Ok(question(pager, &bank)?)).collect()
+        })
     }
 
     fn ask<T: Send + 'static>(
@@ -171,6 +188,42 @@ impl Block {
         self.order(Order::Detach(name.to_owned()));
     }
 
+    /// Returns once no pager has a bank that its VMM has unmapped.
+    pub(crate) fn retire(&self, bank: String) {
+        self.await_order(|pending| Order::Retire(bank, pending));
+    }
+
+    /// Returns once any pager that has a bank knows where `back_ends` map it.
+    pub(crate) fn share(&self, bank: String, back_ends: Vec<Arc<BackEnd>>) {
+        self.await_order(|pending| Order::Share(bank, back_ends, pending));
+    }
+
+    /// Keeps `bytes` of the purchase from the pager, in place of what was kept before, and says whether
+    /// it has made do without them yet.
+    pub(crate) fn set_aside(&self, bytes: u64) -> bool {
+        self.await_order(|report| Order::SetAside(bytes, report)) == Some(true)
+    }
+
+    fn await_order<T>(&self, order: impl FnOnce(Sender<T>) -> Order) -> Option<T> {
+        let (report, answer) = mpsc::channel();
+        self.order(order(report));
+        answer.recv().ok()
+    }
+
+    /// Logs what is amiss with a VM that runs all the same, and has its status say so for a while.
+    pub(crate) fn note_concern(&self, vm: &str, concern: String) {
+        if self.concern(vm).as_ref() != Some(&concern) {
+            tracing::warn!(vm, "{concern}");
+        }
+        (self.shared.lock().concerns).insert(vm.to_owned(), (concern, Instant::now()));
+    }
+
+    /// The latest of those, if it is recent.
+    pub(crate) fn concern(&self, vm: &str) -> Option<String> {
+        let (concern, at) = self.shared.lock().concerns.get(vm).cloned()?;
+        (at.elapsed() < CONCERN_SHOWN).then_some(concern)
+    }
+
     /// Waits a short while for figures newer than this call.
     pub fn refresh(&self) {
         let (pending, done) = mpsc::channel();
@@ -197,10 +250,23 @@ impl Block {
     /// A VM's latest figures, or `None` until it is attached. An error means that it has no pager
     /// and will get none.
     pub(crate) fn usage(&self, name: &str) -> Result<Option<VmUsage>> {
-        let shared = self.shared.lock();
-        let usage = shared.vms.get(name).cloned().transpose();
-        let mut usage = usage.map_err(|refusal| anyhow!(refusal))?;
-        if let Some(trouble) = shared.trouble.as_ref().or(shared.refusals.get(name)) {
+        let shared = &mut *self.shared.lock();
+        let mut usage = None;
+        for (_, bank) in (shared.vms.iter()).filter(|(bank, _)| vm_of(bank) == name) {
+            let bank = bank.as_ref().map_err(|refusal| anyhow!("{refusal}"))?;
+            usage = Some(usage.map_or_else(|| bank.clone(), |total| totals::add(total, bank)));
+        }
+        if let Some(usage) = &mut usage {
+            let peaks = shared.peaks.entry(name.to_owned()).or_default();
+            *peaks = (
+                peaks.0.max(usage.peak_used_bytes),
+                peaks.1.max(usage.peak_spilled_bytes),
+            );
+            (usage.peak_used_bytes, usage.peak_spilled_bytes) = *peaks;
+        }
+        let mut refusals = shared.refusals.iter();
+        let refusal = refusals.find_map(|(bank, why)| (vm_of(bank) == name).then_some(why));
+        if let Some(trouble) = shared.trouble.as_ref().or(refusal) {
             usage.get_or_insert_default().blocked = Some(trouble.clone());
         }
         Ok(usage)

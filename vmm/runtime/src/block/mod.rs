@@ -7,3 +7,4 @@ pub mod handle;
 pub mod launcher;
 pub mod shared;
 mod supervisor;
+mod totals;

@@ -3,16 +3,34 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Instant;
 
-use bellows_pager::{AddressSpace, GuestMemory, VmOptions, VmUsage, Work};
+use bellows_pager::{AddressSpace, BackEnd, GuestMemory, VmOptions, VmUsage, Work};
 use bellows_policy::{Objectives, Rung};
 use bellows_process::PidFd;
 
-/// All that a pager needs to take a VM over.
+/// Parts a VM's name from the number of a bank. No VM's name has it.
+const BANK_MARK: char = '+';
+
+/// What the pager calls one of a VM's RAM files. The first has the VM's own name.
+pub fn bank_name(vm: &str, number: u32) -> String {
+    match number {
+        0 => vm.to_owned(),
+        _ => format!("{vm}{BANK_MARK}{number}"),
+    }
+}
+
+/// The VM that has the bank of this name.
+pub fn vm_of(bank: &str) -> &str {
+    bank.split_once(BANK_MARK).map_or(bank, |(vm, _)| vm)
+}
+
+/// All that a pager needs to take one of a VM's banks over. Most VMs have one.
 pub struct Member {
     pub name: String,
     pub memory: Arc<GuestMemory>,
     pub address_space: AddressSpace,
+    pub back_ends: Vec<Arc<BackEnd>>,
     pub options: VmOptions,
 }
 
@@ -36,8 +54,12 @@ pub struct Summary {
 #[derive(Default)]
 pub struct Shared {
     pub summary: Summary,
-    /// Each attached VM's figures, or why the pager refused it.
+    /// Each attached bank's figures, or why the pager refused it.
     pub vms: HashMap<String, Result<VmUsage, String>>,
+    /// The most that each VM's banks were seen to use and to spill together.
+    pub peaks: HashMap<String, (u64, u64)>,
+    /// What each VM's keeper last refused or failed at, and when.
+    pub concerns: HashMap<String, (String, Instant)>,
     /// Why the VMs must stay paused, while pagers keep dying.
     pub trouble: Option<String>,
     /// Why a running VM has no pager, for each that the present one would not take over.

@@ -7,14 +7,14 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use bellows_pager::{BlockStatus, Error, Pager};
+use bellows_pager::{BackEnd, BlockStatus, Error, Pager, VmUsage};
 use bellows_policy::{CrashLoop, Death, Objectives};
 use bellows_process::cgroup::Cgroup;
 use parking_lot::Mutex;
 
-use super::figures::Earlier;
+use super::figures::{Earlier, carry_over};
 use super::launcher::{PagerLauncher, Program};
-use super::shared::{Member, Shared};
+use super::shared::{Member, Shared, vm_of};
 use crate::footprint::Footprint;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -26,7 +26,14 @@ pub enum Order {
     Attach(Member),
     /// The sender is dropped once the pager has the new mapping.
     Remap(String, Sender<()>),
+    /// A VM with all its banks, or one bank.
     Detach(String),
+    /// A bank whose counters stay with its VM. The sender is dropped once the pager has let go.
+    Retire(String, Sender<()>),
+    /// The sender is dropped once the pager knows where these map the bank.
+    Share(String, Vec<Arc<BackEnd>>, Sender<()>),
+    /// The sender hears whether that much of the purchase is free, and will stay so.
+    SetAside(u64, Sender<bool>),
     /// The sender is dropped once the figures are fresh.
     Refresh(Sender<()>),
     /// The sender gets the CPU time that the visit took.
@@ -54,6 +61,8 @@ pub struct PagerSupervisor {
     objectives: Objectives,
     /// The DRAM that refused VMs hold. The pager was last told the objectives less that.
     withheld_bytes: u64,
+    /// Withheld too, for the tables of banks that are about to be attached.
+    set_aside_bytes: u64,
     offered_at: Instant,
     members: HashMap<String, Member>,
     /// Those that the pager has. Any other was refused, is in the middle of a reboot, or has gone.
@@ -82,6 +91,7 @@ impl PagerSupervisor {
             pager: None,
             objectives,
             withheld_bytes: 0,
+            set_aside_bytes: 0,
             offered_at: Instant::now(),
             members: HashMap::new(),
             attached: HashSet::new(),
@@ -160,7 +170,7 @@ impl PagerSupervisor {
             self.send_objectives()?;
         }
         // Those who wait for an order's end are released when this returns.
-        let mut _waiter = None;
+        let (mut _waiter, mut leaving) = (None, Vec::new());
         match order {
             Some(Order::Attach(member)) => {
                 let name = member.name.clone();
@@ -174,11 +184,31 @@ impl PagerSupervisor {
                 self.attach(&name, Occasion::Mapped)?;
             }
             Some(Order::Detach(name)) => {
-                self.shared.lock().vms.remove(&name);
-                self.shared.lock().refusals.remove(&name);
-                self.members.remove(&name);
-                self.earlier.forget(&name);
-                self.detach(&name)?;
+                let shared = &mut *self.shared.lock();
+                shared.peaks.remove(&name);
+                shared.concerns.remove(&name);
+                let known = self.members.keys().chain(shared.vms.keys());
+                let banks = known.filter(|bank| **bank == name || vm_of(bank) == name);
+                leaving.extend(banks.cloned());
+                leaving.iter().for_each(|bank| _ = shared.vms.remove(bank));
+            }
+            Some(Order::Retire(name, pending)) => {
+                _waiter = Some(pending);
+                if let Some(Ok(usage)) = self.shared.lock().vms.get_mut(&name) {
+                    *usage = carry_over(usage, VmUsage::default());
+                }
+                leaving.push(name);
+            }
+            Some(Order::Share(name, back_ends, pending)) => {
+                _waiter = Some(pending);
+                self.share(&name, back_ends)?;
+            }
+            Some(Order::SetAside(bytes, report)) => {
+                if std::mem::replace(&mut self.set_aside_bytes, bytes) != bytes {
+                    self.send_objectives()?;
+                }
+                let status = self.pager.as_mut().map(Pager::status).transpose()?;
+                let _ = report.send(status.is_some_and(|status| status.overdraft_bytes == 0));
             }
             Some(Order::Refresh(pending)) => _waiter = Some(pending),
             Some(Order::Visit(pages, report)) => {
@@ -198,6 +228,7 @@ impl PagerSupervisor {
             Some(Order::Ask(question)) => _ = self.pager.as_mut().map(question),
             None => {}
         }
+        self.remove(&leaving)?;
         if self.pager.is_none() && Instant::now() >= self.retry_at && !self.shared.lock().closing {
             self.retry_at = Instant::now() + POLL_INTERVAL;
             self.shared.lock().summary.pager_restarts += 1;
@@ -207,6 +238,27 @@ impl PagerSupervisor {
             self.offer_again()?;
         }
         self.poll()
+    }
+
+    /// They are gone for the next pager too, if this one dies over it.
+    fn remove(&mut self, banks: &[String]) -> Result<()> {
+        for name in banks {
+            self.shared.lock().refusals.remove(name);
+            self.members.remove(name);
+            self.earlier.forget(name);
+        }
+        banks.iter().try_for_each(|name| self.detach(name))
+    }
+
+    /// A pager that cannot be told is replaced, and the next hears of them with the bank.
+    fn share(&mut self, name: &str, back_ends: Vec<Arc<BackEnd>>) -> Result<()> {
+        if let Some(member) = self.members.get_mut(name) {
+            member.back_ends = back_ends;
+            if let Some(pager) = self.pager.as_mut().filter(|_| self.attached.contains(name)) {
+                pager.share(name, &member.memory, &member.back_ends)?;
+            }
+        }
+        Ok(())
     }
 
     /// If the new pager cannot start, the old one stays. If it cannot take over, it is replaced.
@@ -281,8 +333,9 @@ impl PagerSupervisor {
     fn send_objectives(&mut self) -> Result<()> {
         let refused: Vec<_> = self.shared.lock().refusals.keys().cloned().collect();
         self.withheld_bytes = refused.iter().map(|name| self.dram_of(name)).sum();
+        let kept_bytes = self.withheld_bytes + self.set_aside_bytes;
         let objectives = Objectives {
-            dram_bytes: (self.objectives.dram_bytes).saturating_sub(self.withheld_bytes),
+            dram_bytes: self.objectives.dram_bytes.saturating_sub(kept_bytes),
             ..self.objectives
         };
         (self.pager.as_mut()).map_or(Ok(()), |pager| Ok(pager.set_objectives(objectives)?))
@@ -330,7 +383,8 @@ impl PagerSupervisor {
         let (Some(pager), Some(member)) = (&mut self.pager, self.members.get(name)) else {
             return Ok(());
         };
-        let outcome = pager.attach(name, &member.memory, &member.address_space, member.options);
+        let (memory, space) = (&member.memory, &member.address_space);
+        let outcome = pager.attach_shared(name, memory, space, &member.back_ends, member.options);
         let refusal = match outcome {
             Ok(()) => {
                 self.attached.insert(name.to_owned());
@@ -374,8 +428,9 @@ impl PagerSupervisor {
                 // The host has one copy of the program that both run.
                 let common = own.private + own.code.max(pager.code);
                 let all_vms = self.launcher.running_vms.load(Ordering::Relaxed).max(1);
+                let vms = (status.vms.iter()).filter(|bank| vm_of(&bank.name) == bank.name);
                 self.shared.lock().summary.overhead_bytes = common / all_vms
-                    + pager.private.saturating_sub(staging) / status.vms.len().max(1) as u64;
+                    + pager.private.saturating_sub(staging) / vms.count().max(1) as u64;
             }
         }
         self.record(status);
@@ -387,7 +442,8 @@ impl PagerSupervisor {
         let mut shared = self.shared.lock();
         if shared.objectives == Some(self.objectives) {
             // A pager that took over in mid-shrink may know of no overdraft, only of what is used.
-            let ceiling = self.objectives.dram_bytes + status.overdraft_bytes;
+            let overdraft = status.overdraft_bytes.saturating_sub(self.set_aside_bytes);
+            let ceiling = self.objectives.dram_bytes + overdraft;
             let used = status.used_bytes + self.withheld_bytes;
             shared.held_bytes = ceiling.max(used.saturating_sub(status.grace_bytes));
         }

@@ -17,14 +17,16 @@ use super::handle::Vm;
 use super::host_cache::HostCache;
 use super::run_state::RunStateFile;
 use super::supervisor::{PAUSED_ON_REQUEST, Parts};
+use crate::banks::{Ledger, keeper};
 use crate::block::handle::Block;
 use crate::block::shared::Member;
 
-/// An orphan that is ready to be supervised, once its block has its [`Member`].
+/// An orphan that is ready to be supervised, once its block has its [`Member`]s.
 pub struct Adoptee {
     parts: Parts,
     console_input: UnixStream,
     status: VmStatus,
+    ledger: Option<Ledger>,
 }
 
 impl Adoptee {
@@ -34,7 +36,7 @@ impl Adoptee {
         mut status: VmStatus,
         options: VmOptions,
         output: Box<dyn Write + Send>,
-    ) -> Result<(Self, Member)> {
+    ) -> Result<(Self, Vec<Member>)> {
         let ends = orphan.ends;
         let run_state = RunStateFile::open(ends.run_state.into())?;
         let known = run_state.read();
@@ -58,18 +60,26 @@ impl Adoptee {
             name: status.name.clone(),
             memory: Arc::new(orphan.memory),
             address_space: orphan.space,
+            back_ends: Vec::new(),
             options,
         };
+        let ledger = orphan.shelf.map(|ends| Ledger::open(&member, ends));
+        let ledger = ledger.transpose()?;
+        let members = ledger.as_ref().map_or(Ok(vec![member]), Ledger::members)?;
         let adoptee = Self {
             parts,
             console_input: ends.console_input.into(),
             status,
+            ledger,
         };
-        Ok((adoptee, member))
+        Ok((adoptee, members))
     }
 
     /// Starts to watch over it.
     pub fn supervise(self, block: Arc<Block>) -> Result<Vm> {
+        if let Some(ledger) = self.ledger {
+            keeper::start(ledger, Arc::clone(&block))?;
+        }
         let mut vm = Vm::supervise(self.parts, self.console_input, block, None, self.status)?;
         vm.let_outlive();
         Ok(vm)

@@ -14,8 +14,12 @@ use bellows_process::{PidFd, lock, rights};
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, socketpair};
 
+use crate::banks::Shelf;
+
 /// Part of the state directory's format.
 const LABEL: &[u8] = b"bellows vault";
+/// That of a store which has a shelf. A daemon that knows nothing of banks must not adopt its VM.
+const LABEL_WITH_SHELF: &[u8] = b"bellows vault 2";
 
 /// The supervisor's ends of a VM's streams, and its run state.
 pub struct Ends<T = OwnedFd> {
@@ -60,14 +64,16 @@ impl DescriptorStore {
         memory: &GuestMemory,
         space: &AddressSpace,
         ends: Ends<BorrowedFd<'_>>,
+        shelf: Option<&Shelf>,
         monitor: &[OwnedFd],
     ) -> Result<()> {
         let mut fds = memory.descriptors().to_vec();
         // In the order in which `Orphan::open` takes them.
         fds.extend([space.userfaultfd(), ends.run_state, ends.console_input]);
         fds.extend([ends.console_output, ends.agent, ends.stderr]);
+        fds.extend(shelf.into_iter().flat_map(Shelf::ends));
         fds.extend(monitor.iter().map(AsFd::as_fd));
-        rights::send(&self.ours, LABEL, &fds)
+        rights::send(&self.ours, shelf.map_or(LABEL, |_| LABEL_WITH_SHELF), &fds)
             .context("cannot leave the VM's files with its VMM")?;
         Ok(())
     }
@@ -80,6 +86,7 @@ pub struct Orphan {
     pub(super) memory: GuestMemory,
     pub(super) space: AddressSpace,
     pub(super) ends: Ends,
+    pub(super) shelf: Option<[OwnedFd; 2]>,
     pub(super) monitor: Vec<OwnedFd>,
 }
 
@@ -110,7 +117,8 @@ impl Orphan {
             }
             received => received.context(lost)?,
         };
-        ensure!(label[..length] == *LABEL, lost);
+        let has_shelf = label[..length] == *LABEL_WITH_SHELF;
+        ensure!(has_shelf || label[..length] == *LABEL, lost);
         let mut fds = fds.into_iter();
         let memory = GuestMemory::adopt(take(&mut fds).context(lost)?)?;
         let [
@@ -133,6 +141,9 @@ impl Orphan {
                 agent,
                 stderr,
             },
+            shelf: has_shelf
+                .then(|| take(&mut fds).context(lost))
+                .transpose()?,
             monitor: fds.collect(),
         })
     }

@@ -333,6 +333,7 @@ impl Supervisor {
         } else {
             (status.pinned_bytes > 0 && unpageable >= status.dram_bytes)
                 .then(|| "devices have pinned all of its DRAM".to_owned())
+                .or_else(|| self.block.concern(&status.name))
         }
     }
 

@@ -35,8 +35,21 @@ impl Driver for Wrapped<'_> {
         Some(self.link)
     }
 
+    fn ram_bytes(&self, spec: &VmSpec) -> u64 {
+        self.request.needs.ram_bytes.unwrap_or(spec.memory_bytes)
+    }
+
+    fn maps_more(&self) -> bool {
+        self.request.needs.maps_more
+    }
+
     /// Its monitor can add a disk at any time.
     fn direct_io(&self, _: &VmSpec, pin_test: Result<()>) -> Result<bool> {
+        if let Some(device) = self.request.needs.virtio_fs.first() {
+            return pin_test.map(|()| true).with_context(|| {
+                format!("cannot attach to the back end of {device}; run the daemon as root")
+            });
+        }
         Ok(self.request.asks_for_direct_io && pin_test.is_ok())
     }
 
@@ -56,16 +69,19 @@ impl Driver for Wrapped<'_> {
             lease,
             store,
             device: device.as_ref().map(AsFd::as_fd),
+            agent: self.request.needs.agent.then(|| wiring.agent.as_fd()),
             direct_io: wiring.direct_io,
         };
         grant.send(self.link)?;
         let mut handles = protocol::await_mapping(self.link, protocol::MAPPING_TIMEOUT)?;
+        let gate = handles.pop_if(|_| self.maps_more());
         let userfaultfd = handles.pop().context("the VMM has no userfaultfd")?;
         let holder = lock::holder(lease).context("cannot see the VMM from this namespace")?;
         let (pid, pidfd) = holder.context(VmmExited)?;
         let copies = handles.iter().map(OwnedFd::try_clone);
         let copies = copies.collect::<io::Result<_>>()?;
         let monitor = join(self.name(), spec.memory_bytes, copies);
+        handles.extend(gate);
         // Its standard error stays where it was.
         let (silence, _) = io::pipe()?;
         Ok(Vmm {

@@ -1,8 +1,8 @@
 //! What a wrapper and its host say to each other.
 //!
 //! 1. The wrapper sends a [`Request`], and gets a [`Grant`] or a refusal.
-//! 2. When the VMM has mapped the RAM, and is held there, its tracer sends the userfaultfd and the
-//!    monitor's handles. It hears that the pager is ready, or a refusal.
+//! 2. When the VMM has mapped the RAM, and is held there, its tracer sends the monitor's
+//!    handles, the userfaultfd and any gate. It hears that the pager is ready, or a refusal.
 //!
 //! Every message after the first is a [`Verdict`] with descriptors. No process id is ever sent: the
 //! host learns it from the lock that the VMM takes on its lease.
@@ -20,7 +20,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-const VERSION: u64 = 1;
+/// Version 2 has [`Needs`]. A request that has none is still of version 1, which any daemon takes.
+const VERSION: u64 = 2;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a grant lasts. A VMM may wait for its own clients before it maps its RAM.
 pub const MAPPING_TIMEOUT: Duration = Duration::from_secs(300);
@@ -51,16 +52,41 @@ pub struct Request {
     /// The wrapper can read a grant that allows direct I/O.
     #[serde(default)]
     pub(super) asks_for_direct_io: bool,
+    #[serde(default)]
+    pub(super) needs: Needs,
+}
+
+/// What a VM takes beyond one RAM file the size of its memory.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Needs {
+    /// The size of its first RAM file.
+    pub ram_bytes: Option<u64>,
+    /// It may map more RAM, or share it, and so has a gate.
+    pub maps_more: bool,
+    /// Its virtio-fs devices.
+    pub virtio_fs: Vec<String>,
+    /// It has a port for the agent.
+    pub agent: bool,
 }
 
 impl Request {
-    pub(super) fn new(vm: NewVm, store_fd: RawFd) -> Self {
+    pub(super) fn new(vm: NewVm, store_fd: RawFd, needs: Needs) -> Self {
         Self {
-            version: VERSION,
+            version: if needs == Needs::default() {
+                1
+            } else {
+                VERSION
+            },
             vm,
             store_fd,
             asks_for_direct_io: true,
+            needs,
         }
+    }
+
+    /// The size of its first RAM file, where that is not the VM's memory.
+    pub fn ram_bytes(&self) -> Option<u64> {
+        self.needs.ram_bytes
     }
 
     pub(super) fn send(&self, link: &UnixStream) -> Result<Grant> {
@@ -73,6 +99,10 @@ impl Request {
             lease: next()?,
             store: hear(link, "the host")?.pop(),
             device: hear(link, "the host")?.pop(),
+            agent: match self.needs.agent {
+                true => hear(link, "the host")?.pop(),
+                false => None,
+            },
             direct_io: direct_io.unwrap_or(false),
         })
     }
@@ -83,7 +113,9 @@ impl Request {
         let (request, _) = channel::receive::<Value>(link)?;
         let version = &request["version"];
         ensure!(
-            *version == VERSION,
+            version
+                .as_u64()
+                .is_some_and(|it| (1..=VERSION).contains(&it)),
             "the wrapper speaks protocol {version}, and the daemon {VERSION}; restart the daemon"
         );
         Ok(serde_json::from_value(request)?)
@@ -99,6 +131,8 @@ pub struct Grant<T = OwnedFd> {
     pub store: Option<T>,
     /// `/dev/userfaultfd`, if the host can open it.
     pub device: Option<T>,
+    /// The VMM's end of the agent's port, if it has one.
+    pub agent: Option<T>,
     /// Its pagers will leave pinned pages in RAM.
     pub direct_io: bool,
 }
@@ -109,7 +143,8 @@ impl Grant<BorrowedFd<'_>> {
         let terms = self.direct_io.then_some(true);
         agree_with(link, terms, &[self.ram, self.lease])?;
         agree(link, self.store.as_slice())?;
-        agree(link, self.device.as_slice())
+        agree(link, self.device.as_slice())?;
+        self.agent.map_or(Ok(()), |agent| agree(link, &[agent]))
     }
 }
 

@@ -20,6 +20,7 @@ use nix::unistd::{self, ForkResult};
 use serde::{Deserialize, Serialize};
 
 use super::protocol::{self, VmmExited};
+use crate::banks::gates;
 
 const API_TIMEOUT: Duration = Duration::from_secs(30);
 const API_POLL: Duration = Duration::from_millis(5);
@@ -43,6 +44,10 @@ pub struct Briefing {
     /// Where Cloud Hypervisor will wait once it has mapped its RAM.
     pub gate: Option<RawFd>,
     pub api_path: Option<PathBuf>,
+    /// QEMU is to wait at a gate before it maps more RAM.
+    pub maps_more: bool,
+    /// And before it hands any to a back end.
+    pub has_back_ends: bool,
 }
 
 /// Forks the tracer. Returns a link to the host, and one on which the tracer awaits its briefing.
@@ -163,6 +168,10 @@ fn hand_over(
         handles.push(gate);
     }
     handles.push(userfaultfd);
+    if briefing.maps_more {
+        let gate = tracee.install_gate(&gates::of_qemu(briefing.has_back_ends)?);
+        handles.push(gate.context("cannot hold the VMM before it maps more RAM")?);
+    }
     protocol::agree(link, &handles).context("cannot reach the host")?;
     protocol::hear(link, "the host")?;
     if free.is_none() {

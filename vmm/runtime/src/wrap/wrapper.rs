@@ -13,7 +13,7 @@ use bellows_process::{channel, child, rights};
 use rustix::io::fcntl_dupfd_cloexec;
 
 use super::guard;
-use super::protocol::{self, Grant, Request};
+use super::protocol::{self, Grant, Needs, Request};
 use super::tracer::{self, Briefing, Host};
 
 /// Cloud Hypervisor's snapshots and migrations name the RAM file by its number. Wherever else they
@@ -29,9 +29,12 @@ pub fn exec(
     host: Host<impl FnOnce(UnixStream) + Send + 'static>,
     report: fn(anyhow::Error),
 ) -> Result<Infallible> {
-    if plan.maps_more || plan.ram_bytes != vm.memory.0 || plan.agent {
-        bail!("cannot wrap this VM: only one backend of whole MiB is paged, with no agent");
-    }
+    let needs = Needs {
+        ram_bytes: Some(plan.ram_bytes).filter(|bytes| *bytes != vm.memory.0),
+        maps_more: plan.maps_more,
+        virtio_fs: plan.virtio_fs.clone(),
+        agent: plan.agent,
+    };
     let (link, tracer) = tracer::start(host, report)?;
     let mut store_slot = OwnedFd::from(File::open("/dev/null")?);
     let Grant {
@@ -39,8 +42,9 @@ pub fn exec(
         lease,
         store,
         device,
+        agent,
         direct_io,
-    } = Request::new(vm, store_slot.as_raw_fd()).send(&link)?;
+    } = Request::new(vm, store_slot.as_raw_fd(), needs).send(&link)?;
     if let Some(option) = plan.direct_io.as_ref().filter(|_| !direct_io) {
         bail!("cannot wrap this VM: {option} {DIRECT_IO}");
     }
@@ -56,9 +60,13 @@ pub fn exec(
         theirs,
         api_path,
         gate,
-    } = line.rewrite(plan, ram.as_raw_fd(), None)?;
+    } = line.rewrite(
+        plan,
+        ram.as_raw_fd(),
+        agent.as_ref().map(AsRawFd::as_raw_fd),
+    )?;
     let mut inherited = vec![ram.as_fd(), lease.as_fd()];
-    inherited.extend(theirs.iter().chain(&device).map(AsFd::as_fd));
+    inherited.extend(theirs.iter().chain(&device).chain(&agent).map(AsFd::as_fd));
     rights::bequeath(&mut command, &inherited);
 
     child::allow_tracing();
@@ -70,6 +78,8 @@ pub fn exec(
         device: device.as_ref().map(AsRawFd::as_raw_fd),
         gate: gate.as_ref().map(AsRawFd::as_raw_fd),
         api_path,
+        maps_more: plan.maps_more,
+        has_back_ends: !plan.virtio_fs.is_empty(),
     };
     let handles: Vec<_> = ours.iter().map(OwnedFd::as_fd).collect();
     channel::send(&tracer, &briefing, &handles)?;

@@ -1,0 +1,95 @@
+//! Which calls wait for a VM's keeper, and what QEMU is about to map.
+
+use std::fs;
+use std::io;
+use std::os::fd::RawFd;
+use std::os::unix::fs::MetadataExt;
+
+use bellows_api::{MIB, Size};
+use bellows_process::Denial;
+use bellows_process::divert::PASS;
+use bellows_process::gate::{Filter, Held};
+use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_SHARED, PROT_WRITE, c_int};
+use nix::sys::statfs::{HUGETLBFS_MAGIC, statfs};
+
+/// A DIMM is a multiple of this. What QEMU maps for a ROM is smaller.
+const DIMM_STEP: u32 = 2 << 20;
+/// The starts of the names that QEMU gives a backend's file when it makes a nameless one.
+const NAMELESS: [&str; 3] = ["memfd:memory-backend-memfd", "qemu_back_mem.", "qemu-"];
+
+/// The mappings whose `argument` has the bits `set`, and not the bits `clear`.
+fn mapping(argument: u8, set: c_int, clear: c_int) -> Denial {
+    Denial {
+        call: libc::SYS_mmap,
+        argument,
+        mask: (set | clear).cast_unsigned(),
+        value: set.cast_unsigned(),
+    }
+}
+
+/// QEMU reserves addresses for a backend, and then maps it over them.
+///
+/// It creates an eventfd as it sets up a device, and again before it sends a back end the guest's
+/// RAM. So holding those is a way to reach each back end in time.
+pub fn of_qemu(has_back_ends: bool) -> io::Result<Filter> {
+    let writable = mapping(2, PROT_WRITE, 0);
+    let file = [writable, mapping(3, MAP_FIXED, MAP_ANONYMOUS | PASS)];
+    let whole_steps = mapping(1, 0, DIMM_STEP.cast_signed() - 1);
+    let anonymous = mapping(3, MAP_FIXED | MAP_ANONYMOUS, PASS);
+    let anonymous = [writable, anonymous, whole_steps];
+    let eventfd = [Denial {
+        call: libc::SYS_eventfd2,
+        ..mapping(0, 0, 0)
+    }];
+    let eventfd = has_back_ends.then_some(&eventfd[..]);
+    Filter::holding([&file[..], &anonymous].into_iter().chain(eventfd))
+}
+
+/// Every shared mapping of a file.
+pub fn of_back_end() -> io::Result<Filter> {
+    Filter::holding([&[mapping(3, MAP_SHARED, MAP_ANONYMOUS | PASS)][..]])
+}
+
+/// The descriptor that an `mmap` is of, if it is of one.
+pub fn descriptor(call: &Held) -> Option<RawFd> {
+    let is_of_file = call.arguments[3] & u64::from(MAP_ANONYMOUS.cast_unsigned()) == 0;
+    RawFd::try_from(call.arguments[4] & u64::from(u32::MAX))
+        .ok()
+        .filter(|_| is_of_file)
+}
+
+/// The entry in `/proc` for that descriptor.
+pub fn path(call: &Held) -> Option<String> {
+    Some(format!("/proc/{}/fd/{}", call.thread, descriptor(call)?))
+}
+
+/// What becomes of a mapping that QEMU waits to make.
+#[derive(Debug, PartialEq)]
+pub enum Verdict {
+    /// It is empty memory that nothing else has, so a bank can stand in for it.
+    Bank,
+    /// It is no RAM.
+    Harmless,
+    /// It would be RAM outside the purchase, for this reason.
+    Refused(String),
+}
+
+pub fn judge(call: &Held) -> io::Result<Verdict> {
+    let Some(path) = path(call) else {
+        return Ok(Verdict::Bank);
+    };
+    let (name, file) = (fs::read_link(&path)?, fs::metadata(&path)?);
+    let is_huge = statfs(path.as_str())?.filesystem_type() == HUGETLBFS_MAGIC;
+    let stem = name.file_name().unwrap_or_default().to_string_lossy();
+    let is_nameless = file.nlink() == 0 && NAMELESS.iter().any(|start| stem.starts_with(start));
+    let bytes = call.arguments[1];
+    let refused = |why| format!("refused to map {} of {name:?}, {why}", Size(bytes));
+    Ok(match () {
+        () if is_huge => Verdict::Refused(refused("which is in huge pages; use small ones")),
+        () if is_nameless && file.blocks() == 0 => Verdict::Bank,
+        () if bytes < 2 * MIB => Verdict::Harmless,
+        () => Verdict::Refused(refused(
+            "which others may map; plug in a memory-backend-ram or memory-backend-memfd",
+        )),
+    })
+}
