@@ -1,6 +1,6 @@
 //! What wrapping a VM would change, and what stands in its way.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 
 use bellows_api::{Size, guest_memory};
 
@@ -11,7 +11,10 @@ pub const PINNED: &str = "keeps all of the guest's memory in DRAM";
 pub const HUGE_PAGES: &str = "puts guest RAM in huge pages, which cannot be evicted";
 pub const FOREIGN_BACK_END: &str = "has a vhost-user back end that Bellows cannot attach to, and \
     that would write guest memory past write protection";
-pub const NO_DEFLATE: &str = "the guest cannot take memory back from it when it runs out";
+pub const DIRECT_IO: &str = "uses direct I/O, which needs `bellows doctor` to say ok to pinned \
+    pages, and the daemon, or with none the wrapper, to run as root";
+pub const NO_DEFLATE: &str = "Bellows never inflates such a balloon, so the guest's page cache is \
+    compressed or spilled instead of dropped";
 
 /// One reason why a VM cannot be wrapped.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -40,9 +43,9 @@ impl Findings {
     /// Adds an objection.
     pub fn refuse(&mut self, subject: impl Display, why: impl Display, fix: impl Display) {
         self.objections.push(Objection {
-            subject: OneLine(subject).to_string(),
-            why: OneLine(why).to_string(),
-            fix: OneLine(fix).to_string(),
+            subject: subject.to_string(),
+            why: why.to_string(),
+            fix: fix.to_string(),
         });
     }
 
@@ -57,24 +60,11 @@ impl Findings {
 
     /// Adds a change.
     pub fn change(&mut self, text: impl Display) {
-        self.changes.push(OneLine(text).to_string());
+        self.changes.push(text.to_string());
     }
 
     /// Adds a note.
     pub fn note(&mut self, text: impl Display) {
-        self.notes.push(OneLine(text).to_string());
-    }
-}
-
-/// Text with its control characters spelled out, since it quotes the user's.
-struct OneLine<T>(T);
-
-impl<T: Display> Display for OneLine<T> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = self.0.to_string();
-        text.chars().try_for_each(|c| match c.is_control() {
-            true => c.escape_default().fmt(out),
-            false => c.fmt(out),
-        })
+        self.notes.push(text.to_string());
     }
 }

@@ -7,13 +7,14 @@ mod direct;
 mod driver;
 mod findings;
 mod host;
+mod libvirt;
 mod line;
-mod listener;
 mod options;
 mod plan;
 mod process;
 mod qemu;
 mod registry;
+mod virtiofsd;
 
 pub use cloud_hypervisor::api::open as open_api;
 pub use driver::{
@@ -21,6 +22,7 @@ pub use driver::{
 };
 pub use findings::{Findings, Objection};
 pub use host::hardware_kvm;
+pub use libvirt::Domain;
 pub use line::{Kind, Line, Rewritten};
 pub use plan::Plan;
 pub use process::{EXIT_TIMEOUT, Process, kill_vmm, probe};

@@ -1,6 +1,7 @@
 //! `bellows serve`, as its operator and its clients meet it. Only those in `guests` start a VM.
 
 mod billing;
+mod check;
 mod docs;
 mod guests;
 mod host;
@@ -8,6 +9,7 @@ mod network;
 mod requests;
 #[path = "../skipping/mod.rs"]
 mod skipping;
+mod spellings;
 mod startup;
 mod state;
 mod wrap;
@@ -32,11 +34,16 @@ fn main() -> std::process::ExitCode {
             .map(|error| format!("cannot run {program}: {error}")))
     };
     let (curl, promtool) = (missing("curl"), missing("promtool"));
-    let guest = missing("qemu-system-x86_64").or_else(guests::obstacle);
+    let qemu = missing("qemu-system-x86_64");
+    let guest = qemu.clone().or_else(guests::obstacle);
     let mut trials = Vec::new();
     trials.extend(trials![None;
         startup::file_errors_name_the_line_and_key,
         network::unsafe_listeners_are_refused,
+        check::a_line_gets_every_change_and_every_refusal,
+        check::a_domain_is_told_what_to_edit,
+        check::a_domains_variables_are_read_as_the_emulator_reads_them,
+        check::a_back_end_is_known_by_its_name,
     ]);
     trials.extend(trials![disk.as_ref();
         startup::flags_override_the_file,
@@ -61,9 +68,14 @@ fn main() -> std::process::ExitCode {
         wrap::its_socket_only_sells_dram,
         wrap::rm_frees_the_dram_of_a_stalled_wrapper,
         wrap::refusals_are_one_line_and_questions_pass,
+        wrap::labels_reach_the_daemon,
         wrap::a_refusal_waits_for_libvirt_to_connect,
         network::every_route_needs_the_token,
         network::tls_carries_the_api,
+    ]);
+    trials.extend(trials![qemu.as_ref();
+        spellings::qemu_makes_the_same_machine_of_a_rewritten_line,
+        spellings::added_devices_fit_beside_the_lines_own,
     ]);
     trials.extend(trials![curl.as_ref(); docs::the_examples_without_a_guest_work]);
     trials.extend(trials![guest.as_ref();

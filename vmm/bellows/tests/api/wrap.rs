@@ -100,6 +100,28 @@ pub fn refusals_are_one_line_and_questions_pass() {
     }
 }
 
+pub fn labels_reach_the_daemon() {
+    let host = Host::new();
+    symlink("/bin/true", host.path("qemu")).unwrap();
+    let daemon = UnixListener::bind(host.path("api.wrap")).unwrap();
+    let mut wrapper = Command::new(BELLOWS)
+        .args("wrap --dram 64M --socket api --label team=a,b -- ./qemu".split(' '))
+        .env("BELLOWS_LABELS", "team=web, tier=gold,")
+        .current_dir(host.path(""))
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    daemon.set_nonblocking(true).unwrap();
+    let (link, _) = wait_for("the wrapper", || daemon.accept().ok());
+    let (request, _) = channel::receive::<Value>(&link).unwrap();
+    drop(link);
+    wrapper.wait().unwrap();
+    assert_eq!(
+        request["vm"]["labels"],
+        json!({"team": "a,b", "tier": "gold"})
+    );
+}
+
 pub fn a_refusal_waits_for_libvirt_to_connect() {
     let host = Host::new();
     symlink(BELLOWS, host.path("bellows-qemu")).unwrap();

@@ -7,7 +7,8 @@ use bellows_api::{MIB, Size};
 use nix::sys::socket::{UnixAddr, getsockname};
 
 use crate::findings::{
-    FOREIGN_BACK_END, Findings, HUGE_PAGES, NO_DEFLATE, OUTSIDE_PURCHASE, PAST_PROTECTION, PINNED,
+    DIRECT_IO, FOREIGN_BACK_END, Findings, HUGE_PAGES, NO_DEFLATE, OUTSIDE_PURCHASE,
+    PAST_PROTECTION, PINNED,
 };
 use crate::options::Options;
 use crate::plan::{Control, Inherited, Plan, Word};
@@ -90,6 +91,7 @@ pub fn plan(arguments: &[OsString], agent: bool, findings: &mut Findings) -> Pla
         match (name, options.get("size")) {
             ("disk", _) if options.is_on("direct") => {
                 direct_io.get_or_insert_with(|| shown.to_owned());
+                findings.note(format_args!("{shown} {DIRECT_IO}"));
             }
             ("balloon", _) => deflates = options.is_on("deflate_on_oom"),
             ("memory", Some(size)) => match parse_size(size) {

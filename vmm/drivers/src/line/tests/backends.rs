@@ -155,10 +155,6 @@ fn a_back_end_that_cannot_be_found_is_refused() {
     assert!(plan(&with(&served)).maps_more);
     let listener = UnixListener::bind(&path).unwrap();
     let this_program = fs::read_to_string("/proc/self/comm").unwrap();
-    assert_eq!(
-        crate::listener::other_than(this_program.trim(), &path),
-        None
-    );
     for (chardev, reason) in [
         (
             served.as_str(),
@@ -174,4 +170,31 @@ fn a_back_end_that_cannot_be_found_is_refused() {
         assert!(error.contains(reason), "{chardev}: {error}");
     }
     drop(listener);
+}
+
+#[test]
+fn virtio_mem_keeps_the_features_that_its_own_backend_gave_it() {
+    for (machine, backend, device, is_pinned) in [
+        ("pc-q35-7.2", "ram", "", true),
+        ("pc-i440fx-8.0+pve0", "ram", "", true),
+        ("pc-q35-9.0", "ram", ",unplugged-inaccessible=auto", true),
+        ("pc-q35-9.0", "ram", "", false),
+        ("pc-q35-7.2", "memfd", "", false),
+        ("pc-q35-7.2", "ram", ",unplugged-inaccessible=on", false),
+    ] {
+        let new = rewritten(&format!(
+            "-M {machine} -object memory-backend-{backend},id=v,size=1G \
+             -device virtio-mem-pci,memdev=v{device}"
+        ));
+        assert_eq!(new.contains("inaccessible=off"), is_pinned, "{new}");
+    }
+}
+
+#[test]
+fn old_machines_keep_their_names_for_memory() {
+    let ram = rewritten("-M pc-i440fx-2.12 -m 256 -numa node,mem=128 -numa node,mem=128");
+    assert!(ram.contains(&format!("id=pc.ram,size=268435456,share=off,{BY_ID}")));
+    let key = "x-use-canonical-path-for-ramblock-id";
+    let own = rewritten(&format!("-object memory-backend-ram,id=a,size=1G,{key}=on"));
+    assert!(own.contains(&format!("id=a,size=1073741824,share=off,{key}=on ")));
 }

@@ -229,3 +229,65 @@ fn a_question_is_no_guest() {
         assert_eq!(line(text).is_probe(), is_probe, "{text}");
     }
 }
+
+#[test]
+fn a_size_that_qemu_rejects_is_refused() {
+    for size in [
+        "1GB", "1GiB", "1e3", "1.5B", "0x1.8G", "1.2.3G", ".", "16E", "1é", "size=-1",
+    ] {
+        assert!(
+            refusal(&format!("-m {size}")).contains("cannot read"),
+            "{size}"
+        );
+    }
+    assert_eq!(plan("-m .5G").memory_bytes, 512 * MIB);
+    assert_eq!(plan("-m 0x100").memory_bytes, 256 * MIB);
+}
+
+#[test]
+fn no_spelling_hides_an_option_or_invents_one() {
+    for text in [
+        "--overcommit mem-lock",
+        "-overcommit mem-lock=on-fault",
+        "-overcommit mem-lock=off -overcommit mem-lock=y",
+        "-snapshot --mem-prealloc",
+        "-some-new-flag -mem-prealloc",
+        "-device id=a,driver=vfio-pci",
+        "-device virtio-gpu,id=g -set device.g.blob=yes",
+        "-object cryptodev-vhost-user,id=c",
+        "-incoming {'addr':{'transport':'rdma'}}",
+        "-nographic nvme://0000:01:00.0/1",
+        r#"-hda json:{"file":{"driver":"nvme"}}"#,
+        "-device {'driver':",
+        &format!("-device {{'a':{}", "[".repeat(100_000)),
+        "-M xenfv",
+    ] {
+        assert!(line(text).plan(false).is_err(), "{text}");
+    }
+    for text in [
+        "-overcommit mem-lock=false",
+        "-overcommit mem-lock=no,cpu-pm=on",
+        "-overcommit mem-lock=on -overcommit mem-lock=n",
+        "-overcommit nomem-lock",
+        "-kernel -mem-prealloc -D -mem-path -pidfile -readconfig",
+        "-name {a} -id 100",
+        "-daemonize -run-with async-teardown=off",
+    ] {
+        assert!(rewritten(text).starts_with(text), "{text}");
+    }
+    assert!(rewritten("-S -name").ends_with(&format!("{MONITOR} -name")));
+    let several = refusal("-mem-prealloc -device vfio-pci -m 1");
+    assert!(several.ends_with("lists 2 more)"), "{several}");
+}
+
+#[test]
+fn the_agents_port_is_added_only_on_request() {
+    assert!(!rewritten("").contains("agent"));
+    let with_agent = line("").plan(true).unwrap();
+    assert!(with_agent.agent && line("").rewrite(&with_agent, 7, None).is_err());
+    assert!(spell(&with_agent.words, " ").contains("socket,id=bellows-agent,fd=9 "));
+    for text in ["-M isapc", "ch --kernel k"] {
+        let error = line(text).plan(true).unwrap_err().to_string();
+        assert!(error.starts_with("--agent"), "{error}");
+    }
+}

@@ -15,6 +15,7 @@ const AGENT_CHARDEV: &str = "bellows-agent";
 
 pub const ADDED_BALLOON: &str = "a balloon is added, which a migration's target needs too";
 pub const ADDED_PORT: &str = "a port for the agent is added, which a migration's target needs too";
+pub const TAKEN_PORT: &str = "the agent's port becomes a console that leads to Bellows";
 pub const ADDED_MONITOR: &str = "a QMP monitor is added for Bellows";
 pub const SECOND_CONSOLE: &str =
     "the guest has another virtio console, so its agent may need --port /dev/hvc1";
@@ -86,9 +87,7 @@ pub fn agent_port(flags: &Flags, edits: &mut Edits, findings: &mut Findings) {
             port,
             &[("driver", "virtconsole"), ("chardev", AGENT_CHARDEV)],
         );
-        findings.change(format_args!(
-            "the port {AGENT_PORT} becomes a console that leads to Bellows"
-        ));
+        findings.change(TAKEN_PORT);
     } else if let Some(transport) = transport(flags) {
         let bus = [("id", json!("bellows-serial")), ("max_ports", json!(1))];
         add_device(flags, &format!("virtio-serial-{transport}"), &bus, edits);

@@ -12,6 +12,7 @@ use crate::options::Options;
 const MAX_BYTES: u64 = 1 << 20;
 /// QEMU takes the rest of a longer line for a line of its own.
 const MAX_LINE_BYTES: usize = 1023;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// A `[group "id"]` and the keys below it.
 pub struct Section {
@@ -50,21 +51,20 @@ impl Config {
         Self::default()
     }
 
+    /// Each kind of fault is refused once, where it first occurs. The rest is read all the same.
     fn parse(text: &[u8], path: &Path, findings: &mut Findings) -> Self {
-        let mut config = Self::default();
-        for (index, whole) in text.split_inclusive(|&byte| byte == b'\n').enumerate() {
+        let (mut config, mut faults) = (Self::default(), Vec::new());
+        for (index, line) in text.split_inclusive(|&byte| byte == b'\n').enumerate() {
             let place = format!("{}:{}", path.display(), index + 1);
-            for line in whole.chunks(MAX_LINE_BYTES) {
-                if let Err((why, fix)) = config.add(line, &place) {
-                    // What follows a line that QEMU rejects cannot be trusted to mean anything.
-                    match whole.len() > MAX_LINE_BYTES {
-                        true => findings.refuse(place, "is too long for QEMU", "shorten it"),
-                        false => findings.refuse(place, why, fix),
-                    }
-                    return Self::default();
+            if let Err(fault @ (why, fix)) = config.add(line, &place) {
+                let meant = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line);
+                let _ = config.add(meant.trim_ascii(), &place);
+                if !faults.contains(&fault) {
+                    faults.push(fault);
+                    findings.refuse(place, why, fix);
                 }
-                config.lines.push(line.to_vec());
             }
+            config.lines.push(line.to_vec());
         }
         config
     }
@@ -72,8 +72,17 @@ impl Config {
     fn add(&mut self, line: &[u8], place: &str) -> Result<(), Fault> {
         let index = self.lines.len();
         match line {
+            _ if line.trim_ascii_end().contains(&b'\r') => {
+                return Err((
+                    "has carriage returns, at which QEMU does not end a line",
+                    "save the file with line feeds",
+                ));
+            }
+            _ if line.strip_suffix(b"\n").unwrap_or(line).len() > MAX_LINE_BYTES => {
+                return Err(("is too long for QEMU", "shorten it"));
+            }
             [b'\n' | b'#', ..] => {}
-            [0xef, 0xbb, 0xbf, ..] => {
+            _ if line.starts_with(BYTE_ORDER_MARK) => {
                 return Err((
                     "starts with a byte order mark, which QEMU rejects",
                     "save the file without one",

@@ -15,6 +15,8 @@ type Slots = Vec<Vec<Word>>;
 pub struct Edits {
     arguments: Slots,
     added: Vec<Word>,
+    /// An option that stays last, since it would take one of ours for its value.
+    last: Vec<Word>,
     /// Each file, and the index of its `-readconfig`.
     configs: Vec<(usize, Slots)>,
 }
@@ -30,7 +32,9 @@ impl Edits {
             let slot = |line: &Vec<u8>| vec![OsString::from_vec(line.clone()).into()];
             configs.push((*at, lines.iter().map(slot).collect()));
         }
+        let last = arguments.pop_if(|_| flags.ends_open).unwrap_or_default();
         Self {
+            last,
             arguments,
             added: Vec::new(),
             configs,
@@ -100,7 +104,7 @@ impl Edits {
     pub fn finish(self) -> (Vec<Word>, Vec<Vec<Word>>) {
         let configs = self.configs.iter().map(|(_, slots)| slots.concat());
         let words = self.arguments.into_iter().flatten().chain(self.added);
-        (words.collect(), configs.collect())
+        (words.chain(self.last).collect(), configs.collect())
     }
 }
 

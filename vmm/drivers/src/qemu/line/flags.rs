@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use super::config::Config;
@@ -25,6 +26,7 @@ const TEXTUAL: &str = "D L append bios cdrom chroot dtb dump-vmstate fda fdb fw_
 /// The options whose value is the path of a disk.
 const DISKS: &str = "cdrom fda fdb hda hdb hdc hdd mtdblock pflash sd";
 const TAKE_JSON: &str = "blockdev device incoming netdev object";
+const MAX_JSON_PARTS: usize = 256;
 
 fn is_among(names: &str, name: &str) -> bool {
     names.split(' ').any(|known| known == name)
@@ -69,10 +71,13 @@ impl Flag {
             name = "drive";
             options.push("file", text);
         } else if text.starts_with(b"{") && is_among(TAKE_JSON, name) {
-            // QEMU's JSON may have single quotes.
-            match json5::from_str(&value.to_string_lossy()) {
+            match parse_json(&value.to_string_lossy()) {
                 Ok(value) => options.flatten("", json.insert(value)),
-                Err(error) => findings.refuse(&shown, format!("is not JSON: {error}"), "mend it"),
+                Err(error) => findings.refuse(
+                    &shown,
+                    format!("cannot be read as JSON: {error}"),
+                    "correct it",
+                ),
             }
         } else if name == "global" {
             options = parse_global(text);
@@ -97,6 +102,16 @@ impl Flag {
     pub fn is_argument(&self) -> bool {
         matches!(self.place, Place::Argument(_))
     }
+}
+
+/// QEMU's JSON may have single quotes. The parser has no limit of its own on its recursion.
+fn parse_json(text: &str) -> Result<Value> {
+    let parts = text.matches(['{', '[']).count();
+    ensure!(
+        parts <= MAX_JSON_PARTS,
+        "it has over {MAX_JSON_PARTS} brackets"
+    );
+    Ok(json5::from_str(text)?)
 }
 
 fn implied_key(name: &str) -> Option<&'static str> {
@@ -129,17 +144,19 @@ fn parse_global(text: &[u8]) -> Options {
     options
 }
 
-#[derive(Default)]
 pub struct Flags {
     pub all: Vec<Flag>,
     /// The lines of each file, and the index of its `-readconfig` among the arguments.
     pub configs: Vec<(usize, Vec<Vec<u8>>)>,
+    /// Whether the last argument is an option that may lack its value. That is for QEMU to judge.
+    pub ends_open: bool,
 }
 
 impl Flags {
     /// The arguments alone. No file is opened.
     pub fn of_arguments(arguments: &[OsString], findings: &mut Findings) -> Self {
         let (mut words, mut all) = (arguments.iter().enumerate().peekable(), Vec::new());
+        let mut ends_open = false;
         while let Some((at, word)) = words.next() {
             let text = word.to_string_lossy();
             let Some(name) = text.strip_prefix("--").or(text.strip_prefix('-')) else {
@@ -148,7 +165,8 @@ impl Flags {
             };
             let is_bare = is_among(BARE, name);
             if !is_bare && words.peek().is_none() {
-                findings.refuse(&text, "has no value", "give it one");
+                ends_open = true;
+                break;
             }
             let is_value = |next: &OsStr| {
                 !is_bare && (is_among(TEXTUAL, name) || !next.as_bytes().starts_with(b"-"))
@@ -160,15 +178,16 @@ impl Flags {
         Self {
             all,
             configs: Vec::new(),
+            ends_open,
         }
     }
 
     /// The arguments and their files, with `-set` and `-global` applied.
     pub fn read(arguments: &[OsString], findings: &mut Findings) -> Self {
-        let mut flags = Self::default();
-        for flag in Self::of_arguments(arguments, findings).all {
+        let mut flags = Self::of_arguments(arguments, findings);
+        for flag in std::mem::take(&mut flags.all) {
             match (flag.name.as_str(), &flag.place) {
-                ("readconfig", &Place::Argument(at)) if at + 1 < arguments.len() => {
+                ("readconfig", &Place::Argument(at)) => {
                     flags.include(at, Config::read(Path::new(&flag.value), findings));
                 }
                 ("set", _) => flags.set(&flag),
@@ -232,7 +251,7 @@ impl Flags {
     fn open_json_paths(&mut self) {
         for flag in self.all.iter_mut().filter(|flag| flag.name == "drive") {
             let json = flag.text("file").strip_prefix("json:");
-            if let Some(value) = json.and_then(|json| json5::from_str(json).ok()) {
+            if let Some(value) = json.and_then(|json| parse_json(json).ok()) {
                 flag.options.flatten("file", &value);
             }
         }

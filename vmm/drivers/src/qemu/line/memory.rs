@@ -129,6 +129,11 @@ fn backends<'a>(flags: &'a Flags, findings: &mut Findings) -> Vec<Backend<'a>> {
     writable
 }
 
+/// Checks each backend, and returns the size of the writable ones.
+pub fn check_backends(flags: &Flags, findings: &mut Findings) -> u64 {
+    total(backends(flags, findings).iter().map(|it| it.bytes))
+}
+
 impl Backend<'_> {
     fn check(&self, flags: &Flags, findings: &mut Findings) {
         let (flag, options) = (self.flag, &self.flag.options);
@@ -164,6 +169,23 @@ impl Backend<'_> {
                 Some(None) => {}
             },
             _ => findings.refuse(flag, "is a kind of memory that cannot be paged", USE_RAM),
+        }
+    }
+
+    /// On machines from 6.2 to 8.0, virtio-mem offers the guest one more feature if its backend is
+    /// not anonymous. A guest that took it could not move to an unwrapped QEMU.
+    fn keep_features(&self, flags: &Flags, edits: &mut Edits) {
+        const PROPERTY: &str = "unplugged-inaccessible";
+        let version = flags.machine().rsplit('-').next().unwrap_or_default();
+        let versions = ["6.2", "7.0", "7.1", "7.2", "8.0"];
+        let by_default = versions.iter().any(|it| version.starts_with(it));
+        let depends_on_backend = |device: &&Flag| {
+            device.text("driver").starts_with("virtio-mem")
+                && (device.options.get(PROPERTY)).map_or(by_default, |value| value == "auto")
+        };
+        if self.kind == "ram" && !self.flag.options.is_on("share") {
+            let devices = users(flags, self.id).filter(depends_on_backend);
+            devices.for_each(|device| edits.amend(device, &[(PROPERTY, "off")]));
         }
     }
 
@@ -258,6 +280,7 @@ pub fn take_over(
             backend.flag,
             &backend.replacement(sizes.is_empty(), may_share),
         );
+        backend.keep_features(flags, edits);
         sizes.push(backend.bytes);
         let (id, size) = (backend.id, Size(backend.bytes));
         let unused = backend.flag.options.path("mem-path");

@@ -14,7 +14,7 @@ use std::ffi::OsString;
 
 use self::edits::Edits;
 use self::flags::{Flag, Flags};
-use crate::findings::Findings;
+use crate::findings::{DIRECT_IO, Findings};
 use crate::plan::{Control, Plan};
 
 /// `-daemonize` forks, and the child forks again.
@@ -38,6 +38,15 @@ pub fn is_probe(arguments: &[OsString]) -> bool {
     flags.all.iter().any(asks) || flags.machine() == "none" && !flags.has("readconfig")
 }
 
+/// Raises the objections to options that libvirt puts after its own. Returns the size of their
+/// writable backends.
+pub fn review_extras(arguments: &[OsString], findings: &mut Findings) -> u64 {
+    let flags = Flags::read(arguments, findings);
+    objections::raise(&flags, findings);
+    virtio_fs::devices(&flags, findings);
+    memory::check_backends(&flags, findings)
+}
+
 /// The plan is of use only if `findings` gains no objection.
 pub fn plan(arguments: &[OsString], agent: bool, findings: &mut Findings) -> Plan {
     let flags = Flags::read(arguments, findings);
@@ -57,7 +66,9 @@ pub fn plan(arguments: &[OsString], agent: bool, findings: &mut Findings) -> Pla
         findings.change(format_args!("QEMU reads a copy of {path} in its place"));
     }
     let (words, configs) = edits.finish();
-    let direct_io = flags.all.iter().find(objections::asks_for_direct_io);
+    let direct_io = flags.all.iter().filter(objections::asks_for_direct_io);
+    let direct_io: Vec<_> = direct_io.map(Flag::to_string).collect();
+    (direct_io.iter()).for_each(|disk| findings.note(format_args!("{disk} {DIRECT_IO}")));
     Plan {
         memory_bytes: layout.memory_bytes,
         ram_bytes: layout.ram_bytes,
@@ -66,7 +77,7 @@ pub fn plan(arguments: &[OsString], agent: bool, findings: &mut Findings) -> Pla
         virtio_fs,
         agent,
         name: flags.last("name", "guest").map(|(_, name)| name.to_owned()),
-        direct_io: direct_io.map(Flag::to_string),
+        direct_io: direct_io.into_iter().next(),
         forks: if flags.has("daemonize") {
             DAEMON_FORKS
         } else {

@@ -2,9 +2,8 @@
 
 use super::flags::{Flag, Flags};
 use crate::findings::Findings;
-use crate::listener;
+use crate::virtiofsd;
 
-const BACK_END: &str = "virtiofsd";
 const CONNECT: &str = "start virtiofsd with --socket-path, and give the chardev that path= alone";
 
 /// Checks each device, and returns their names.
@@ -27,16 +26,7 @@ fn check_socket(device: &str, chardev: &Flag, findings: &mut Findings) {
         _ if options.is_on("server") => "waits for its back end to connect",
         _ if options.get("fd").is_some() => "is handed its socket as a descriptor",
         Some(path) if chardev.text("backend") == "socket" => {
-            return match listener::other_than(BACK_END, path) {
-                Some(program) => findings.refuse(
-                    device,
-                    format!("is served by {program}, and Bellows can attach only to {BACK_END}"),
-                    format!("serve {} with {BACK_END}", path.display()),
-                ),
-                None => findings.change(format_args!(
-                    "the {BACK_END} of {device} is attached to, so that it sees evicted pages"
-                )),
-            };
+            return virtiofsd::judge(device, virtiofsd::other_at(path), findings);
         }
         _ => "is not on a Unix socket",
     };

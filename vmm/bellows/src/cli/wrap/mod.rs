@@ -1,5 +1,8 @@
 //! `bellows wrap`, and the same as libvirt's emulator.
 
+mod check;
+mod settings;
+
 use std::convert::Infallible;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -10,84 +13,58 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use bellows_api::{DEFAULT_SOCKET, Format, MIB, Name, NewVm, Size, State, VmSpec};
+use bellows_api::{DEFAULT_SOCKET, MIB, Name, NewVm, Size, State, VmSpec};
 use bellows_drivers::{Kind, Line};
 use bellows_policy::Objectives;
 use bellows_runtime::wrap::{self, Host, Request, Wrapped};
 use bellows_runtime::{Site, Wording, launch, purchase};
 use clap::Parser;
 
+pub(super) use self::settings::EMULATOR_NAME;
+use self::settings::Settings;
 use super::foreground::PagerDeaths;
-use super::machine::DEFAULT_SPILL_DIR;
 use super::output::{complain, say};
 
-/// Under this name the program is an emulator for libvirt.
-pub(super) const EMULATOR_NAME: &str = "bellows-qemu";
 const LIBVIRT_MONITOR: &str = "socket,id=charmonitor,fd=";
 const LIBVIRT_PATIENCE_MS: i32 = 10_000;
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
+#[command(override_usage = "bellows wrap [OPTIONS] -- <COMMAND>...
+       bellows wrap --check [OPTIONS] <DOMAIN.xml>")]
 pub(super) struct Args {
     #[command(flatten)]
     settings: Settings,
     /// Which VMM the program is [default: what its name says]
     #[arg(long, value_enum)]
     vmm: Option<Kind>,
+    /// Start nothing, and list every change and every refusal for COMMAND, or for a libvirt domain's
+    /// XML (- is standard input)
+    #[arg(long)]
+    check: bool,
+    #[arg(hide = true, conflicts_with_all = ["command", "vmm"])]
+    domain: Option<PathBuf>,
     /// The VMM and its own arguments
-    #[arg(last = true, required = true, value_name = "COMMAND")]
+    #[arg(
+        last = true,
+        required_unless_present = "domain",
+        value_name = "COMMAND"
+    )]
     command: Vec<OsString>,
 }
 
-/// Each is also a variable, since those are all that libvirt can pass to an emulator.
-#[derive(Parser)]
-struct Settings {
-    /// DRAM that the VM may take on the host, such as 1G
-    #[arg(
-        long,
-        value_name = "SIZE",
-        env = "BELLOWS_DRAM",
-        allow_hyphen_values = true
-    )]
-    dram: Option<Size>,
-    /// The VM's name in its status [default: QEMU's -name, else vm-PID]
-    #[arg(long, env = "BELLOWS_NAME")]
-    name: Option<Name>,
-    /// DRAM to keep for uncompressed pages, by ballooning if need be
-    #[arg(
-        long,
-        value_name = "SIZE",
-        env = "BELLOWS_MIN_UNCOMPRESSED",
-        allow_hyphen_values = true
-    )]
-    min_uncompressed: Option<Size>,
-    /// How pages are compressed
-    #[arg(long, value_enum, env = "BELLOWS_FORMAT", default_value_t = Format::Auto)]
-    format: Format,
-    /// The most that the spill file may hold, beyond which the guest waits [default: its memory]
-    #[arg(
-        long,
-        value_name = "SIZE",
-        env = "BELLOWS_SPILL_QUOTA",
-        allow_hyphen_values = true
-    )]
-    spill_quota: Option<Size>,
-    /// Where the spill file goes if there is no daemon; it must be on a disk
-    #[arg(long, value_name = "DIR", env = "BELLOWS_SPILL_DIR", default_value = DEFAULT_SPILL_DIR)]
-    spill_dir: PathBuf,
-    /// The socket of the daemon to join, if one is running
-    #[arg(long, value_name = "PATH", env = "BELLOWS_SOCKET", default_value = DEFAULT_SOCKET)]
-    socket: PathBuf,
-    /// Fail if no daemon is running, instead of going on without one
-    #[arg(long, env = "BELLOWS_REQUIRE_DAEMON", value_parser = clap::builder::BoolishValueParser::new())]
-    require_daemon: bool,
-    /// Give the guest a port for the agent, which a migration's target then needs too
-    #[arg(long, env = "BELLOWS_AGENT", value_parser = clap::builder::BoolishValueParser::new())]
-    agent: bool,
-}
-
 pub(super) fn run(args: Args) -> Result<()> {
+    if let Some(path) = &args.domain {
+        if !args.check {
+            let advice = "put -- before a VMM, or --check before a domain's XML";
+            return Err(clap::Error::raw(clap::error::ErrorKind::UnknownArgument, advice).into());
+        }
+        return check::domain(path, args.settings.dram);
+    }
     let line = Line::new(&args.command[0], &args.command[1..], args.vmm)?;
+    if args.check {
+        return check::line(&line, &args.settings);
+    }
     match become_vmm(&line, || Ok(args.settings))? {}
 }
 
@@ -142,6 +119,7 @@ fn become_vmm(line: &Line, settings: impl FnOnce() -> Result<Settings>) -> Resul
         vmm: Some(line.kind.into()),
         format: Some(settings.format),
         spill_quota: settings.spill_quota,
+        labels: settings.labels()?,
         ..NewVm::new(&name, memory)
     };
     let host = match find_daemon(&settings)? {

@@ -1,16 +1,35 @@
-//! Which program listens on a Unix socket, found without connecting to it.
+//! Whether a virtio-fs device is served by virtiofsd, the only back end that Bellows attaches to.
 
 use std::ffi::OsStr;
+use std::fmt::Display;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::findings::Findings;
+
+pub const NAME: &str = "virtiofsd";
 /// The flags of a listening socket in `/proc/net/unix`.
 const LISTENING: &[u8] = b"00010000";
 
-/// The name of a program that listens at `path`, unless `wanted` does too or none can be seen.
-/// Whoever made the socket for `wanted` may still hold it.
-pub fn other_than(wanted: &str, path: &Path) -> Option<String> {
+/// Refuses a device that `other` serves in virtiofsd's place.
+pub fn judge(device: impl Display, other: Option<String>, findings: &mut Findings) {
+    match other {
+        Some(program) => findings.refuse(
+            device,
+            format!("is served by {program}, which Bellows cannot attach to"),
+            format!("serve it with a program named {NAME}"),
+        ),
+        None => findings.change(format_args!(
+            "{device} has Bellows attach to its {NAME}, which maps the guest's RAM too"
+        )),
+    }
+}
+
+/// The name of a program that listens at `path`, unless virtiofsd does too or none can be seen.
+/// Whoever made the socket for virtiofsd may still hold it. This does not connect, since virtiofsd
+/// serves only its first client.
+pub fn other_at(path: &Path) -> Option<String> {
     let sockets = sockets_at(&path.canonicalize().ok()?);
     if sockets.is_empty() {
         return None;
@@ -26,8 +45,8 @@ pub fn other_than(wanted: &str, path: &Path) -> Option<String> {
         .filter_map(|process| fs::read(process.join("comm")).ok())
         .map(|name| String::from_utf8_lossy(name.trim_ascii_end()).into_owned())
         .collect();
-    let is_wanted = names.iter().any(|name| name == wanted);
-    names.into_iter().next_back().filter(|_| !is_wanted)
+    let is_served = names.iter().any(|name| name == NAME);
+    names.into_iter().next_back().filter(|_| !is_served)
 }
 
 /// The listeners that were bound to this path, each as a link in `/proc/PID/fd` names it.
