@@ -33,6 +33,9 @@ const EXCUSES: &[Excuse] = &[
     ("virtiofsd is not on PATH", || {
         installed("virtiofsd").is_err()
     }),
+    ("systemctl is not on PATH", || {
+        installed("systemctl").is_err()
+    }),
     ("needs QEMU 9", || qemu_major().is_ok_and(|major| major < 9)),
     ("this Debian release has no Linux", || {
         !read("/etc/debian_version").starts_with("12.")

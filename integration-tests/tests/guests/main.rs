@@ -1,5 +1,6 @@
 //! Boots guests under `bellows`. Each test also holds its VM to the DRAM plus the grace throughout.
 
+mod agent_unit;
 mod banks;
 mod blocks;
 mod compat;
@@ -77,6 +78,8 @@ const QEMU_ONLY: &[Test] = tests![
     banks::two_nodes_share_one_purchase_with_no_daemon,
     banks::a_size_need_not_be_whole,
     banks::a_backend_comes_and_goes_or_is_refused_by_name,
+    agent_unit::an_older_unit_gets_to_start_the_agent_again,
+    agent_unit::it_outwaits_a_port_that_comes_late,
     wrapping::a_direct_restore_is_whole,
     wrapping::its_monitor_cannot_hand_its_ram_to_another_process,
     operating::saving_a_vm_leaves_its_ratio_as_it_was,

@@ -1,9 +1,9 @@
 //! The agent's loop. Every turn ends in a sleep, so nothing that the host does can make it spin.
 
-use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, IsTerminal, Read, Write};
 use std::path::Path;
+use std::process::ExitCode;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -19,7 +19,7 @@ use crate::trim::Trimmer;
 const REOPEN_EVERY: Duration = Duration::from_secs(1);
 const SAVE_EVERY: Duration = Duration::from_millis(500);
 
-pub fn run(path: &Path, dir: &Path) -> Result<Infallible, String> {
+pub fn run(path: &Path, dir: &Path) -> Result<ExitCode, String> {
     let unusable = |error| format!("cannot use {}: {error}", dir.display());
     if state::agent_is_running(dir).map_err(unusable)? {
         return Err(format!("an agent already runs in {}", dir.display()));
@@ -28,7 +28,7 @@ pub fn run(path: &Path, dir: &Path) -> Result<Infallible, String> {
         gauge: Gauge::open()?,
         state: Writer::claim(dir).map_err(unusable)?,
         pace: Pace::default(),
-        trimmer: Trimmer::open(),
+        trimmer: Trimmer::default(),
         decoder: Decoder::default(),
         save_after: Instant::now(),
         complaint: String::new(),
@@ -44,6 +44,15 @@ pub fn run(path: &Path, dir: &Path) -> Result<Infallible, String> {
             Ok(port) => {
                 check(&port, path)?;
                 agent.serve(&port)?
+            }
+            // A sandbox that was made before the port forbids it for good, so only a new start
+            // helps. Units in use restart the agent after any failure but status 2.
+            Err(error) if error.raw_os_error() == Some(sys::EPERM) => {
+                warn(&format!(
+                    "cannot open {} in this sandbox: {error}",
+                    path.display()
+                ));
+                return Ok(ExitCode::FAILURE);
             }
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                 return Err(format!("cannot open {}: {error}", path.display()));

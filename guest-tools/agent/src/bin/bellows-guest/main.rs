@@ -58,7 +58,7 @@ fn run() -> Result<ExitCode, String> {
         }
     }
     match command {
-        "agent" => match agent::run(&port, &dir)? {},
+        "agent" => agent::run(&port, &dir),
         "status" => status::show(&dir, json),
         "help" | "--help" | "-h" => print(USAGE).map(|()| ExitCode::SUCCESS),
         "" => Err("a command is needed: status or agent; try --help".to_owned()),

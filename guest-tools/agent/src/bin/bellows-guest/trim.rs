@@ -8,6 +8,7 @@ use std::fs::File;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+const RECLAIM: &str = "/sys/fs/cgroup/memory.reclaim";
 /// The host's wish lapses when it has not been repeated for this long.
 const WISH_LASTS: Duration = Duration::from_secs(3);
 /// Free memory dips while the kernel reports it to the host, and the host is late to learn of the
@@ -30,23 +31,19 @@ pub struct Cache {
     pub dirty_bytes: u64,
 }
 
+#[derive(Default)]
 pub struct Trimmer {
-    /// Absent before Linux 5.19, and without cgroup v2.
+    /// Absent before Linux 5.19, and until cgroup v2 is mounted.
     reclaim: Option<File>,
     plan: Plan,
 }
 
 impl Trimmer {
-    pub fn open() -> Self {
-        let path = "/sys/fs/cgroup/memory.reclaim";
-        Self {
-            reclaim: File::options().write(true).open(path).ok(),
-            plan: Plan::default(),
-        }
-    }
-
     pub fn keep_free(&mut self, bytes: u64) {
         self.plan.wish = Some((bytes, Instant::now()));
+        if self.reclaim.is_none() {
+            self.reclaim = File::options().write(true).open(RECLAIM).ok();
+        }
     }
 
     /// Drops what is due, and says whether anything was.
