@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::shared_balloon::{SharedBalloon, marked};
 use crate::units::{MIB, PAGE_BYTES};
 
 /// How far the target leads the balloon at least, and at most when the guest's need is unknown.
@@ -71,6 +72,13 @@ pub struct BalloonReport {
     pub stall_percent: Option<u8>,
 }
 
+impl BalloonReport {
+    /// Whether the guest has sent statistics, and then stopped.
+    pub fn is_stale(self) -> bool {
+        self.available_bytes.is_some() && self.available_age > STALE
+    }
+}
+
 /// Why the balloon is not covering a shortfall.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -85,6 +93,10 @@ pub enum Hindrance {
     AtGuarantee,
     /// It grows in small steps, because the guest's need is unknown.
     NoStatistics,
+    /// The guest's driver has stopped sending statistics.
+    SilentDriver,
+    /// The guest could not take pages back when it runs out, so none are taken from it.
+    NoDeflateOnOom,
 }
 
 impl fmt::Display for Hindrance {
@@ -97,6 +109,14 @@ impl fmt::Display for Hindrance {
             Self::NoStatistics => {
                 "the guest's memory statistics are missing or stale, so the balloon grows slowly"
             }
+            Self::SilentDriver => {
+                "the guest's memory statistics are stale: its balloon driver was removed, or hangs"
+            }
+            Self::NoDeflateOnOom => {
+                "the balloon has no deflate-on-OOM and is never inflated, so page cache and freed \
+                 memory are compressed or spilled instead of dropped; give it deflate-on-oom=on \
+                 (libvirt: autodeflate='on')"
+            }
         })
     }
 }
@@ -106,7 +126,7 @@ impl fmt::Display for Hindrance {
 pub struct BalloonDecision {
     /// The size that the balloon should have: the amount taken from the guest.
     pub target_bytes: u64,
-    /// Set while there is a shortfall and something keeps the balloon from covering it.
+    /// Set while something keeps the balloon from covering a shortfall, or from covering any.
     pub hindrance: Option<Hindrance>,
 }
 
@@ -114,6 +134,8 @@ pub struct BalloonDecision {
 #[derive(Clone, Debug)]
 pub struct BalloonController {
     memory: u64,
+    /// The terms, if someone else sets the balloon too.
+    shared: Option<SharedBalloon>,
     target: u64,
     /// For each of the latest ticks, the target if that tick lowered it.
     lowered: [Option<u64>; LAG_TICKS],
@@ -137,6 +159,7 @@ impl BalloonController {
     pub fn new(memory_bytes: u64) -> Self {
         Self {
             memory: memory_bytes,
+            shared: None,
             target: 0,
             lowered: [None; LAG_TICKS],
             size: 0,
@@ -168,6 +191,16 @@ impl BalloonController {
         self.memory = memory_bytes;
     }
 
+    /// Keeps to the latest terms of a shared balloon. The target is then only what Bellows wants of
+    /// it, and is 0 while the operator's size is enough.
+    pub fn share(&mut self, terms: SharedBalloon) {
+        // What the operator gives back is the guest's, until a shortfall asks for it.
+        if let Some(before) = self.shared.replace(terms) {
+            let given = before.floor_bytes.saturating_sub(terms.floor_bytes);
+            self.target = self.target.saturating_sub(given);
+        }
+    }
+
     /// Decides the target. Call it about ten times a second; `now` counts from any fixed instant.
     pub fn step(
         &mut self,
@@ -175,6 +208,9 @@ impl BalloonController {
         pressure: Pressure,
         report: BalloonReport,
     ) -> BalloonDecision {
+        if let Some(decision) = self.abstention(pressure) {
+            return decision;
+        }
         let size = report.size_bytes.min(self.memory);
         if std::mem::take(&mut self.unheard) {
             self.size = size;
@@ -200,7 +236,7 @@ impl BalloonController {
             self.deflated_at = Some(now);
         }
 
-        let limit = self.memory.saturating_sub(pressure.guaranteed_bytes);
+        let limit = self.round(self.memory.saturating_sub(pressure.guaranteed_bytes));
         let hindrance = if pressure.shortfall_bytes > 0 {
             // Page cache counts as available even while the guest thrashes for want of it.
             let thrashing = report
@@ -212,12 +248,39 @@ impl BalloonController {
             self.deflate(now, pressure.surplus_bytes);
             None
         };
-        self.target = self.target.min(limit) / PAGE_BYTES * PAGE_BYTES;
+        self.target = self.round(self.target.min(limit));
+        if (self.shared).is_some_and(|terms| self.target <= terms.floor_bytes) {
+            self.target = 0;
+        }
         self.lowered.rotate_right(1);
         self.lowered[0] = (self.target < previous).then_some(self.target);
         BalloonDecision {
             target_bytes: self.target,
             hindrance,
+        }
+    }
+
+    /// The decision for a shared balloon that is not to be moved.
+    fn abstention(&mut self, pressure: Pressure) -> Option<BalloonDecision> {
+        let hindrance = match self.shared?.deflates_on_oom {
+            Some(true) => return None,
+            Some(false) => {
+                self.target = 0;
+                Some(Hindrance::NoDeflateOnOom)
+            }
+            None => (pressure.shortfall_bytes > 0).then_some(Hindrance::NoDriver),
+        };
+        Some(BalloonDecision {
+            target_bytes: self.target,
+            hindrance,
+        })
+    }
+
+    /// The largest target up to `bytes`.
+    fn round(&self, bytes: u64) -> u64 {
+        match self.shared {
+            Some(_) => marked(bytes),
+            None => bytes / PAGE_BYTES * PAGE_BYTES,
         }
     }
 
@@ -228,9 +291,7 @@ impl BalloonController {
 
     /// The guest's available memory, corrected for what the balloon has done since it reported.
     fn available(&mut self, size: u64, report: BalloonReport) -> Option<u64> {
-        let fresh = report
-            .available_bytes
-            .filter(|_| report.available_age <= STALE);
+        let fresh = report.available_bytes.filter(|_| !report.is_stale());
         let reported = fresh?.min(self.memory);
         let size_then = match self.statistic {
             Some((known, size_then)) if known == reported => size_then,

@@ -8,7 +8,7 @@
 //! - [`Recency`] orders a block's uncompressed pages from hot to cold.
 //! - [`ReadAhead`] guesses which pages a fault announces.
 //! - [`BalloonController`] turns a block's [`Pressure`] into a balloon size, and [`CacheLimit`]
-//!   into a bound on the guest's page cache.
+//!   into a bound on the guest's page cache. [`SharedBalloon`] keeps it to what the operator allows.
 //! - [`Predictor`] guesses which pages will not compress.
 //! - [`Survey`] says how much DRAM a guest needs, and [`Reclaimer`] how much it can lend.
 //! - [`CrashLoop`] says when a block's pagers die too often for its VMs to run.
@@ -30,6 +30,7 @@ mod read_ahead;
 mod recency;
 mod reclaimer;
 mod ring;
+mod shared_balloon;
 mod survey;
 pub mod tuning;
 mod units;
@@ -48,5 +49,6 @@ pub use read_ahead::{Guess, Holds, ReadAhead, Window};
 pub use recency::{Node, PageId, Place, Recency};
 pub use reclaimer::{Observation, Reclaimer};
 pub use ring::Ring;
+pub use shared_balloon::SharedBalloon;
 pub use survey::{Estimate, SampledPage, Survey};
 pub use units::{BATCH_PAGES, GRACE_BYTES, PAGE_BYTES};

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use bellows_policy::{BalloonController, BalloonDecision, BalloonReport, Hindrance, Pressure};
+use bellows_policy::{
+    BalloonController, BalloonDecision, BalloonReport, Hindrance, Pressure, SharedBalloon,
+};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -20,6 +22,7 @@ struct Guest {
     reports: bool,
     reported: u64,
     stall_percent: Option<u8>,
+    shared: Option<SharedBalloon>,
 }
 
 impl Guest {
@@ -33,6 +36,7 @@ impl Guest {
             reports: true,
             reported: 0,
             stall_percent: None,
+            shared: None,
         }
     }
 
@@ -52,10 +56,15 @@ impl Guest {
                 available_age: Duration::from_millis(self.ticks % 10 * 100),
                 stall_percent: self.stall_percent,
             };
+            if let Some(terms) = self.shared {
+                self.controller.share(terms);
+            }
             let decision =
                 self.controller
                     .step(Duration::from_millis(self.ticks * 100), pressure, report);
-            self.size = decision.target_bytes.clamp(
+            let own = decision.target_bytes;
+            let target = self.shared.map_or(own, |terms| terms.target_bytes(own));
+            self.size = target.clamp(
                 self.size.saturating_sub(8 * self.speed),
                 self.size + self.speed,
             );
@@ -177,6 +186,48 @@ fn it_tells_slow_from_stalled_from_absent() {
     );
 }
 
+fn terms(deflates_on_oom: bool, floor_bytes: u64) -> SharedBalloon {
+    let mut terms = SharedBalloon::default();
+    (terms.deflates_on_oom, terms.floor_bytes) = (Some(deflates_on_oom), floor_bytes);
+    terms
+}
+
+#[test]
+fn a_balloon_without_deflate_on_oom_holds_only_what_the_operator_wants() {
+    let mut guest = Guest::new(100 * MIB);
+    guest.controller = BalloonController::resuming(MEMORY, 500 * MIB, Duration::ZERO);
+    guest.shared = Some(terms(false, 8 * MIB));
+    for shortfall in [0, 20 * MIB, MEMORY] {
+        let decision = guest.run(10, shortfall, 0);
+        assert_eq!((decision.target_bytes, guest.size), (0, 8 * MIB));
+        assert_eq!(decision.hindrance, Some(Hindrance::NoDeflateOnOom));
+    }
+}
+
+#[test]
+fn the_operators_size_is_a_floor_that_they_can_lower() {
+    let mut guest = Guest::new(100 * MIB);
+    guest.shared = Some(terms(true, 300 * MIB));
+    assert_eq!(
+        guest.run(30, 20 * MIB, 0).hindrance,
+        Some(Hindrance::AtGuarantee)
+    );
+    assert_eq!(guest.size / MIB, (MEMORY - DRAM) / MIB - 1);
+    // They get back what was theirs, with no surplus to ask for it.
+    guest.shared = Some(terms(true, 200 * MIB));
+    guest.run(10, 0, 0);
+    assert_eq!(guest.size / MIB, (MEMORY - DRAM) / MIB - 101);
+    guest.run(30, 0, 200 * MIB);
+    assert_eq!(guest.size, 200 * MIB);
+    // Theirs may pass the guarantee, and is not halved for a guest in need.
+    guest.shared = Some(terms(true, 920 * MIB));
+    guest.run(30, 20 * MIB, 0);
+    assert_eq!(guest.size, 920 * MIB);
+    guest.shared = Some(terms(true, 0));
+    guest.run(2, 0, 0);
+    assert_eq!(guest.size, 0);
+}
+
 #[test]
 fn only_vms_above_their_share_bear_a_shortfall() {
     let pressure = Pressure {
@@ -193,6 +244,17 @@ fn only_vms_above_their_share_bear_a_shortfall() {
 
 proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn a_target_says_whose_it_is(own in 0..MEMORY, ram_pairs in 0..1u64 << 20, left_mib in 0..1024u64) {
+        let mut shared = terms(true, 0);
+        let theirs = (ram_pairs * 8192).saturating_sub(left_mib * MIB);
+        shared.note_target(theirs);
+        let target = shared.target_bytes(own);
+        shared.note_target(target);
+        prop_assert_eq!(shared.floor_bytes, theirs);
+        prop_assert!(target == theirs || target > theirs && own - target < MIB);
+    }
 
     #[test]
     fn no_report_moves_the_target_past_the_guarantee(

@@ -28,6 +28,7 @@ mod settings;
 mod sizes;
 mod sizing;
 mod stacks;
+mod stock_balloons;
 mod swap;
 mod tap;
 mod tenants;
@@ -78,6 +79,8 @@ const QEMU_ONLY: &[Test] = tests![
     banks::two_nodes_share_one_purchase_with_no_daemon,
     banks::a_size_need_not_be_whole,
     banks::a_backend_comes_and_goes_or_is_refused_by_name,
+    stock_balloons::one_without_deflate_on_oom_costs_no_allocation_and_migrates,
+    stock_balloons::the_operators_size_is_a_floor_and_a_snapshots_is_not,
     agent_unit::an_older_unit_gets_to_start_the_agent_again,
     agent_unit::it_outwaits_a_port_that_comes_late,
     wrapping::a_direct_restore_is_whole,
@@ -177,7 +180,8 @@ const RELEASED_NAMES: &[Test] = tests![
 ];
 
 /// The tests that are slowest under emulation.
-const SLOW_UNDER_QEMU: [&str; 8] = [
+const SLOW_UNDER_QEMU: [&str; 9] = [
+    "stock_balloons::one_without_deflate_on_oom_costs_no_allocation_and_migrates",
     "linux::the_agent_drops_incompressible_page_cache",
     "linux::redis_keeps_its_digest_after_postgres_displaces_it",
     "linux::the_balloon_reclaims_incompressible_page_cache",

@@ -114,8 +114,8 @@ pub fn it_joins_a_daemon_and_leaves_when_it_ends(host: &Host) -> Result<()> {
     let empty = books(api)?;
     let steps = "fill:size=128M wait fill:size=64M,data=random wait verify wait";
     let stock = Stock::new(host, steps)?.with(match is_qemu {
-        true => "-daemonize -pidfile pid -device virtio-balloon",
-        false => "--balloon size=0",
+        true => "-daemonize -pidfile pid -device virtio-balloon,deflate-on-oom=on",
+        false => "--balloon size=0,deflate_on_oom=on",
     });
     let (mut child, mut vm) = join(&daemon, &stock, "vm")?;
     let first = vm.settle()?;

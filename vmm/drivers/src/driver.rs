@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use bellows_api::{DIRECT_IO, Disk, VmSpec};
-use bellows_policy::BalloonReport;
+use bellows_policy::{BalloonReport, SharedBalloon};
 use bellows_process::cgroup::Cgroup;
 use bellows_process::{child, lock, rights};
 
@@ -144,6 +144,10 @@ pub trait Monitor: Send {
     /// the guest may well be running, and the next poll may work. [`Fatal`] is the exception.
     fn poll(&mut self, wanted: Wanted) -> Result<Observation>;
 
+    /// Before the first poll, passes on the floor of an earlier monitor's
+    /// [`Observation::shared_balloon`]. None says that all of the balloon is an older Bellows'.
+    fn inherit_floor(&mut self, _floor_bytes: Option<u64>) {}
+
     /// Asks the VMM once to remove one of [`Observation::vhost_user`]. That takes the guest's help,
     /// so only its absence from a later observation says that it has gone.
     fn unplug(&mut self, device: &VhostUserDevice) {
@@ -164,7 +168,7 @@ pub struct Fatal(pub(crate) String);
 pub struct Wanted {
     /// For a wrapped VMM this only says that its pager is ready.
     pub running: bool,
-    /// Memory to take from the guest.
+    /// Memory to take from the guest. A shared balloon gets what its terms make of this.
     pub balloon_bytes: u64,
     /// How many of [`Observation::remaps`] the pager has followed.
     pub remaps_served: u64,
@@ -189,6 +193,8 @@ pub struct Observation {
     pub vhost_user: Vec<VhostUserDevice>,
     /// The balloon and the guest's statistics, all of which are the guest's own claims.
     pub balloon: BalloonReport,
+    /// The terms of a wrapped VMM's balloon.
+    pub shared_balloon: Option<SharedBalloon>,
     /// How long the oldest unanswered request has waited.
     pub unanswered_for: Duration,
     /// It has begun to exit, and needs a SIGTERM to go on.

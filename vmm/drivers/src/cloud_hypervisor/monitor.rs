@@ -8,6 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use bellows_policy::SharedBalloon;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
@@ -25,12 +26,28 @@ struct Shared {
     /// The VMM was adopted, and has not yet said how it is.
     unheard: bool,
     seen: Observation,
+    /// The balloon's target is an older Bellows', although it looks like the operator's.
+    is_target_ours: bool,
     /// When the calls that are under way began.
     calling_since: Option<Instant>,
     /// Why the VM could not be booted.
     failure: Option<String>,
     /// Why the latest calls failed, until a poll has said so.
     error: Option<anyhow::Error>,
+}
+
+impl Shared {
+    /// The target for a balloon that is configured so, while Bellows wants `own_bytes`.
+    fn balloon_target(&mut self, config: &Value, own_bytes: u64) -> u64 {
+        let Some(balloon) = &mut self.seen.shared_balloon else {
+            return own_bytes;
+        };
+        balloon.deflates_on_oom = config["deflate_on_oom"].as_bool();
+        if let Some(found) = config["size"].as_u64().filter(|_| !self.is_target_ours) {
+            balloon.note_target(found);
+        }
+        balloon.target_bytes(own_bytes)
+    }
 }
 
 /// How the VMM came to be ours.
@@ -92,6 +109,7 @@ impl CloudMonitor {
     ) -> Result<Self> {
         let shared = Arc::<Mutex<Shared>>::default();
         shared.lock().unheard = matches!(origin, Origin::Adopted { .. });
+        shared.lock().seen.shared_balloon = ports.is_none().then(SharedBalloon::default);
         let (config, earlier_reboots) = match origin {
             Origin::New(config) => (Some(config), 0),
             Origin::Wrapped => (None, 0),
@@ -142,6 +160,14 @@ impl Monitor for CloudMonitor {
             let _ = self.nudge.as_ref().map(|nudge| nudge.send(()));
         }
         (shared.error.take()).map_or_else(|| Ok(shared.seen.clone()), Err)
+    }
+
+    fn inherit_floor(&mut self, floor_bytes: Option<u64>) {
+        let mut shared = self.shared.lock();
+        shared.is_target_ours = floor_bytes.is_none();
+        if let Some(balloon) = &mut shared.seen.shared_balloon {
+            balloon.floor_bytes = floor_bytes.unwrap_or(0);
+        }
     }
 
     fn quit(&mut self) {
@@ -202,10 +228,13 @@ impl Caller {
         let Some(wanted) = wanted else {
             return Ok(());
         };
-        if info["config"]["balloon"]["size"] != wanted.balloon_bytes {
-            let size = json!({ "desired_balloon": wanted.balloon_bytes });
+        let balloon = &info["config"]["balloon"];
+        let target = (self.shared.lock()).balloon_target(balloon, wanted.balloon_bytes);
+        if balloon["size"] != target {
+            let size = json!({ "desired_balloon": target });
             self.api.put("vm.resize", Some(&size))?;
         }
+        self.shared.lock().is_target_ours = false;
         let Some(ports) = &mut self.ports else {
             return Ok(());
         };
@@ -219,5 +248,28 @@ impl Caller {
             self.api.put("vm.resume", None)?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bellows_api::MIB;
+
+    use super::*;
+
+    #[test]
+    fn a_wrapped_balloon_keeps_the_operators_size_and_grows_only_if_it_gives_way() {
+        let mut shared = Shared::default();
+        shared.seen.shared_balloon = Some(SharedBalloon::default());
+        let mut target = |size: u64, deflates: bool, own: u64| {
+            shared.balloon_target(
+                &json!({"size": size, "deflate_on_oom": deflates}),
+                own * MIB,
+            )
+        };
+        assert_eq!(target(8 * MIB, false, 100), 8 * MIB);
+        let ours = target(8 * MIB, true, 100);
+        assert_eq!(ours / MIB, 99);
+        assert_eq!([target(ours, true, 0), target(0, true, 0)], [8 * MIB, 0]);
     }
 }

@@ -1,27 +1,31 @@
-//! Sets QEMU's balloon, and follows its size and the guest's statistics.
+//! Steers QEMU's balloon, and follows its size.
 //!
 //! QMP speaks of the memory that is left to the guest, and announces no new DIMM. So each such
 //! figure, read or written, counts only if the DIMMs were the same before and after it.
 
 use std::time::{Duration, Instant};
 
-use bellows_policy::BalloonReport;
+use bellows_policy::{BalloonReport, SharedBalloon};
 use serde_json::{Value, json};
 
 use super::memory::Memory;
+use super::register::Register;
 use super::request::{After, Qmp, Request};
+use super::statistics::Statistics;
+use super::target::Target;
 
 /// QEMU reads its monitor a byte at a time, which costs CPU. So a balloon that is at its target is
-/// asked about only this often: while it is empty, and while the guest may need it to let go.
-const EMPTY_PACE: Duration = Duration::from_secs(1);
+/// asked about only this often: while it holds nothing of ours, and while the guest may need it to
+/// let go.
+const IDLE_PACE: Duration = Duration::from_secs(1);
 const STILL_PACE: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct Balloon {
     /// Its path among QEMU's objects, if there is one.
     path: Option<String>,
-    /// Someone else may plug memory.
-    wrapped: bool,
+    pub target: Target,
+    statistics: Statistics,
     base_bytes: Option<u64>,
     memory: Option<Memory>,
     /// What `query-balloon` said, until the next look at the DIMMs.
@@ -31,15 +35,9 @@ pub struct Balloon {
     /// What the latest target was counted from.
     set_from: Option<u64>,
     size_bytes: u64,
-    /// The target that QEMU has been given, whether or not it has answered. None if it is in doubt.
-    requested: Option<u64>,
     /// QEMU goes on reporting the balloon from before a reboot until the new driver moves it.
     before_reboot: Option<u64>,
     pub asked_at: Option<Instant>,
-    /// QEMU's stamp on the latest statistics, in whole seconds of wall-clock time.
-    statistics_stamp: u64,
-    /// Available memory, and when that figure first arrived.
-    available: Option<(u64, Instant)>,
 }
 
 impl Balloon {
@@ -47,8 +45,8 @@ impl Balloon {
     pub fn ours(memory_bytes: u64) -> Self {
         Self {
             path: Some("/machine/peripheral/balloon".to_owned()),
+            target: Target::new(None),
             memory: Some(Memory::new(memory_bytes, &Value::Null)),
-            requested: Some(0),
             ..Self::default()
         }
     }
@@ -56,118 +54,133 @@ impl Balloon {
     /// The balloon of a QEMU about which all has to be asked.
     pub fn wrapped() -> Self {
         Self {
-            wrapped: true,
-            requested: Some(0),
+            target: Target::new(Some(SharedBalloon::default())),
             ..Self::default()
         }
     }
 
-    /// QEMU may have another target than the one that it was last given.
-    pub fn doubt_target(&mut self) {
-        self.requested = None;
+    fn is_wrapped(&self) -> bool {
+        self.target.shared.is_some()
     }
 
     pub fn memory_bytes(&self) -> Option<u64> {
         self.memory.map(|memory| memory.total_bytes)
     }
 
+    fn counted_bytes(&self) -> Option<u64> {
+        self.memory.map(|memory| memory.counted_bytes)
+    }
+
     pub fn report(&self) -> BalloonReport {
-        let age = self.available.map(|(_, at)| at.elapsed());
         BalloonReport {
             size_bytes: self.size_bytes,
-            available_bytes: self.available.map(|(bytes, _)| bytes),
-            available_age: age.unwrap_or_default(),
+            available_bytes: self.statistics.available_bytes(),
+            available_age: self.statistics.age(),
             stall_percent: None,
         }
     }
 
-    pub fn follow_device(&mut self, qmp: &mut Qmp, path: Option<&String>) {
-        if self.path.as_ref() != path {
-            self.path = path.cloned();
-            if let Some(path) = path {
-                let each_second =
-                    json!({"path": path, "property": "guest-stats-polling-interval", "value": 1});
-                qmp.request(Request::StartStatistics, "qom-set", each_second);
-            }
+    /// `device` is the path and the driver of the balloon that a wrapped QEMU has now.
+    pub fn follow_device(&mut self, qmp: &mut Qmp, device: Option<(&String, &String)>) {
+        if self.path.is_some() && self.path.as_ref() != device.map(|(path, _)| path) {
+            *self = Self {
+                base_bytes: self.base_bytes,
+                memory: self.memory,
+                ..Self::wrapped()
+            };
         }
+        let Some((path, driver)) = device else {
+            return;
+        };
+        if self.path.replace(path.clone()).is_none() {
+            self.statistics.start(qmp, path);
+            self.target.set_register(Register::of(path, driver));
+        }
+        // Another may have taken its place under the same name.
+        let property = json!({"path": path, "property": "deflate-on-oom"});
+        qmp.request(Request::QueryDeflateOnOom, "qom-get", property);
     }
 
     pub fn on_reset(&mut self) {
         let size = std::mem::take(&mut self.size_bytes);
         self.before_reboot.get_or_insert(size);
-        self.available = None;
+        self.statistics.forget();
     }
 
-    pub fn on_reply(&mut self, request: &Request, value: &Value) {
+    pub fn on_reply(&mut self, qmp: &mut Qmp, request: &Request, value: &Value) {
         match request {
             Request::QueryBaseMemory => self.base_bytes = value["base-memory"].as_u64(),
             Request::QueryMemoryDevices(_) => {
-                let memory = self.base_bytes.map(|base| Memory::new(base, value));
-                let counted = |memory: Option<Memory>| memory.map(|memory| memory.counted_bytes);
-                let changed =
-                    counted(std::mem::replace(&mut self.memory, memory)) != counted(memory);
-                if std::mem::take(&mut self.just_set) && self.set_from != counted(memory) {
-                    self.doubt_target();
+                let before = self.counted_bytes();
+                self.memory = self.base_bytes.map(|base| Memory::new(base, value));
+                if std::mem::take(&mut self.just_set) && self.set_from != self.counted_bytes() {
+                    self.target.retract();
                 }
-                match changed {
-                    true => (self.left_bytes, self.asked_at) = (None, None),
-                    false => self.accept_size(),
+                match before == self.counted_bytes() {
+                    true => self.accept_size(),
+                    false => (self.left_bytes, self.asked_at) = (None, None),
                 }
             }
-            Request::SetBalloon => self.just_set = true,
             Request::QueryBalloon => {
                 // A guest that claims a balloon larger than its RAM is left a negative size.
                 let left = value["actual"].as_i64();
                 self.left_bytes = left.map(|left| left.try_into().unwrap_or(0));
-                if !self.wrapped {
+                if !self.is_wrapped() {
                     self.accept_size();
                 }
             }
-            Request::QueryStatistics => {
-                let stamp = value["last-update"].as_u64().unwrap_or(0);
-                if std::mem::replace(&mut self.statistics_stamp, stamp) != stamp {
-                    self.available = value["stats"]["stat-available-memory"]
-                        .as_u64()
-                        .filter(|&bytes| bytes != u64::MAX)
-                        .map(|bytes| (bytes, Instant::now()));
+            Request::QueryDeflateOnOom => {
+                if let Some(shared) = &mut self.target.shared {
+                    shared.deflates_on_oom = value.as_bool();
                 }
+            }
+            Request::QueryStatistics => self.statistics.on_reply(value),
+            _ if request.is_about_target() => {
+                self.just_set |= *request == Request::SetBalloon;
+                self.target.on_reply(qmp, request, value);
             }
             _ => {}
         }
     }
 
     fn accept_size(&mut self) {
-        if let Some((left, memory)) = self.left_bytes.take().zip(self.memory) {
-            let size = memory.counted_bytes.saturating_sub(left);
-            if self.before_reboot != Some(size) {
-                (self.before_reboot, self.size_bytes) = (None, size);
+        let Some((left, counted)) = self.left_bytes.take().zip(self.counted_bytes()) else {
+            return;
+        };
+        let size = counted.saturating_sub(left);
+        // All of such a balloon is the operator's.
+        if let Some(shared) = &mut self.target.shared
+            && shared.deflates_on_oom == Some(false)
+        {
+            shared.floor_bytes = size;
+        }
+        // The new driver goes back to the operator's size, perhaps between two looks.
+        let is_floor = (self.target.shared).is_some_and(|shared| shared.floor_bytes == size);
+        if self.before_reboot != Some(size) || is_floor {
+            self.before_reboot = None;
+            if std::mem::replace(&mut self.size_bytes, size) != size {
+                self.target.on_move();
             }
         }
     }
 
-    pub fn steer(&mut self, qmp: &mut Qmp, target_bytes: u64) {
-        let pace = match self.size_bytes {
-            size if size != target_bytes => Duration::ZERO,
-            0 => EMPTY_PACE,
-            _ => STILL_PACE,
-        };
-        if self.requested != Some(target_bytes) {
-            self.set(qmp, target_bytes);
+    pub fn steer(&mut self, qmp: &mut Qmp, own_bytes: u64, is_running: bool) {
+        let mut pace = Duration::ZERO;
+        if let Some(counted) = self.counted_bytes() {
+            // One that stands still may be in the middle of a load.
+            if (is_running || !self.is_wrapped()) && self.target.steer(qmp, own_bytes, counted) {
+                self.set_from = Some(counted);
+                self.look_at_dimms(qmp, After::SetBalloon);
+            }
+            let [floor, wanted] = [0, own_bytes].map(|own| self.target.wanted(own, counted));
+            pace = match self.size_bytes {
+                size if wanted == floor && size <= floor => IDLE_PACE,
+                size if size == wanted => STILL_PACE,
+                _ => Duration::ZERO,
+            };
         }
         if self.asked_at.is_none_or(|at| at.elapsed() >= pace) {
             self.ask(qmp);
-        }
-    }
-
-    fn set(&mut self, qmp: &mut Qmp, target_bytes: u64) {
-        let Some(memory) = self.memory else {
-            return;
-        };
-        // QEMU takes the size to leave the guest, and refuses zero.
-        let left = memory.counted_bytes.saturating_sub(target_bytes).max(1);
-        if qmp.request(Request::SetBalloon, "balloon", json!({"value": left})) {
-            (self.requested, self.set_from) = (Some(target_bytes), Some(memory.counted_bytes));
-            self.look_at_dimms(qmp, After::SetBalloon);
         }
     }
 
@@ -184,13 +197,12 @@ impl Balloon {
         qmp.request(Request::QueryBalloon, "query-balloon", json!({}));
         self.look_at_dimms(qmp, After::QueryBalloon);
         if let Some(path) = &self.path {
-            let property = json!({"path": path, "property": "guest-stats"});
-            qmp.request(Request::QueryStatistics, "qom-get", property);
+            self.statistics.ask(qmp, path);
         }
     }
 
     fn look_at_dimms(&self, qmp: &mut Qmp, after: After) {
-        if self.wrapped {
+        if self.is_wrapped() {
             let request = Request::QueryMemoryDevices(after);
             qmp.request(request, "query-memory-devices", json!({}));
         }

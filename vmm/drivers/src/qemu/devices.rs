@@ -10,7 +10,8 @@ use crate::driver::VhostUserDevice;
 
 const PACE: Duration = Duration::from_secs(1);
 /// Where QEMU keeps the devices that have an id, and the others.
-const FOLDERS: [&str; 2] = ["/machine/peripheral", "/machine/peripheral-anon"];
+const FOLDERS: [&str; 2] = ["/machine/peripheral", LAST_FOLDER];
+pub const LAST_FOLDER: &str = "/machine/peripheral-anon";
 /// The type of a netdev. No device has this name alone.
 const NETDEV: &str = "vhost-user";
 

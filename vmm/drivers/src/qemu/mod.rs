@@ -7,4 +7,7 @@ pub mod line;
 mod memory;
 mod monitor;
 mod qmp;
+mod register;
 mod request;
+mod statistics;
+mod target;

@@ -26,8 +26,6 @@ pub struct QemuMonitor {
     seen: Observation,
     /// What QEMU has been asked for, whether or not it has answered.
     requested_running: bool,
-    /// A guest is being migrated in or restored, and has not run here yet.
-    arriving: bool,
     /// When QEMU announced a shutdown after which it exits.
     leaving_since: Option<Instant>,
     rebooted_at: Option<Instant>,
@@ -52,7 +50,7 @@ impl QemuMonitor {
         let mut monitor = Self::on(Qmp::rejoin(socket)?, owner);
         monitor.seen.reboots = reboots;
         // The last request for the balloon may never have been sent.
-        monitor.balloon.doubt_target();
+        monitor.balloon.target.doubt();
         // QEMU answers in order, so the balloon is known by the time that it is ready.
         monitor.balloon.ask(&mut monitor.qmp);
         (monitor.qmp).request(Request::Rejoin, "query-status", json!({}));
@@ -76,7 +74,6 @@ impl QemuMonitor {
             devices: Devices::default(),
             seen: Observation::default(),
             requested_running: false,
-            arriving: false,
             leaving_since: None,
             rebooted_at: None,
         }
@@ -84,7 +81,10 @@ impl QemuMonitor {
 
     fn on_event(&mut self, name: &str, data: &Value) -> Result<()> {
         match name {
-            "RESUME" => self.seen.running = true,
+            "RESUME" => {
+                self.seen.running = true;
+                self.balloon.target.on_resume();
+            }
             // This follows a shutdown only under `-no-shutdown`.
             "STOP" => (self.seen.running, self.leaving_since) = (false, None),
             "RESET" => {
@@ -131,13 +131,11 @@ impl QemuMonitor {
             Request::ListDevices(_) | Request::ListNetworks => {
                 self.devices.on_reply(request, value);
                 self.seen.vhost_user = self.devices.vhost_user();
-                let path = self.devices.balloon().map(|(path, _)| path);
-                self.balloon.follow_device(&mut self.qmp, path);
+                if *request == Request::ListDevices(devices::LAST_FOLDER) {
+                    (self.balloon).follow_device(&mut self.qmp, self.devices.balloon());
+                }
             }
-            Request::QueryRunState if self.wrapped => {
-                self.seen.running = value["running"] == true;
-                self.arriving |= value["status"] == "inmigrate";
-            }
+            Request::QueryRunState if self.wrapped => self.seen.running = value["running"] == true,
             // QEMU stops the vCPUs by itself when KVM fails, and says why only here.
             Request::QueryRunState => {
                 ensure!(
@@ -145,7 +143,7 @@ impl QemuMonitor {
                     Fatal("QEMU stopped on a KVM error".to_owned())
                 );
             }
-            _ => self.balloon.on_reply(request, value),
+            _ => self.balloon.on_reply(&mut self.qmp, request, value),
         }
         Ok(())
     }
@@ -161,14 +159,11 @@ impl QemuMonitor {
         if wanted.running && !self.seen.running {
             (self.qmp).request(Request::QueryRunState, "query-status", json!({}));
         }
-        // It has brought the balloon that it had elsewhere.
-        if self.seen.running && std::mem::take(&mut self.arriving) {
-            self.balloon.doubt_target();
-        }
         if self.wrapped {
             self.devices.ask(&mut self.qmp);
         }
-        self.balloon.steer(&mut self.qmp, wanted.balloon_bytes);
+        self.balloon
+            .steer(&mut self.qmp, wanted.balloon_bytes, self.seen.running);
     }
 
     fn listen(&mut self) -> Result<()> {
@@ -178,15 +173,14 @@ impl QemuMonitor {
             match message {
                 Message::Event { name, data } => self.on_event(&name, &data)?,
                 Message::Reply(request, Ok(value)) => self.on_reply(&request, &value)?,
-                Message::Reply(_, Err(_)) if self.wrapped => {}
                 Message::Reply(request, Err(why)) => {
                     // What was refused is asked for again.
-                    match request {
-                        Request::RunState => self.requested_running = self.seen.running,
-                        Request::SetBalloon => self.balloon.doubt_target(),
-                        _ => {}
+                    if request == Request::RunState {
+                        self.requested_running = self.seen.running;
+                    } else if request.is_about_target() {
+                        self.balloon.target.on_refusal(&request);
                     }
-                    bail!("QEMU refused {request:?}: {why}")
+                    ensure!(self.wrapped, "QEMU refused {request:?}: {why}");
                 }
             }
         }
@@ -210,7 +204,17 @@ impl Monitor for QemuMonitor {
             .is_some_and(|since| since.elapsed().min(self.seen.unanswered_for) >= SLOW_EXIT);
         self.seen.balloon = self.balloon.report();
         self.seen.memory_bytes = self.balloon.memory_bytes();
+        self.seen.shared_balloon = self.balloon.target.shared;
         Ok(self.seen.clone())
+    }
+
+    fn inherit_floor(&mut self, floor_bytes: Option<u64>) {
+        let target = &mut self.balloon.target;
+        match (&mut target.shared, floor_bytes) {
+            (Some(shared), Some(bytes)) => shared.floor_bytes = bytes,
+            (Some(_), None) => target.retract(),
+            (None, _) => {}
+        }
     }
 
     fn unplug(&mut self, device: &VhostUserDevice) {

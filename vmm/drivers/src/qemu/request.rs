@@ -13,10 +13,22 @@ pub enum Request {
     ListNetworks,
     Unplug(String),
     StartStatistics,
+    QueryDeflateOnOom,
+    LocateTarget,
+    ReadTarget { before_set: bool },
     SetBalloon,
     QueryBalloon,
     QueryStatistics,
     Quit,
+}
+
+impl Request {
+    pub fn is_about_target(&self) -> bool {
+        matches!(
+            self,
+            Self::LocateTarget | Self::ReadTarget { .. } | Self::SetBalloon
+        )
+    }
 }
 
 /// The request that a look at the memory devices follows. QEMU answers in order.

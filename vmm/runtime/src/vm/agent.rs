@@ -76,7 +76,7 @@ impl Agent {
         balloon.available_bytes = balloon.available_bytes.map(|n| n.min(status.memory_bytes));
         status.agent_connected = self.latest.is_some();
         status.guest_stall_percent = balloon.stall_percent;
-        status.guest_available_bytes = balloon.available_bytes;
+        status.guest_available_bytes = balloon.available_bytes.filter(|_| !balloon.is_stale());
         balloon
     }
 
@@ -207,6 +207,14 @@ mod tests {
         rig.guest.shutdown(std::net::Shutdown::Both).unwrap();
         assert_eq!(rig.tick(3000), (Some(9), None));
         assert!(!rig.status.agent_connected);
+    }
+
+    #[test]
+    fn a_stale_statistic_is_not_shown() {
+        let mut rig = Rig::new();
+        (rig.vmm.available_bytes, rig.vmm.available_age) = (Some(9), Duration::from_secs(6));
+        rig.agent.tick(rig.start, &mut rig.status, rig.vmm);
+        assert_eq!(rig.status.guest_available_bytes, None);
     }
 
     #[test]

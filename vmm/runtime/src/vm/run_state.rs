@@ -21,7 +21,10 @@ pub struct RunState {
     /// The operator wants the VM paused.
     pub paused: bool,
     pub reboots: u64,
+    /// What Bellows itself wants of the balloon.
     pub balloon_target_bytes: u64,
+    /// The size that the operator has set, if the supervisor could tell the two apart.
+    pub balloon_floor_bytes: Option<u64>,
     pub peak_balloon_bytes: u64,
 }
 
@@ -93,6 +96,7 @@ mod tests {
             paused: true,
             reboots: 2,
             balloon_target_bytes: 4096,
+            balloon_floor_bytes: None,
             peak_balloon_bytes: 8192,
         };
         assert_eq!(RunStateFile::open(file).unwrap().read(), expected);

@@ -12,7 +12,7 @@ use anyhow::{Result, bail, ensure};
 use bellows_api::{State, VmStatus};
 use bellows_drivers::{EXIT_TIMEOUT, Fatal, GuestEnd, Monitor, Observation, Process, Wanted};
 use bellows_pager::VmUsage;
-use bellows_policy::BalloonController;
+use bellows_policy::{BalloonController, BalloonReport, Hindrance};
 
 use super::agent::Agent;
 use super::console::Console;
@@ -70,6 +70,8 @@ pub struct Supervisor {
     wanted: Wanted,
     run_state: RunStateFile,
     rebooted_at: Option<Instant>,
+    /// When the guest was last seen to stand still.
+    stood_at: Option<Instant>,
     status: VmStatus,
     published: StatusReader,
     /// The operator wants the VM paused.
@@ -78,7 +80,7 @@ pub struct Supervisor {
 
 impl Supervisor {
     pub fn new(
-        parts: Parts,
+        mut parts: Parts,
         block: Arc<Block>,
         member: Option<Member>,
         published: StatusReader,
@@ -86,6 +88,8 @@ impl Supervisor {
     ) -> Self {
         let (status, known) = (published.read(), parts.run_state.read());
         let (target, uptime) = (known.balloon_target_bytes, run_state::now() - known.started);
+        let floor = known.balloon_floor_bytes.or((target == 0).then_some(0));
+        parts.monitor.inherit_floor(floor);
         Self {
             process: parts.process,
             monitor: parts.monitor,
@@ -107,6 +111,7 @@ impl Supervisor {
             },
             run_state: parts.run_state,
             rebooted_at: None,
+            stood_at: None,
             status,
             published,
             paused,
@@ -287,10 +292,21 @@ impl Supervisor {
             _ => None,
         };
         let blocked = usage.blocked.clone().or(pause.map(str::to_owned));
+        if blocked.is_some() {
+            self.stood_at = Some(Instant::now());
+        }
+        let shared = seen.shared_balloon;
+        if let Some(terms) = shared {
+            self.balloon.share(terms);
+        }
         let decision = (self.balloon).step(self.uptime(), usage.pressure, seen.balloon);
         self.wanted.balloon_bytes = decision.target_bytes;
         // Its page exists, so this cannot fail; and a stale record would be no reason to stop a VM.
         let _ = self.run_state.write(RunState {
+            // An older Bellows' target stays known as such until the monitor can replace it.
+            balloon_floor_bytes: (shared.filter(|terms| terms.deflates_on_oom.is_some()))
+                .map(|terms| terms.floor_bytes)
+                .or(self.run_state.read().balloon_floor_bytes),
             paused: pausing,
             reboots: self.status.reboots,
             balloon_target_bytes: decision.target_bytes,
@@ -299,6 +315,7 @@ impl Supervisor {
         });
 
         let concern = self.concern(seen);
+        self.status.balloon_reason = self.balloon_reason(decision.hindrance);
         let status = &mut self.status;
         // A blocked guest stands still in its page fault whether or not the VMM has confirmed.
         status.state = match (&blocked, status.state) {
@@ -312,12 +329,29 @@ impl Supervisor {
         status.blocked = usage.blocked.is_some();
         status.balloon_bytes = seen.balloon.size_bytes;
         status.peak_balloon_bytes = status.peak_balloon_bytes.max(status.balloon_bytes);
-        status.balloon_target_bytes = decision.target_bytes;
-        status.balloon_reason = decision.hindrance.map(|hindrance| hindrance.to_string());
+        let own = decision.target_bytes;
+        status.balloon_target_bytes = shared.map_or(own, |terms| terms.target_bytes(own));
         status.host_cache_bytes = self.host_cache.bytes();
         self.agent.limit_cache(status, usage.pressure);
         if let Some(vmm) = Footprint::of(self.process.pid()) {
             status.vmm_overhead_bytes = vmm.private + vmm.code;
+        }
+    }
+
+    /// A driver that has gone silent explains any hindrance but that of the device.
+    fn balloon_reason(&self, hindrance: Option<Hindrance>) -> Option<String> {
+        // This is the driver's word without the agent's. No guest reports while it stands still.
+        let driver = self.seen.balloon;
+        let ran_for = self.stood_at.map_or(Duration::MAX, |at| at.elapsed());
+        let report = BalloonReport {
+            available_age: driver.available_age.min(ran_for),
+            ..driver
+        };
+        let silent = Hindrance::SilentDriver;
+        match (report.is_stale(), hindrance) {
+            (false, _) => hindrance.map(|hindrance| hindrance.to_string()),
+            (true, Some(device @ Hindrance::NoDeflateOnOom)) => Some(format!("{silent}; {device}")),
+            (true, _) => Some(silent.to_string()),
         }
     }
 

@@ -6,6 +6,8 @@ use super::*;
 use bellows_api::MIB;
 
 const MEMORY: u64 = 1024 * MIB;
+/// A target that is known as ours.
+const OWN: u64 = 100 * MIB + 37 * 4096;
 const OURS: Owner = Owner::Bellows {
     memory_bytes: MEMORY,
 };
@@ -18,6 +20,9 @@ struct Fixture {
     balloon_bytes: u64,
     statistics: Value,
     target_bytes: u64,
+    deflates_on_oom: bool,
+    /// The address of the balloon's registers, or -1.
+    address: i64,
     memory_devices: Vec<(&'static str, u64)>,
     drivers: Vec<&'static str>,
     networks: &'static str,
@@ -40,6 +45,8 @@ impl Fixture {
             balloon_bytes: 0,
             statistics,
             target_bytes: 0,
+            deflates_on_oom: true,
+            address: 0x4000,
             memory_devices: Vec::new(),
             drivers: vec!["virtio-balloon-pci"],
             networks: "",
@@ -62,6 +69,7 @@ impl Fixture {
             .unwrap();
         }
         (self.monitor.balloon.asked_at, self.monitor.devices.asked_at) = (None, None);
+        self.monitor.balloon.target.read_at = None;
         (requests, self.monitor.poll(self.wanted).unwrap())
     }
 
@@ -85,10 +93,38 @@ impl Fixture {
                 "qom-list" if arguments["path"] == "/machine/peripheral" => (self.drivers.iter().enumerate())
                     .map(|(index, driver)| json!({"name": format!("d{index}"), "type": format!("child<{driver}>")}))
                     .collect(),
-                "human-monitor-command" => json!(self.networks),
+                "human-monitor-command" => match arguments["command-line"].as_str().unwrap() {
+                "info network" => json!(self.networks),
+                line if line == format!("xp /1wx {:#x}", self.address + 0x2000) => {
+                    json!(format!("0000000000006000: {:#010x}\r\n", self.target_bytes / 4096))
+                }
+                // Some other device's register.
+                _ => json!("0000000000006000: 0x00005400\r\n"),
+            },
+            "query-pci" => json!([{"devices": [{
+                "id": {"vendor": 0x1af4, "device": 0x1045},
+                "regions": [{"bar": 4, "address": self.address}]
+            }]}]),
+            "qom-get" if arguments["property"] == "deflate-on-oom" => json!(self.deflates_on_oom),
                 "qom-get" => self.statistics.clone(),
                 _ => json!({}),
             }
+    }
+
+    /// A wrapped QEMU whose guest runs.
+    fn wrapped() -> Self {
+        let mut fixture = Self::of(Owner::Operator);
+        fixture.event("RESUME", "");
+        fixture
+    }
+
+    /// Settles with a guest that obeys, and returns the target and the floor.
+    fn obey(&mut self) -> [u64; 2] {
+        self.balloon_bytes = self.target_bytes;
+        self.settle();
+        self.balloon_bytes = self.target_bytes;
+        let shared = self.settle().shared_balloon.unwrap();
+        [self.target_bytes, shared.floor_bytes]
     }
 
     /// Exchanges until nothing is new.
@@ -256,14 +292,80 @@ fn plugged_memory_is_counted_as_qemu_counts_it() {
 
 #[test]
 fn a_dimm_that_overtakes_a_request_is_not_ballooned_away() {
-    let mut fixture = Fixture::of(Owner::Operator);
+    for (from, to) in [(0, OWN), (OWN, 0)] {
+        let mut fixture = Fixture::wrapped();
+        fixture.wanted.balloon_bytes = from;
+        fixture.obey();
+        fixture.wanted.balloon_bytes = to;
+        fixture.exchange();
+        fixture.memory_devices.push(("dimm", 512 * MIB));
+        fixture.exchange();
+        fixture.exchange();
+        assert_eq!(fixture.target_bytes, to);
+        assert_eq!(fixture.obey(), [to, 0]);
+    }
+}
+
+#[test]
+fn a_request_that_we_overwrite_is_not_lost() {
+    let mut fixture = Fixture::wrapped();
+    fixture.obey();
+    fixture.wanted.balloon_bytes = OWN;
+    fixture.exchange();
+    fixture.target_bytes = 300 * MIB;
     fixture.settle();
-    fixture.wanted.balloon_bytes = 24 * MIB;
-    fixture.exchange();
-    fixture.memory_devices.push(("dimm", 512 * MIB));
-    fixture.exchange();
-    fixture.exchange();
-    assert_eq!(fixture.target_bytes, 24 * MIB);
+    assert_eq!(fixture.obey(), [300 * MIB; 2]);
+    fixture.target_bytes = 8 * MIB;
+    assert_eq!(fixture.obey(), [OWN, 8 * MIB]);
+}
+
+#[test]
+fn neither_a_load_nor_the_guest_moves_the_floor() {
+    let mut fixture = Fixture::wrapped();
+    fixture.target_bytes = 8 * MIB;
+    assert_eq!(fixture.obey(), [8 * MIB; 2]);
+    fixture.target_bytes = OWN;
+    fixture.event("STOP", "");
+    fixture.event("RESUME", "");
+    fixture.settle();
+    assert_eq!(fixture.target_bytes, 8 * MIB);
+    fixture.balloon_bytes = MIB;
+    fixture.settle();
+    assert_eq!(fixture.obey(), [8 * MIB; 2]);
+    fixture.address = 0x8000;
+    fixture.wanted.balloon_bytes = OWN;
+    assert_eq!(fixture.obey(), [OWN, 8 * MIB]);
+}
+
+#[test]
+fn a_size_from_before_the_boot_is_not_overwritten_unread() {
+    let mut fixture = Fixture::wrapped();
+    (fixture.address, fixture.target_bytes) = (-1, 8 * MIB);
+    fixture.wanted.balloon_bytes = OWN;
+    assert_eq!(fixture.obey()[0], 8 * MIB);
+}
+
+#[test]
+fn a_balloon_without_deflate_on_oom_is_only_ever_emptied_of_an_older_bellows_pages() {
+    for (floor, target) in [(Some(0), 8 * MIB), (None, 0)] {
+        let mut fixture = Fixture::wrapped();
+        fixture.monitor.inherit_floor(floor);
+        (fixture.deflates_on_oom, fixture.target_bytes) = (false, 8 * MIB);
+        fixture.wanted.balloon_bytes = OWN;
+        assert_eq!(fixture.obey(), [target; 2]);
+    }
+}
+
+#[test]
+fn statistics_from_before_our_time_are_stale_and_polled_anew() {
+    let mut fixture = Fixture::wrapped();
+    fixture.statistics = json!({"last-update": 1, "stats": {"stat-available-memory": 5}});
+    let requests = (0..8).flat_map(|_| fixture.exchange().0);
+    assert_eq!(
+        requests.filter(|sent| sent["execute"] == "qom-set").count(),
+        2
+    );
+    assert!(fixture.settle().balloon.is_stale());
 }
 
 #[test]
