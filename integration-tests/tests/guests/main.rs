@@ -80,6 +80,7 @@ const QEMU_ONLY: &[Test] = tests![
     banks::a_size_need_not_be_whole,
     banks::a_backend_comes_and_goes_or_is_refused_by_name,
     stock_balloons::one_without_deflate_on_oom_costs_no_allocation_and_migrates,
+    stock_balloons::the_agent_drops_the_cache_in_its_place,
     stock_balloons::the_operators_size_is_a_floor_and_a_snapshots_is_not,
     agent_unit::an_older_unit_gets_to_start_the_agent_again,
     agent_unit::it_outwaits_a_port_that_comes_late,
@@ -180,7 +181,8 @@ const RELEASED_NAMES: &[Test] = tests![
 ];
 
 /// The tests that are slowest under emulation.
-const SLOW_UNDER_QEMU: [&str; 9] = [
+const SLOW_UNDER_QEMU: [&str; 10] = [
+    "stock_balloons::the_agent_drops_the_cache_in_its_place",
     "stock_balloons::one_without_deflate_on_oom_costs_no_allocation_and_migrates",
     "linux::the_agent_drops_incompressible_page_cache",
     "linux::redis_keeps_its_digest_after_postgres_displaces_it",

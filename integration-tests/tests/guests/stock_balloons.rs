@@ -15,7 +15,7 @@ use crate::sizes::{DRAM, MEMORY};
 use crate::vmm::Stock;
 use crate::wrapping::await_exit;
 
-const FILE: u64 = 2 * DRAM;
+const FILE: u64 = 3 * DRAM;
 
 fn start<'a>(
     daemon: &'a Daemon,
@@ -105,11 +105,27 @@ pub fn one_without_deflate_on_oom_costs_no_allocation_and_migrates(host: &Host) 
     await_exit(host, &mut child).map(drop)
 }
 
+pub fn the_agent_drops_the_cache_in_its_place(host: &Host) -> Result<()> {
+    let daemon = Daemon::start(host, DRAM + RESERVED_PER_VM, "")?;
+    let stock = linux(host)?;
+    let (mut child, mut vm) = start(&daemon, &stock, "--dram 256M --agent", Guest::Linux)?;
+    vm.await_status("the agent", |status| status.agent_connected)?;
+    vm.shell(READ_THE_DISK)?;
+    ensure!(vm.settle()?.peak_spilled_bytes < (FILE - DRAM) / 2);
+    vm.shell(ALLOCATE_ZEROS)?;
+    vm.expect_no_oom_kill()?;
+    ensure!(vm.status()?.peak_balloon_bytes == 0);
+    vm.expect_peak_within(DRAM)?;
+    drop(vm);
+    daemon.finish()?;
+    await_exit(host, &mut child).map(drop)
+}
+
 pub fn the_operators_size_is_a_floor_and_a_snapshots_is_not(host: &Host) -> Result<()> {
     const MEMORY: u64 = 256 * MIB;
     let daemon = Daemon::start_durable(host, MEMORY + RESERVED_PER_VM, "")?;
     let stock = Stock::new(host, "wait fill:size=80M,data=random wait verify wait")?.with(
-        "-device virtio-balloon-pci,deflate-on-oom=on \
+        "-m 256,slots=1,maxmem=1G -device virtio-balloon-pci,deflate-on-oom=on \
          -drive if=none,driver=null-co,snapshot=on",
     );
     let (mut child, mut vm) = start(&daemon, &stock, "--dram 64M", Guest::Bare)?;
@@ -166,8 +182,20 @@ pub fn the_operators_size_is_a_floor_and_a_snapshots_is_not(host: &Host) -> Resu
     set(8 * MIB)?;
     daemon.restart()?;
     await_size(&mut vm, 8 * MIB)?;
-    set(0)?;
-    await_size(&mut vm, 0)?;
+
+    // QEMU counts a DIMM at once, although this guest does not use it.
+    let backend = json!({"qom-type": "memory-backend-ram", "id": "more", "size": 128 * MIB});
+    stock.qmp("object-add", backend)?;
+    stock.qmp("device_add", json!({"driver": "pc-dimm", "memdev": "more"}))?;
+    let memory = MEMORY + 128 * MIB;
+    vm.await_status("the DIMM", |status| status.memory_bytes == memory)?;
+    let status = vm.settle()?;
+    ensure!([status.balloon_bytes, status.balloon_target_bytes] == [8 * MIB; 2]);
+    ensure!(stock.guest_bytes()? == memory - 8 * MIB);
+    stock.qmp("balloon", json!({"value": memory}))?;
+    vm.await_status("an empty balloon", |status| {
+        status.balloon_bytes + status.balloon_target_bytes == 0
+    })?;
     note!(
         "our balloon peaked at {}",
         mib(vm.status()?.peak_balloon_bytes)
