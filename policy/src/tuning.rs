@@ -87,6 +87,10 @@ pub const AUDIT_EVERY: Duration = Duration::from_secs(1);
 /// A RAM file may be this many pages smaller than that count while a remove event is on its way.
 pub const AUDIT_SHORTFALL_PAGES: u32 = 2048;
 
+/// The pager's heap for each store, beside a byte for each page: a decoder, two decoded clusters and
+/// the arena's classes. The grace has room for one VM's first store only.
+pub const STORE_HEAP_BYTES: u64 = 512 << 10;
+
 /// About how many pages a survey evicts.
 pub const SURVEY_PAGES: u32 = 2048;
 /// A denser sample of a small guest would slow it, and look like a run to read-ahead.

@@ -88,7 +88,7 @@ pub fn a_backend_comes_and_goes_or_is_refused_by_name(host: &Host) -> Result<()>
     vm.await_status("the sum", |status| says("give it more")(&status.reason))?;
 
     (0..40)
-        .try_for_each(|slot| add_backend(&stock, &format!("f{slot}"), "ram", 2 * MIB).map(drop))?;
+        .try_for_each(|slot| add_backend(&stock, &format!("f{slot}"), "memfd", 2 * MIB).map(drop))?;
     let before = vm.settle()?;
     daemon.end(Signal::SIGKILL)?;
     vm.send("")?;

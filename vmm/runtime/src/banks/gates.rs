@@ -12,8 +12,10 @@ use bellows_process::gate::{Filter, Held};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_SHARED, PROT_WRITE, c_int};
 use nix::sys::statfs::{HUGETLBFS_MAGIC, statfs};
 
-/// A DIMM is a multiple of this. What QEMU maps for a ROM is smaller.
+/// A DIMM of anonymous memory is a multiple of this.
 const DIMM_STEP: u32 = 2 << 20;
+/// QEMU maps its own buffers as it does a backend. Up to the size of a VGA card's, they are left to it.
+const DEVICE_BYTES: u64 = 16 * MIB;
 /// The starts of the names that QEMU gives a backend's file when it makes a nameless one.
 const NAMELESS: [&str; 3] = ["memfd:memory-backend-memfd", "qemu_back_mem.", "qemu-"];
 
@@ -68,26 +70,29 @@ pub fn path(call: &Held) -> Option<String> {
 pub enum Verdict {
     /// It is empty memory that nothing else has, so a bank can stand in for it.
     Bank,
-    /// It is no RAM.
+    /// It is no RAM, or too little to matter.
     Harmless,
     /// It would be RAM outside the purchase, for this reason.
     Refused(String),
 }
 
 pub fn judge(call: &Held) -> io::Result<Verdict> {
+    let bytes = call.arguments[1];
     let Some(path) = path(call) else {
-        return Ok(Verdict::Bank);
+        return Ok(match bytes {
+            ..=DEVICE_BYTES => Verdict::Harmless,
+            _ => Verdict::Bank,
+        });
     };
     let (name, file) = (fs::read_link(&path)?, fs::metadata(&path)?);
     let is_huge = statfs(path.as_str())?.filesystem_type() == HUGETLBFS_MAGIC;
     let stem = name.file_name().unwrap_or_default().to_string_lossy();
     let is_nameless = file.nlink() == 0 && NAMELESS.iter().any(|start| stem.starts_with(start));
-    let bytes = call.arguments[1];
     let refused = |why| format!("refused to map {} of {name:?}, {why}", Size(bytes));
     Ok(match () {
         () if is_huge => Verdict::Refused(refused("which is in huge pages; use small ones")),
         () if is_nameless && file.blocks() == 0 => Verdict::Bank,
-        () if bytes < 2 * MIB => Verdict::Harmless,
+        () if bytes <= DEVICE_BYTES => Verdict::Harmless,
         () => Verdict::Refused(refused(
             "which others may map; plug in a memory-backend-ram or memory-backend-memfd",
         )),

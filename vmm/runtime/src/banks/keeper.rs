@@ -26,7 +26,7 @@ use super::gates::{self, Verdict};
 use super::ledger::Ledger;
 use super::swap::{Closed, Swap, as_tracer};
 use crate::block::handle::Block;
-use crate::block::shared::bank_name;
+use crate::block::shared::{bank_name, heap_bytes};
 
 /// How often it looks for banks that were unplugged, and tries again what has failed.
 const ROUND: Duration = Duration::from_secs(1);
@@ -166,7 +166,7 @@ impl Keeper {
         let [_, bytes, _, flags, ..] = call.arguments;
         // `reserve=off` marks a backend that may stay empty, such as virtio-mem's.
         let contents = match flags & u64::from(libc::MAP_NORESERVE.cast_unsigned()) {
-            0 => self.check_dram(bytes).map(|()| Contents::Wanted)?,
+            0 => self.check_dram(Some(bytes)).map(|()| Contents::Wanted)?,
             _ => Contents::Empty,
         };
         let (number, ledger) = (self.next_number, &mut self.ledger);
@@ -191,11 +191,13 @@ impl Keeper {
     }
 
     /// Succeeds if the VM's DRAM would do for `more_bytes` beside the banks that are not empty.
-    fn check_dram(&self, more_bytes: u64) -> Result<()> {
+    fn check_dram(&self, more_bytes: Option<u64>) -> Result<()> {
         let banks = self.ledger.banks.values();
         let used = banks.filter(|bank| !matches!(bank.contents, Contents::Empty));
-        let memory = Size(more_bytes + used.map(|bank| bank.bytes).sum::<u64>());
-        let (dram, minimum) = (self.block.summary().dram_bytes, minimum_dram(memory.0));
+        let sizes = used.map(|bank| bank.bytes).chain(more_bytes);
+        let memory = Size(sizes.clone().sum());
+        let minimum = minimum_dram(memory.0) + sizes.skip(1).map(heap_bytes).sum::<u64>();
+        let dram = self.block.summary().dram_bytes;
         ensure!(
             dram >= minimum,
             "{memory} of memory needs {} of DRAM, and the VM has {}; give it more",
@@ -216,12 +218,13 @@ impl Keeper {
                 wanted.push(number);
                 // One more page is for its notes.
                 bytes += metadata_bytes((bank.bytes / PAGE_BYTES).try_into()?) + PAGE_BYTES;
+                bytes += heap_bytes(bank.bytes);
             }
         }
         if wanted.is_empty() {
             return Ok(ROUND);
         }
-        let fits = self.check_dram(0);
+        let fits = self.check_dram(None);
         if fits.is_ok() && !self.block.set_aside(bytes) {
             self.block.visit(ROOM_VISIT_PAGES);
             return Ok(ROOM_POLL);

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bellows_pager::{AddressSpace, BackEnd, GuestMemory, VmOptions, VmUsage, Work};
-use bellows_policy::{Objectives, Rung};
+use bellows_policy::tuning::STORE_HEAP_BYTES;
+use bellows_policy::{Objectives, PAGE_BYTES, Rung};
 use bellows_process::PidFd;
 
 /// Parts a VM's name from the number of a bank. No VM's name has it.
@@ -23,6 +24,11 @@ pub fn bank_name(vm: &str, number: u32) -> String {
 /// The VM that has the bank of this name.
 pub fn vm_of(bank: &str) -> &str {
     bank.split_once(BANK_MARK).map_or(bank, |(vm, _)| vm)
+}
+
+/// What is kept back from the purchase for the pager's heap, for each bank but a VM's first.
+pub fn heap_bytes(bank_bytes: u64) -> u64 {
+    (STORE_HEAP_BYTES + bank_bytes / PAGE_BYTES).next_multiple_of(PAGE_BYTES)
 }
 
 /// All that a pager needs to take one of a VM's banks over. Most VMs have one.

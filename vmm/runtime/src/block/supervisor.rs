@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::figures::{Earlier, carry_over};
 use super::launcher::{PagerLauncher, Program};
-use super::shared::{Member, Shared, vm_of};
+use super::shared::{Member, Shared, heap_bytes, vm_of};
 use crate::footprint::Footprint;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -63,6 +63,8 @@ pub struct PagerSupervisor {
     withheld_bytes: u64,
     /// Withheld too, for the tables of banks that are about to be attached.
     set_aside_bytes: u64,
+    /// And for the heap of those that are.
+    heap_bytes: u64,
     offered_at: Instant,
     members: HashMap<String, Member>,
     /// Those that the pager has. Any other was refused, is in the middle of a reboot, or has gone.
@@ -92,6 +94,7 @@ impl PagerSupervisor {
             objectives,
             withheld_bytes: 0,
             set_aside_bytes: 0,
+            heap_bytes: 0,
             offered_at: Instant::now(),
             members: HashMap::new(),
             attached: HashSet::new(),
@@ -247,7 +250,11 @@ impl PagerSupervisor {
             self.members.remove(name);
             self.earlier.forget(name);
         }
-        banks.iter().try_for_each(|name| self.detach(name))
+        banks.iter().try_for_each(|name| self.detach(name))?;
+        match banks.iter().any(|name| vm_of(name) != name) {
+            true => self.send_objectives(),
+            false => Ok(()),
+        }
     }
 
     /// A pager that cannot be told is replaced, and the next hears of them with the bank.
@@ -333,7 +340,10 @@ impl PagerSupervisor {
     fn send_objectives(&mut self) -> Result<()> {
         let refused: Vec<_> = self.shared.lock().refusals.keys().cloned().collect();
         self.withheld_bytes = refused.iter().map(|name| self.dram_of(name)).sum();
-        let kept_bytes = self.withheld_bytes + self.set_aside_bytes;
+        let further = self.members.values().filter(|it| vm_of(&it.name) != it.name);
+        let sizes = further.map(|bank| Ok(heap_bytes(bank.memory.ram().metadata()?.len())));
+        self.heap_bytes = sizes.sum::<Result<_>>()?;
+        let kept_bytes = self.withheld_bytes + self.set_aside_bytes + self.heap_bytes;
         let objectives = Objectives {
             dram_bytes: self.objectives.dram_bytes.saturating_sub(kept_bytes),
             ..self.objectives
@@ -442,7 +452,7 @@ impl PagerSupervisor {
         let mut shared = self.shared.lock();
         if shared.objectives == Some(self.objectives) {
             // A pager that took over in mid-shrink may know of no overdraft, only of what is used.
-            let overdraft = status.overdraft_bytes.saturating_sub(self.set_aside_bytes);
+            let overdraft = status.overdraft_bytes.saturating_sub(self.set_aside_bytes + self.heap_bytes);
             let ceiling = self.objectives.dram_bytes + overdraft;
             let used = status.used_bytes + self.withheld_bytes;
             shared.held_bytes = ceiling.max(used.saturating_sub(status.grace_bytes));
