@@ -87,8 +87,9 @@ pub fn a_backend_comes_and_goes_or_is_refused_by_name(host: &Host) -> Result<()>
     ensure!(add_backend(&stock, "e", "ram", 8192 * MIB).is_err());
     vm.await_status("the sum", |status| says("give it more")(&status.reason))?;
 
-    (0..40)
-        .try_for_each(|slot| add_backend(&stock, &format!("f{slot}"), "memfd", 2 * MIB).map(drop))?;
+    (0..40).try_for_each(|slot| {
+        add_backend(&stock, &format!("f{slot}"), "memfd", 2 * MIB).map(drop)
+    })?;
     let before = vm.settle()?;
     daemon.end(Signal::SIGKILL)?;
     vm.send("")?;
@@ -130,6 +131,7 @@ pub fn memory_that_is_plugged_in_is_paged_and_counted(host: &Host) -> Result<()>
     vm.start_workload("fill:size=1408M wait verify")?;
     let full = vm.settle()?;
     let held = full.resident_bytes + full.compressed_original_bytes + full.spilled_bytes;
+    ensure!(full.reserved_bytes > empty.reserved_bytes);
     ensure!(held > 1408 * MIB, "it holds {held} bytes");
     vm.expect_peak_within(DRAM)?;
 

@@ -129,9 +129,44 @@ impl Books {
         self.push_objectives(block);
         Ok(block.to_owned())
     }
+
+    /// Makes what is set aside for a VM `bytes`, as far as the host has DRAM for sale. The VM runs
+    /// already, so a host that is sold out cannot turn it away.
+    pub fn set_reserve(&mut self, name: &str, bytes: u64) {
+        let vm = self.vms.get_mut(name).expect("it is on the books");
+        let block = self.blocks.get_mut(&vm.block).expect("it was admitted");
+        let before = vm.reserved_bytes;
+        vm.reserved_bytes = bytes.min(before + self.ledger.available());
+        block.adjust(&mut self.ledger, |claim| {
+            claim.reserved = claim.reserved - before + vm.reserved_bytes;
+        });
+        if vm.reserved_bytes < bytes {
+            let short_bytes = bytes - vm.reserved_bytes;
+            tracing::warn!(
+                vm = name,
+                short_bytes,
+                "no DRAM is left for the kernel's tables"
+            );
+        }
+    }
 }
 
 impl Daemon {
+    /// Books wrapped VMs for the memory that they have now, which their owners can plug and unplug.
+    pub fn follow_plugged_memory(&self, books: &mut Books) {
+        let wrapped = (books.vms.iter()).filter(|(_, vm)| vm.is_wrapped() && vm.is_settled());
+        let sizes = wrapped.map(|(name, vm)| (name.clone(), vm.status().memory_bytes));
+        for (name, memory_bytes) in sizes.collect::<Vec<_>>() {
+            let block = books.blocks.get_mut(&books.vms[&name].block);
+            let (block, minimum) = (block.expect("it was admitted"), minimum_dram(memory_bytes));
+            let before = block.vms.insert(name.clone(), minimum);
+            if let Some(before) = before.filter(|before| *before != minimum) {
+                block.minimum_dram = block.minimum_dram - before + minimum;
+                books.set_reserve(&name, self.reserve_for(memory_bytes));
+            }
+        }
+    }
+
     /// Takes a VM that has no process off the books. Returns its block if that went with it.
     pub fn release(&self, name: &str) -> Option<String> {
         let (block, pager) = {

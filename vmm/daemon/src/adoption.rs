@@ -74,24 +74,6 @@ impl Books {
         Ok(())
     }
 
-    /// Raises what is set aside for a VM to `bytes`, as far as the host has DRAM for sale. A host that
-    /// was sold out with less set aside must still get its VMs back.
-    fn raise_reserve(&mut self, name: &str, bytes: u64) {
-        let vm = self.vms.get_mut(name).expect("it was restored");
-        let block = self.blocks.get_mut(&vm.block).expect("it was admitted");
-        let more = (bytes - vm.reserved_bytes).min(self.ledger.available());
-        block.adjust(&mut self.ledger, |claim| claim.reserved += more);
-        vm.reserved_bytes += more;
-        if vm.reserved_bytes < bytes {
-            let short_bytes = bytes - vm.reserved_bytes;
-            tracing::warn!(
-                vm = name,
-                short_bytes,
-                "no DRAM is left for the kernel's tables"
-            );
-        }
-    }
-
     /// Books what an adopted block still holds above a purchase that was lowered.
     fn book_returning(&mut self, name: &str, held_bytes: u64) {
         if let Some(entry) = self.blocks.get_mut(name).filter(|_| name != IMPLICIT_BLOCK) {
@@ -111,7 +93,7 @@ impl Daemon {
             .restore(records, self.reserved_per_vm())
             .context("the state directory does not fit these settings")?;
         for (name, record) in &records.vms {
-            (self.books.lock()).raise_reserve(name, self.reserve_for(record.memory_bytes));
+            (self.books.lock()).set_reserve(name, self.reserve_for(record.memory_bytes));
         }
         let mut by_block: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (name, record) in &records.vms {

@@ -33,6 +33,7 @@ fn keep_books(daemon: &Daemon) {
         let mut books = daemon.books.lock();
         let idle = books.retire_idle_pagers();
         books.reclaim(epoch.elapsed());
+        daemon.follow_plugged_memory(&mut books);
         review_blocks(daemon, &mut books, &mut seen);
         let (mut ended, mut failures) = (Vec::new(), 0);
         for (name, entry) in &mut books.vms {

@@ -1,5 +1,6 @@
 //! The pager against the real kernel interface, with threads in place of vCPUs.
 
+mod back_ends;
 mod kernel;
 mod kills;
 mod ladder;
@@ -63,6 +64,7 @@ fn main() -> ExitCode {
         races::no_write_or_discard_is_lost_to_a_scan,
         races::nor_to_a_scan_that_is_offloaded,
         races::a_page_lent_between_its_punch_and_its_event_reads_as_zeros,
+        back_ends::a_back_end_reads_no_hole_and_loses_no_write,
         kills::kills_at_random_instants_lose_no_byte,
         kills::a_kill_at_each_step_loses_no_byte,
         kills::a_guest_waits_for_the_next_pager_and_never_reads_zeros,

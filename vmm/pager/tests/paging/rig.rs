@@ -52,6 +52,12 @@ impl Data {
     }
 }
 
+pub fn words(map: &MmapRaw, page: u32) -> &[AtomicU64] {
+    assert!((page as usize) < map.len() / 4096);
+    // SAFETY: the page lies in the mapping, which is borrowed for as long.
+    unsafe { std::slice::from_raw_parts(map.as_ptr().add(page as usize * 4096).cast(), WORDS) }
+}
+
 pub struct Vm {
     pub name: &'static str,
     pub memory: GuestMemory,
@@ -84,11 +90,7 @@ impl Vm {
     }
 
     pub fn words(&self, page: u32) -> &[AtomicU64] {
-        assert!((page as usize) < self.map.len() / 4096);
-        // SAFETY: the page lies in the mapping, which lives as long as `self`.
-        unsafe {
-            std::slice::from_raw_parts(self.map.as_ptr().add(page as usize * 4096).cast(), WORDS)
-        }
+        words(&self.map, page)
     }
 
     pub fn write(&self, page: u32, data: Data) {

@@ -340,7 +340,10 @@ impl PagerSupervisor {
     fn send_objectives(&mut self) -> Result<()> {
         let refused: Vec<_> = self.shared.lock().refusals.keys().cloned().collect();
         self.withheld_bytes = refused.iter().map(|name| self.dram_of(name)).sum();
-        let further = self.members.values().filter(|it| vm_of(&it.name) != it.name);
+        let further = self
+            .members
+            .values()
+            .filter(|it| vm_of(&it.name) != it.name);
         let sizes = further.map(|bank| Ok(heap_bytes(bank.memory.ram().metadata()?.len())));
         self.heap_bytes = sizes.sum::<Result<_>>()?;
         let kept_bytes = self.withheld_bytes + self.set_aside_bytes + self.heap_bytes;
@@ -452,7 +455,9 @@ impl PagerSupervisor {
         let mut shared = self.shared.lock();
         if shared.objectives == Some(self.objectives) {
             // A pager that took over in mid-shrink may know of no overdraft, only of what is used.
-            let overdraft = status.overdraft_bytes.saturating_sub(self.set_aside_bytes + self.heap_bytes);
+            let overdraft = status
+                .overdraft_bytes
+                .saturating_sub(self.set_aside_bytes + self.heap_bytes);
             let ceiling = self.objectives.dram_bytes + overdraft;
             let used = status.used_bytes + self.withheld_bytes;
             shared.held_bytes = ceiling.max(used.saturating_sub(status.grace_bytes));
