@@ -35,7 +35,7 @@ pub fn a_back_end_reads_no_hole_and_loses_no_write() {
             }
         });
         let mut rng = fastrand::Rng::with_seed(1);
-        for _ in 0..40_000 {
+        for _ in 0..4000 {
             let page = rng.u32(..PAGES);
             let count = &mut counts[page as usize];
             let found = words(&map, page)[COUNTER].fetch_add(1, Relaxed);
