@@ -36,6 +36,21 @@ pub fn two_nodes_share_one_purchase_with_no_daemon(host: &Host) -> Result<()> {
     Ok(())
 }
 
+pub fn the_first_backend_of_a_line_can_be_unplugged(host: &Host) -> Result<()> {
+    let daemon = Daemon::start(host, 256 * MIB, "")?;
+    let stock = Stock::new(host, "fill:size=128M wait verify")?;
+    let stock = stock.with("-object memory-backend-ram,id=spare,size=512M");
+    let stock = stock.with(NODES).with("-m 256,slots=2,maxmem=2G");
+    let (mut child, mut vm) = join(&daemon, &stock, "vm")?;
+    let tables = vm.settle()?.metadata_bytes;
+    stock.qmp("object-del", json!({"id": "spare"}))?;
+    vm.await_status("it to go", |status| status.metadata_bytes < tables - MIB)?;
+    vm.finish_workload()?;
+    ensure!(await_exit(host, &mut child)?.success());
+    drop(vm);
+    daemon.finish()
+}
+
 pub fn a_size_need_not_be_whole(host: &Host) -> Result<()> {
     let daemon = Daemon::start(host, 256 * MIB, "")?;
     for (options, bytes) in [

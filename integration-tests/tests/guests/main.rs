@@ -71,12 +71,14 @@ const STACKS: &[Test] = tests![
     stacks::kubevirt,
     stacks::incus,
     stacks::numa,
+    stacks::a_back_end_is_attached_or_refused_by_name,
     stacks::a_wrapped_vm_can_have_the_agent,
     banks::memory_that_is_plugged_in_is_paged_and_counted,
 ];
 
 const QEMU_ONLY: &[Test] = tests![
     banks::two_nodes_share_one_purchase_with_no_daemon,
+    banks::the_first_backend_of_a_line_can_be_unplugged,
     banks::a_size_need_not_be_whole,
     banks::a_backend_comes_and_goes_or_is_refused_by_name,
     stock_balloons::one_without_deflate_on_oom_costs_no_allocation_and_migrates,

@@ -13,6 +13,7 @@ use bellows_integration_tests::{
 };
 use bellows_workload::{Data, Place};
 use nix::sys::signal::Signal;
+use serde_json::json;
 
 use crate::vmm::Stock;
 use crate::wrapping::await_exit;
@@ -127,18 +128,18 @@ pub fn numa(host: &Host) -> Result<()> {
     })
 }
 
-/// Serves the folder `shared`, with its sandbox and its seccomp filter on.
-pub fn virtiofsd(host: &Host, stock: &Stock, program: &Path) -> Result<Server> {
-    fs::create_dir(stock.path("shared"))?;
-    let mut command = Command::new(program);
-    command.arg(format!("--socket-path={}", stock.path("fs.sock").display()));
+/// Serves the folder `shared` on `NAME.sock`, with its sandbox and its seccomp filter on.
+fn virtiofsd(host: &Host, stock: &Stock, program: &Path, name: &str) -> Result<Server> {
+    fs::create_dir_all(stock.path("shared"))?;
+    let (mut command, socket) = (Command::new(program), stock.path(&format!("{name}.sock")));
+    command.arg(format!("--socket-path={}", socket.display()));
     command.args(["-o", &format!("source={}", stock.path("shared").display())]);
-    let server = Server::start(&mut command, &stock.path("virtiofsd.log"))?;
-    host.wait_for("virtiofsd", || Ok(stock.path("fs.sock").exists()))?;
+    let server = Server::start(&mut command, &stock.path(&format!("{name}.log")))?;
+    host.wait_for("virtiofsd", || Ok(socket.exists()))?;
     Ok(server)
 }
 
-pub fn kata_stock(host: &Host) -> Result<Stock<'_>> {
+fn kata_stock(host: &Host) -> Result<Stock<'_>> {
     let stock = stock(host, include_str!("stacks/kata"))?;
     let mut image = File::create(stock.path("image.raw"))?;
     let page = |number| workload_page(Place::File, Data::Random, number);
@@ -151,7 +152,7 @@ pub fn kata(host: &Host) -> Result<()> {
     const FILE_BYTES: u64 = 192 * MIB;
     const MOUNT: &str = "modprobe virtiofs; mkdir -p /mnt; mount -t virtiofs shared /mnt";
     let (daemon, stock) = (daemon(host)?, kata_stock(host)?);
-    let back_end = virtiofsd(host, &stock, &installed("virtiofsd")?)?;
+    let back_end = virtiofsd(host, &stock, &installed("virtiofsd")?, "fs")?;
     let (child, mut vm) = boot(&daemon, &stock, &[])?;
     hold_and_verify(&mut vm, "/dev/vda", DISK_BYTES)?;
     ensure!(vm.status()?.memory_bytes == 1024 * MIB);
@@ -195,6 +196,59 @@ pub fn kata(host: &Host) -> Result<()> {
     ensure!((pages * PAGE_LEN) as u64 == FILE_BYTES);
     power_off(host, child, vm)?;
     back_end.finish();
+    daemon.finish()
+}
+
+pub fn a_back_end_is_attached_or_refused_by_name(host: &Host) -> Result<()> {
+    let program = installed("virtiofsd")?;
+    let stock = kata_stock(host)?
+        .with("-device pcie-root-port,id=good,chassis=1 -device pcie-root-port,id=bad,chassis=2");
+    let (daemon, stranger) = (daemon(host)?, stock.path("stranger"));
+    fs::copy(&program, &stranger)?;
+
+    let first = virtiofsd(host, &stock, &stranger, "fs")?;
+    let refusal = boot(&daemon, &stock, &[]).err().context("it started")?;
+    ensure!(format!("{refusal:#}").contains("stranger"), "{refusal:#}");
+    first.finish();
+    fs::remove_file(stock.path("fs.sock"))?;
+
+    let mut servers = vec![virtiofsd(host, &stock, &program, "fs")?];
+    let (child, mut vm) = boot(&daemon, &stock, &[])?;
+    for (id, program) in [("good", &program), ("bad", &stranger)] {
+        servers.push(virtiofsd(host, &stock, program, id)?);
+        let address = json!({"type": "unix", "data": {"path": format!("{id}.sock")}});
+        let socket = json!({"type": "socket", "data": {"addr": address, "server": false}});
+        stock.qmp("chardev-add", json!({"id": id, "backend": socket}))?;
+        let device = json!({
+            "driver": "vhost-user-fs-pci", "id": format!("{id}-fs"), "bus": id, "chardev": id,
+            "tag": id
+        });
+        stock.qmp("device_add", device)?;
+        if id == "good" {
+            vm.shell("modprobe virtiofs; mkdir /mnt")?;
+            vm.shell("until mount -t virtiofs good /mnt 2>&-; do sleep 0.2; done")?;
+        }
+    }
+    let named = vm.await_status("a refusal", |status| status.reason.is_some())?;
+    ensure!(
+        named
+            .reason
+            .as_ref()
+            .is_some_and(|it| it.contains("\"bad-fs\"")),
+        "{named:?}"
+    );
+    let file = "path=/mnt/file,size=32M";
+    vm.send(&format!("bellows-workload write-file:{file} {FILL}"))?;
+    vm.await_intact()?;
+    vm.shell(DROP_CACHES)?;
+    vm.send(&format!("bellows-workload verify-file:{file}"))?;
+    vm.await_intact()?;
+    daemon.wait_for("the device to go", || {
+        let devices = stock.qmp("qom-list", json!({"path": "/machine/peripheral"}))?;
+        Ok(!devices.to_string().contains("bad-fs"))
+    })?;
+    power_off(host, child, vm)?;
+    servers.into_iter().for_each(Server::finish);
     daemon.finish()
 }
 

@@ -3,8 +3,10 @@
 //! A gate stays with its process for good, so only a program that serves one VM can have one. Nor may
 //! a VMM have us reach into whichever process it can connect to.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::fd::RawFd;
+use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result};
 use bellows_process::PidFd;
@@ -13,6 +15,7 @@ use bellows_process::gate::Listener;
 use bellows_process::trace::TraceError;
 use nix::errno::Errno;
 use nix::sys::socket::{getsockopt, sockopt};
+use nix::sys::stat::fstat;
 
 use super::gates;
 use super::swap::as_tracer;
@@ -25,7 +28,7 @@ const EARLY_DESCRIPTORS: RawFd = 64;
 pub fn of(vmm: u32) -> impl Iterator<Item = u32> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    pids.filter(move |&pid| is_back_end(pid) && serves(pid, vmm))
+    pids.filter(move |&pid| is_back_end(pid) && !connections(pid, vmm).is_empty())
 }
 
 fn is_back_end(pid: u32) -> bool {
@@ -33,17 +36,29 @@ fn is_back_end(pid: u32) -> bool {
     (program.file_name()).is_some_and(|name| name.to_string_lossy().starts_with(PROGRAM))
 }
 
-fn serves(pid: u32, vmm: u32) -> bool {
+/// How many connections of process `vmm` these processes have. A parent and its child may share one.
+pub fn count_connections(pids: impl Iterator<Item = u32>, vmm: u32) -> usize {
+    let all: BTreeSet<_> = pids.flat_map(|pid| connections(pid, vmm)).collect();
+    all.len()
+}
+
+/// The inodes of the sockets on which process `pid` serves `vmm`.
+fn connections(pid: u32, vmm: u32) -> Vec<u64> {
     let is_socket = |fd: &RawFd| {
         let target = fs::read_link(format!("/proc/{pid}/fd/{fd}"));
         target.is_ok_and(|target| target.to_string_lossy().starts_with("socket:"))
     };
-    PidFd::open(pid).is_ok_and(|process| {
-        let sockets = (0..EARLY_DESCRIPTORS).filter(is_socket);
-        let sockets = sockets.filter_map(|fd| process.copy_descriptor(fd).ok());
-        let mut peers = sockets.filter_map(|it| getsockopt(&it, sockopt::PeerCredentials).ok());
-        peers.any(|peer| peer.pid() == vmm.cast_signed())
-    })
+    let process = PidFd::open(pid).ok();
+    let inode = |fd| {
+        let socket = process.as_ref()?.copy_descriptor(fd).ok()?;
+        let peer = getsockopt(&socket, sockopt::PeerCredentials).ok()?;
+        // QEMU also passes it one of a pair, which has no name.
+        let socket = UnixStream::from(socket);
+        let is_it = peer.pid() == vmm.cast_signed() && !socket.local_addr().ok()?.is_unnamed();
+        is_it.then_some(fstat(&socket).ok()?.st_ino)
+    };
+    let sockets = (0..EARLY_DESCRIPTORS).filter(is_socket);
+    sockets.filter_map(inode).collect()
 }
 
 /// The listener of a new gate in a back end. There is none if it has ended, or if it is the child of

@@ -55,6 +55,7 @@ pub fn start(ledger: Ledger, block: Arc<Block>) -> Result<()> {
         ledger,
         block,
     };
+    keeper.count_back_ends();
     let thread = thread::Builder::new().name("bank-keeper".into());
     thread.spawn(move || keeper.run())?;
     Ok(())
@@ -136,6 +137,7 @@ impl Keeper {
             return mapped.inspect_err(|_| gate.refuse(&call, Errno::ENOMEM));
         }
         let held = self.hold_back_ends();
+        self.count_back_ends();
         // The main thread is setting up the device, which then fails by name.
         match held.is_err() && call.thread == self.ledger.pid() {
             true => gate.refuse(&call, Errno::EPERM),
@@ -299,6 +301,12 @@ impl Keeper {
             }
         }
         Ok(())
+    }
+
+    fn count_back_ends(&self) {
+        let pids = self.ledger.back_end_gates.keys().copied();
+        let count = back_ends::count_connections(pids, self.ledger.pid());
+        self.block.note_back_ends(&self.ledger.vm, count);
     }
 
     fn let_back_end_map(&mut self, gate: &Listener, call: &Held) -> Result<()> {

@@ -26,6 +26,9 @@ sockopt_impl!(
     libc::c_int
 );
 
+/// A label, and the descriptors that are under it.
+type Item<T> = (T, Vec<OwnedFd>);
+
 pub struct Shelf {
     back: OwnedFd,
     front: OwnedFd,
@@ -50,7 +53,7 @@ impl Shelf {
     /// Takes copies of [`Self::ends`], and copies all that is on the shelf, oldest first.
     pub fn open<T: DeserializeOwned>(
         [back, front]: [OwnedFd; 2],
-    ) -> io::Result<(Self, Vec<(T, Vec<OwnedFd>)>)> {
+    ) -> io::Result<(Self, Vec<Item<T>>)> {
         setsockopt(&front, PeekOffset, &0)?;
         let (mut label, mut items) = (vec![0; LABEL_BYTES], Vec::new());
         loop {

@@ -224,6 +224,16 @@ impl Block {
         (at.elapsed() < CONCERN_SHOWN).then_some(concern)
     }
 
+    /// Says how many of a VM's back ends are behind a gate.
+    pub(crate) fn note_back_ends(&self, vm: &str, count: usize) {
+        self.shared.lock().back_ends.insert(vm.to_owned(), count);
+    }
+
+    /// The latest such count.
+    pub(crate) fn back_ends(&self, vm: &str) -> usize {
+        self.shared.lock().back_ends.get(vm).copied().unwrap_or(0)
+    }
+
     /// Waits a short while for figures newer than this call.
     pub fn refresh(&self) {
         let (pending, done) = mpsc::channel();

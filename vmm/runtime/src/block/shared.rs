@@ -66,6 +66,8 @@ pub struct Shared {
     pub peaks: HashMap<String, (u64, u64)>,
     /// What each VM's keeper last refused or failed at, and when.
     pub concerns: HashMap<String, (String, Instant)>,
+    /// How many back ends each VM's keeper has behind a gate.
+    pub back_ends: HashMap<String, usize>,
     /// Why the VMs must stay paused, while pagers keep dying.
     pub trouble: Option<String>,
     /// Why a running VM has no pager, for each that the present one would not take over.

@@ -190,6 +190,7 @@ impl PagerSupervisor {
                 let shared = &mut *self.shared.lock();
                 shared.peaks.remove(&name);
                 shared.concerns.remove(&name);
+                shared.back_ends.remove(&name);
                 let known = self.members.keys().chain(shared.vms.keys());
                 let banks = known.filter(|bank| **bank == name || vm_of(bank) == name);
                 leaving.extend(banks.cloned());

@@ -44,7 +44,8 @@ impl Agent {
     /// Decides how much the next answers ask the guest to keep free.
     pub fn limit_cache(&mut self, status: &VmStatus, pressure: Pressure) {
         let usable = status.memory_bytes.saturating_sub(status.balloon_bytes);
-        let held = status.resident_bytes + status.compressed_original_bytes + status.spilled_bytes;
+        let stored = status.compressed_original_bytes + status.zero_bytes;
+        let held = status.resident_bytes + stored + status.spilled_bytes;
         self.keep_free_bytes = self.limit.keep_free(usable, held, pressure);
     }
 

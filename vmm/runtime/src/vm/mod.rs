@@ -9,3 +9,4 @@ pub mod host_cache;
 pub mod run_state;
 pub mod status;
 pub mod supervisor;
+mod vhost_user;

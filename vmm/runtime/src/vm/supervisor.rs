@@ -19,6 +19,7 @@ use super::console::Console;
 use super::host_cache::HostCache;
 use super::run_state::{self, RunState, RunStateFile};
 use super::status::{StatusReader, kernel_table_bytes, record_block, record_usage};
+use super::vhost_user::{self, Judged};
 use crate::block::handle::Block;
 use crate::block::shared::Member;
 use crate::footprint::Footprint;
@@ -66,6 +67,7 @@ pub struct Supervisor {
     console: Arc<Console>,
     agent: Agent,
     host_cache: HostCache,
+    vhost_user: Judged,
     balloon: BalloonController,
     wanted: Wanted,
     run_state: RunStateFile,
@@ -103,6 +105,7 @@ impl Supervisor {
             console: parts.console,
             agent: parts.agent,
             host_cache: parts.host_cache,
+            vhost_user: Judged::default(),
             balloon: BalloonController::resuming(status.memory_bytes, target, uptime),
             wanted: Wanted {
                 running: status.state == State::Running,
@@ -253,6 +256,7 @@ impl Supervisor {
             self.agent.forget();
         }
         seen.balloon = (self.agent).tick(Instant::now(), &mut self.status, seen.balloon);
+        self.turn_away_devices(&seen);
         // The verdict on a remap is in the usage, so that is read after.
         self.follow_remap(&seen);
         record_block(&mut self.status, self.block.summary());
@@ -269,6 +273,15 @@ impl Supervisor {
         }
         // Sends the new wishes now instead of a tick later.
         Ok(self.observe()?.end)
+    }
+
+    fn turn_away_devices(&mut self, seen: &Observation) {
+        let name = &self.status.name;
+        let attached = self.block.back_ends(name);
+        for device in self.vhost_user.review(&seen.vhost_user, attached) {
+            self.block.note_concern(name, vhost_user::refusal(device));
+            self.monitor.unplug(device);
+        }
     }
 
     fn follow_remap(&mut self, seen: &Observation) {

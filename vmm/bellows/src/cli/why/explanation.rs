@@ -11,7 +11,7 @@ const SLOW_PERCENT: f64 = 5.0;
 /// Less would be printed as 0.0%.
 const SHOWN_PERCENT: f64 = 0.05;
 /// What `advise` takes a fault to cost beyond the pager's own time, which no counter sees.
-const ROUND_TRIP_MICROS: f64 = 40.0;
+const ROUND_TRIP_MICROS: f64 = bellows_policy::tuning::ROUND_TRIP.as_micros() as f64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]

@@ -15,6 +15,7 @@ const DEFAULT_MEMORY: u64 = 128 * MIB;
 /// QEMU rounds `-m` up to this.
 const MEMORY_STEP: u64 = 8192;
 const PAGE_BYTES: u64 = 4096;
+const ANCHOR: &str = "bellows-anchor";
 /// Whether a backend is named by its path in a migration, and not by its id.
 const CANONICAL_PATH: &str = "x-use-canonical-path-for-ramblock-id";
 /// The keys that are written anew, or that describe the file which a backend no longer has.
@@ -247,6 +248,15 @@ fn add_base(
     bytes
 }
 
+/// The RAM file is the first that QEMU maps, and must never be unplugged. So where `first` could be,
+/// a backend that nothing uses goes ahead of it. Returns its size.
+fn add_anchor(first: &Flag, edits: &mut Edits, findings: &mut Findings) -> u64 {
+    let (pairs, is_ram_file) = (basic_pairs(ANCHOR, PAGE_BYTES, false), true);
+    edits.add_before(first, "-object", Object { is_ram_file, pairs }.argument());
+    findings.change(format_args!("an unused backend, {ANCHOR}, is added"));
+    PAGE_BYTES
+}
+
 /// The first writable backend becomes the RAM file, and the others memfds. With `may_share`, those
 /// that were shared stay so.
 pub fn take_over(
@@ -271,6 +281,11 @@ pub fn take_over(
             })
         }))
     };
+    if let Some(first) = backends.first().filter(|_| sizes.is_empty())
+        && !links.iter().any(|(_, link)| leads_to(link, first.id))
+    {
+        sizes.push(add_anchor(first.flag, edits, findings));
+    }
     for flag in flags.named("mem-path") {
         edits.remove(flag);
         findings.change(format_args!("{flag} is dropped"));
