@@ -9,10 +9,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::control_block::{ControlBlock, Objectives};
+use crate::tuning::ROUND_TRIP;
 use crate::units::PAGE_BYTES;
 
-/// What a vCPU waits for a fault beyond the pager's own time: the exit, and two wake-ups.
-const ROUND_TRIP: Duration = Duration::from_micros(40);
 /// However long a guest seems to have waited, it is taken to have run for this share of the time.
 const LEAST_RUNNING: f64 = 0.05;
 

@@ -91,6 +91,8 @@ pub const AUDIT_SHORTFALL_PAGES: u32 = 2048;
 /// the arena's classes. The grace has room for one VM's first store only.
 pub const STORE_HEAP_BYTES: u64 = 512 << 10;
 
+/// What a vCPU waits for a fault beyond the pager's own time: the exit, and two wake-ups.
+pub const ROUND_TRIP: Duration = Duration::from_micros(40);
 /// About how many pages a survey evicts.
 pub const SURVEY_PAGES: u32 = 2048;
 /// A denser sample of a small guest would slow it, and look like a run to read-ahead.

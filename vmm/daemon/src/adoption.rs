@@ -145,7 +145,8 @@ impl Daemon {
             let (mut status, options) = recall(vm, record);
             status.block = Some(name.to_owned());
             let (serial, output) = Serial::new();
-            let (adoptee, banks) = Adoptee::new(orphan, status, options, Box::new(output))?;
+            let (spill_dir, output) = (&self.settings.spill_dir, Box::new(output));
+            let (adoptee, banks) = Adoptee::new(orphan, status, options, spill_dir, output)?;
             members.extend(banks);
             adoptees.push((vm, serial, adoptee));
         }

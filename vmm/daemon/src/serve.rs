@@ -94,6 +94,7 @@ pub fn serve(
     server.stop();
     // For a VM whose creation was under way the first time.
     daemon.shut_down();
+    bellows_runtime::stop_diverting();
     tracing::info!("stopped");
     Ok(())
 }

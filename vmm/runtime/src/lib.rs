@@ -13,6 +13,7 @@ mod purchase;
 mod vm;
 pub mod wrap;
 
+pub use banks::stop_diverting;
 pub use block::handle::Block;
 pub use block::launcher::{PagerLauncher, PagerLifetime, Program};
 pub use block::shared::{Member, Summary};

@@ -28,7 +28,12 @@ const EARLY_DESCRIPTORS: RawFd = 64;
 pub fn of(vmm: u32) -> impl Iterator<Item = u32> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    pids.filter(move |&pid| is_back_end(pid) && !connections(pid, vmm).is_empty())
+    pids.filter(move |&pid| serves(pid, vmm))
+}
+
+/// Whether process `pid` is one of those.
+pub fn serves(pid: u32, vmm: u32) -> bool {
+    is_back_end(pid) && !connections(pid, vmm).is_empty()
 }
 
 fn is_back_end(pid: u32) -> bool {

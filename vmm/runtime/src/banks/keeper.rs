@@ -33,6 +33,8 @@ const ROUND: Duration = Duration::from_secs(1);
 /// How often it asks whether room has been made for a bank, and how much it has compressed each time.
 const ROOM_POLL: Duration = Duration::from_millis(5);
 const ROOM_VISIT_PAGES: u32 = 512;
+/// QEMU has 128 NUMA nodes and 256 slots at most. Each bank costs the daemon descriptors.
+const MAX_BANKS: usize = 400;
 /// How long a back end gets to end after its VMM.
 const BACK_END_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -165,6 +167,8 @@ impl Keeper {
     fn add_bank(&mut self, gate: &Listener, call: &Held) -> Result<()> {
         // The pager must not take the new bank's addresses for those of one that was unplugged.
         self.sweep()?;
+        let is_full = self.ledger.banks.len() >= MAX_BANKS;
+        ensure!(!is_full, "a VM has {MAX_BANKS} memory backends at most");
         let [_, bytes, _, flags, ..] = call.arguments;
         // `reserve=off` marks a backend that may stay empty, such as virtio-mem's.
         let contents = match flags & u64::from(libc::MAP_NORESERVE.cast_unsigned()) {

@@ -1,18 +1,19 @@
 //! All that a VM's keeper has, and its copy for the next daemon. `docs/internals/state.md` has the
 //! format.
+//!
+//! The VMM can reach that copy. So no path is in it, and no process that it names is taken on trust.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use bellows_pager::{AddressSpace, BackEnd, GuestMemory, VmOptions};
-use bellows_process::PidFd;
 use bellows_process::gate::Listener;
 use serde::{Deserialize, Serialize};
 
+use super::back_ends;
 use super::bank::{Bank, Contents};
 use super::shelf::Shelf;
 use crate::block::shared::Member;
@@ -22,14 +23,14 @@ use crate::block::shared::Member;
 #[serde(rename_all = "snake_case")]
 enum Label {
     /// With the listener.
-    Vmm { spill_dir: PathBuf },
+    Vmm,
     /// With the userfaultfd and the RAM file.
     EmptyBank { number: u32, wanted: bool },
     /// With the userfaultfd and the memory's descriptors.
     PagedBank { number: u32 },
     /// With the listener.
     BackEndGate { pid: u32 },
-    /// With the userfaultfd and a pidfd.
+    /// With the userfaultfd.
     BackEnd { bank: u32, pid: u32 },
 }
 
@@ -49,16 +50,16 @@ pub struct Ledger {
 impl Ledger {
     /// For a VMM that has only its `first` bank so far.
     pub fn new(first: &Member, gate: OwnedFd, spill_dir: &Path) -> Result<Self> {
-        let mut ledger = Self::on(Shelf::new()?, first, gate, spill_dir.to_owned())?;
+        let mut ledger = Self::on(Shelf::new()?, first, gate, spill_dir)?;
         ledger.save()?;
         Ok(ledger)
     }
 
-    fn on(shelf: Shelf, first: &Member, gate: OwnedFd, spill_dir: PathBuf) -> Result<Self> {
+    fn on(shelf: Shelf, first: &Member, gate: OwnedFd, spill_dir: &Path) -> Result<Self> {
         Ok(Self {
             vm: first.name.clone(),
             options: first.options,
-            spill_dir,
+            spill_dir: spill_dir.to_owned(),
             gate: Arc::new(gate.into()),
             banks: [(0, Bank::first(first)?)].into(),
             back_end_gates: BTreeMap::new(),
@@ -72,13 +73,13 @@ impl Ledger {
     }
 
     /// Reads the copy that an earlier daemon left on the shelf with these `ends`.
-    pub fn open(first: &Member, ends: [OwnedFd; 2]) -> Result<Self> {
+    pub fn open(first: &Member, ends: [OwnedFd; 2], spill_dir: &Path) -> Result<Self> {
         let (shelf, mut items) = Shelf::open(ends).context("cannot read the list of its banks")?;
-        let head = (items.iter_mut().rev()).find_map(|(label, fds)| match label {
-            Label::Vmm { spill_dir } => Some((fds.pop()?, spill_dir.clone())),
+        let gate = (items.iter_mut()).find_map(|(label, fds)| match label {
+            Label::Vmm => fds.pop(),
             _ => None,
         });
-        let (gate, spill_dir) = head.context("the list of its banks has no gate")?;
+        let gate = gate.context("the list of its banks has no gate")?;
         let mut ledger = Self::on(shelf, first, gate, spill_dir)?;
         // A bank comes before its back ends, of which a later copy may have only the start.
         items.sort_by_key(|(label, _)| matches!(label, Label::BackEnd { .. }));
@@ -91,7 +92,9 @@ impl Ledger {
     fn take(&mut self, label: &Label, mut fds: Vec<OwnedFd>) -> Result<()> {
         let space = |uffd| AddressSpace::adopt(self.pid(), uffd);
         match *label {
-            Label::Vmm { .. } => {}
+            Label::Vmm => {}
+            Label::BackEndGate { pid } | Label::BackEnd { pid, .. }
+                if !back_ends::serves(pid, self.pid()) => {}
             Label::EmptyBank { number, wanted } => {
                 let [uffd, ram] = exactly(fds)?;
                 let contents = if wanted {
@@ -113,13 +116,11 @@ impl Ledger {
                 self.back_end_gates.insert(pid, Arc::new(gate.into()));
             }
             Label::BackEnd { bank, pid } => {
-                let [uffd, process] = exactly(fds)?;
-                let back_end = BackEnd::adopt(pid, uffd);
-                if !PidFd::from(process).has_exited(Duration::ZERO)
-                    && let Some(bank) = self.banks.get_mut(&bank)
+                let [uffd] = exactly(fds)?;
+                if let Some(bank) = self.banks.get_mut(&bank)
                     && bank.back_ends.iter().all(|known| known.pid() != pid)
                 {
-                    bank.back_ends.push(Arc::new(back_end?));
+                    bank.back_ends.push(Arc::new(BackEnd::adopt(pid, uffd)?));
                 }
             }
         }
@@ -139,8 +140,7 @@ impl Ledger {
 
     /// Brings the copy up to date. Nothing may touch what it lacks.
     pub(super) fn save(&mut self) -> Result<()> {
-        let spill_dir = self.spill_dir.clone();
-        let mut items = vec![(Label::Vmm { spill_dir }, vec![self.gate.as_fd()])];
+        let mut items = vec![(Label::Vmm, vec![self.gate.as_fd()])];
         for (&pid, gate) in &self.back_end_gates {
             items.push((Label::BackEndGate { pid }, vec![gate.as_fd()]));
         }
@@ -160,8 +160,7 @@ impl Ledger {
             }
             items.extend(bank.back_ends.iter().map(|it| {
                 let (bank, pid) = (number, it.pid());
-                let fds = vec![it.userfaultfd(), it.process().as_fd()];
-                (Label::BackEnd { bank, pid }, fds)
+                (Label::BackEnd { bank, pid }, vec![it.userfaultfd()])
             }));
         }
         (self.shelf.replace(&items)).context("cannot leave the VM's files with its VMM")

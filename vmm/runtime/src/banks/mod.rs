@@ -14,3 +14,4 @@ mod swap;
 
 pub use ledger::Ledger;
 pub use shelf::Shelf;
+pub use swap::stop_diverting;

@@ -13,8 +13,7 @@ use nix::{setsockopt_impl, sockopt_impl};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// A label has a path at most.
-const LABEL_BYTES: usize = 8 << 10;
+const LABEL_BYTES: usize = 256;
 /// Room for two of each label of a VM with all its DIMM slots filled.
 const CAPACITY_BYTES: usize = 4 << 20;
 

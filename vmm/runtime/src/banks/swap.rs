@@ -3,18 +3,31 @@
 use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bellows_process::divert::{Diverted, OwnFilters};
 use bellows_process::gate::{Held, Listener};
 use bellows_process::trace::open_device;
 use nix::errno::Errno;
+use parking_lot::RwLock;
 
 use super::gates;
+
+/// Shared by all who have a thread diverted, whose process would be killed if this one ended.
+static DIVERTING: RwLock<()> = RwLock::new(());
+const DIVERSION_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Waits until no VMM or back end has a thread diverted, and lets none be again. Call it before the
+/// process exits.
+pub fn stop_diverting() {
+    std::mem::forget(DIVERTING.try_write_for(DIVERSION_TIMEOUT));
+}
 
 /// Runs `work` on a thread of its own. A tracee that dies is not reported to its parent until the
 /// thread that traced it has ended.
 pub fn as_tracer<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let _diverting = DIVERTING.read();
     thread::scope(|scope| scope.spawn(work).join())
         .unwrap_or_else(|it| std::panic::resume_unwind(it))
 }

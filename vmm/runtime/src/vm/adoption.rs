@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -35,6 +36,7 @@ impl Adoptee {
         orphan: Orphan,
         mut status: VmStatus,
         options: VmOptions,
+        spill_dir: &Path,
         output: Box<dyn Write + Send>,
     ) -> Result<(Self, Vec<Member>)> {
         let ends = orphan.ends;
@@ -63,7 +65,9 @@ impl Adoptee {
             back_ends: Vec::new(),
             options,
         };
-        let ledger = orphan.shelf.map(|ends| Ledger::open(&member, ends));
+        let ledger = orphan
+            .shelf
+            .map(|ends| Ledger::open(&member, ends, spill_dir));
         let ledger = ledger.transpose()?;
         let members = ledger.as_ref().map_or(Ok(vec![member]), Ledger::members)?;
         let adoptee = Self {
