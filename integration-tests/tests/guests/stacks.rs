@@ -214,7 +214,7 @@ pub fn a_back_end_is_attached_or_refused_by_name(host: &Host) -> Result<()> {
 
     let mut servers = vec![virtiofsd(host, &stock, &program, "fs")?];
     let (child, mut vm) = boot(&daemon, &stock, &[])?;
-    for (id, program) in [("good", &program), ("bad", &stranger)] {
+    let mut plug = |id: &str, program| {
         servers.push(virtiofsd(host, &stock, program, id)?);
         let address = json!({"type": "unix", "data": {"path": format!("{id}.sock")}});
         let socket = json!({"type": "socket", "data": {"addr": address, "server": false}});
@@ -223,23 +223,23 @@ pub fn a_back_end_is_attached_or_refused_by_name(host: &Host) -> Result<()> {
             "driver": "vhost-user-fs-pci", "id": format!("{id}-fs"), "bus": id, "chardev": id,
             "tag": id
         });
-        stock.qmp("device_add", device)?;
-        if id == "good" {
-            vm.shell("modprobe virtiofs; mkdir /mnt")?;
-            vm.shell("until mount -t virtiofs good /mnt 2>&-; do sleep 0.2; done")?;
-        }
-    }
-    let named = vm.await_status("a refusal", |status| status.reason.is_some())?;
-    ensure!(
-        named
-            .reason
-            .as_ref()
-            .is_some_and(|it| it.contains("\"bad-fs\"")),
-        "{named:?}"
-    );
+        stock.qmp("device_add", device)
+    };
+    plug("good", &program)?;
+    vm.shell("modprobe virtiofs; mkdir /mnt")?;
+    vm.shell("until mount -t virtiofs good /mnt 2>&-; do sleep 0.2; done")?;
     let file = "path=/mnt/file,size=32M";
-    vm.send(&format!("bellows-workload write-file:{file} {FILL}"))?;
+    // Of two devices that come within one look, neither would be unplugged.
+    vm.send(&format!(
+        "bellows-workload write-file:{file} {FILL} sleep:seconds=2"
+    ))?;
     vm.await_intact()?;
+    plug("bad", &stranger)?;
+    let reason = vm
+        .await_status("a refusal", |status| status.reason.is_some())?
+        .reason;
+    let is_named = |it: &String| it.contains("\"bad-fs\"") && !it.contains("good");
+    ensure!(reason.as_ref().is_some_and(is_named), "{reason:?}");
     vm.shell(DROP_CACHES)?;
     vm.send(&format!("bellows-workload verify-file:{file}"))?;
     vm.await_intact()?;

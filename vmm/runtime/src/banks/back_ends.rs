@@ -3,7 +3,6 @@
 //! A gate stays with its process for good, so only a program that serves one VM can have one. Nor may
 //! a VMM have us reach into whichever process it can connect to.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::os::fd::RawFd;
 use std::os::unix::net::UnixStream;
@@ -41,14 +40,8 @@ fn is_back_end(pid: u32) -> bool {
     (program.file_name()).is_some_and(|name| name.to_string_lossy().starts_with(PROGRAM))
 }
 
-/// How many connections of process `vmm` these processes have. A parent and its child may share one.
-pub fn count_connections(pids: impl Iterator<Item = u32>, vmm: u32) -> usize {
-    let all: BTreeSet<_> = pids.flat_map(|pid| connections(pid, vmm)).collect();
-    all.len()
-}
-
-/// The inodes of the sockets on which process `pid` serves `vmm`.
-fn connections(pid: u32, vmm: u32) -> Vec<u64> {
+/// The inodes of the sockets on which process `pid` serves `vmm`. Its parent may have them too.
+pub fn connections(pid: u32, vmm: u32) -> Vec<u64> {
     let is_socket = |fd: &RawFd| {
         let target = fs::read_link(format!("/proc/{pid}/fd/{fd}"));
         target.is_ok_and(|target| target.to_string_lossy().starts_with("socket:"))

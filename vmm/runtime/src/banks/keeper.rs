@@ -44,15 +44,18 @@ struct Keeper {
     vmm: PidFd,
     /// The back ends that need no more tries for a gate.
     tried: BTreeSet<u32>,
+    /// The sockets that back ends behind a gate have had to the VMM.
+    connections: BTreeSet<u64>,
     /// No bank has had this number, or any above it.
     next_number: u32,
 }
 
 /// Starts a VM's keeper, which ends with its VMM. The block has all banks that are paged.
 pub fn start(ledger: Ledger, block: Arc<Block>) -> Result<()> {
-    let keeper = Keeper {
+    let mut keeper = Keeper {
         vmm: PidFd::open(ledger.pid())?,
         tried: ledger.back_end_gates.keys().copied().collect(),
+        connections: BTreeSet::new(),
         next_number: ledger.banks.keys().max().map_or(0, |last| last + 1),
         ledger,
         block,
@@ -307,10 +310,10 @@ impl Keeper {
         Ok(())
     }
 
-    fn count_back_ends(&self) {
-        let pids = self.ledger.back_end_gates.keys().copied();
-        let count = back_ends::count_connections(pids, self.ledger.pid());
-        self.block.note_back_ends(&self.ledger.vm, count);
+    fn count_back_ends(&mut self) {
+        let (vmm, pids) = (self.ledger.pid(), self.ledger.back_end_gates.keys());
+        (self.connections).extend(pids.flat_map(|&pid| back_ends::connections(pid, vmm)));
+        (self.block).note_back_ends(&self.ledger.vm, self.connections.len());
     }
 
     fn let_back_end_map(&mut self, gate: &Listener, call: &Held) -> Result<()> {

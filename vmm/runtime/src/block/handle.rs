@@ -224,7 +224,7 @@ impl Block {
         (at.elapsed() < CONCERN_SHOWN).then_some(concern)
     }
 
-    /// Says how many of a VM's back ends are behind a gate.
+    /// Says how many of a VM's back ends have been put behind a gate so far.
     pub(crate) fn note_back_ends(&self, vm: &str, count: usize) {
         self.shared.lock().back_ends.insert(vm.to_owned(), count);
     }

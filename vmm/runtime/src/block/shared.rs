@@ -66,7 +66,7 @@ pub struct Shared {
     pub peaks: HashMap<String, (u64, u64)>,
     /// What each VM's keeper last refused or failed at, and when.
     pub concerns: HashMap<String, (String, Instant)>,
-    /// How many back ends each VM's keeper has behind a gate.
+    /// How many back ends each VM's keeper has put behind a gate so far.
     pub back_ends: HashMap<String, usize>,
     /// Why the VMs must stay paused, while pagers keep dying.
     pub trouble: Option<String>,

@@ -19,7 +19,7 @@ use super::console::Console;
 use super::host_cache::HostCache;
 use super::run_state::{self, RunState, RunStateFile};
 use super::status::{StatusReader, kernel_table_bytes, record_block, record_usage};
-use super::vhost_user::{self, Judged};
+use super::vhost_user::Review;
 use crate::block::handle::Block;
 use crate::block::shared::Member;
 use crate::footprint::Footprint;
@@ -67,7 +67,7 @@ pub struct Supervisor {
     console: Arc<Console>,
     agent: Agent,
     host_cache: HostCache,
-    vhost_user: Judged,
+    vhost_user: Review,
     balloon: BalloonController,
     wanted: Wanted,
     run_state: RunStateFile,
@@ -105,7 +105,7 @@ impl Supervisor {
             console: parts.console,
             agent: parts.agent,
             host_cache: parts.host_cache,
-            vhost_user: Judged::default(),
+            vhost_user: Review::default(),
             balloon: BalloonController::resuming(status.memory_bytes, target, uptime),
             wanted: Wanted {
                 running: status.state == State::Running,
@@ -278,10 +278,11 @@ impl Supervisor {
     fn turn_away_devices(&mut self, seen: &Observation) {
         let name = &self.status.name;
         let attached = self.block.back_ends(name);
-        for device in self.vhost_user.review(&seen.vhost_user, attached) {
-            self.block.note_concern(name, vhost_user::refusal(device));
-            self.monitor.unplug(device);
+        let refusals = self.vhost_user.next(&seen.vhost_user, attached);
+        if let Some(message) = refusals.message() {
+            self.block.note_concern(name, message);
         }
+        (refusals.certain.iter()).for_each(|device| self.monitor.unplug(device));
     }
 
     fn follow_remap(&mut self, seen: &Observation) {
