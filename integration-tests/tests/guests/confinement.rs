@@ -17,7 +17,9 @@ const RULES: &str = include_str!("../../../deploy/apparmor/bellows");
 const POSTINST: &str = include_str!("../../../deploy/debian/postinst.sh");
 const MEMORY: u64 = 128 * MIB;
 const DRAM: u64 = 40 * MIB;
-const FILL: u64 = 64 * MIB;
+const DIMM: u64 = 32 * MIB;
+/// It reaches into the second cell.
+const FILL: u64 = 72 * MIB;
 
 pub fn a_domain_is_paged_under_apparmor_and_nothing_is_swapped(host: &Host) -> Result<()> {
     let swap = Swap::turn_on(&swap_device().context("this is not the lab")?)?;
@@ -26,7 +28,8 @@ pub fn a_domain_is_paged_under_apparmor_and_nothing_is_swapped(host: &Host) -> R
     let daemon = daemon_for_one(host, DRAM)?;
     let libvirtd = Libvirtd::confining(host, &daemon)?;
     let steps = format!("fill:size={}M wait verify wait", FILL / MIB);
-    let domain = Domain::bare(&steps, MEMORY, DRAM)?;
+    let mut domain = Domain::bare(&steps, MEMORY, DRAM)?;
+    domain.make_numa()?;
     libvirtd.virsh_with(&["define"], &domain.xml)?;
 
     // This also shows that a denial would be seen.
@@ -59,6 +62,7 @@ fn run_confined(libvirtd: &Libvirtd, daemon: &Daemon, domain: &Domain) -> Result
     ensure!(label.trim() == format!("libvirt-{uuid} (enforce)"), label);
     ensure!(status.compressed_original_bytes > FILL - DRAM - GRACE);
     ensure!(status.tracking == "writes");
+    libvirtd.attach_dimm(DIMM)?;
     vm.expect_peak_within(DRAM)?;
 
     // The manual's way to get read tracking back. Without systemd, this is libvirt's machine.slice.

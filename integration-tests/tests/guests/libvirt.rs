@@ -3,8 +3,9 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use bellows_integration_tests::{Host, MIB, mib, note, status_field};
+use bellows_integration_tests::{Host, MIB, Tenant, Vm, mib, note, status_field};
 
+use crate::disk;
 use crate::libvirtd::{Domain, Libvirtd, QEMU_ID, await_departure, daemon_for_one, destroy};
 
 pub fn a_domain_lives_its_whole_life_within_its_dram(host: &Host) -> Result<()> {
@@ -63,4 +64,120 @@ pub fn a_domain_lives_its_whole_life_within_its_dram(host: &Host) -> Result<()> 
     drop(vm);
     libvirtd.finish();
     daemon.finish()
+}
+
+pub fn a_numa_domain_is_given_a_dimm_saved_and_migrated(host: &Host) -> Result<()> {
+    const MEMORY: u64 = 256 * MIB;
+    const DIMM: u64 = 256 * MIB;
+    const DRAM: u64 = 160 * MIB;
+    const DISK: u64 = 16 * MIB;
+    /// More than the guest has without its DIMM.
+    const FILL: u64 = 288 * MIB;
+    // One file is in the guest's RAM from before the DIMM, and one is read from the disk each time.
+    let in_ram = "path=/tmp/early,size=48M";
+    let on_disk = format!("path=/dev/vda,size={}M", DISK / MIB);
+
+    host.require_pin_test()?;
+    let (here, there) = (daemon_for_one(host, DRAM)?, daemon_for_one(host, DRAM)?);
+    let mut domain = Domain::linux(host, MEMORY, DRAM)?;
+    domain.make_numa()?;
+    domain.change(" autodeflate='on' freePageReporting='on'", "")?;
+    let image = domain.add_direct_disk(DISK)?;
+    let source = Libvirtd::isolated(host, &here)?;
+    let destination = Libvirtd::isolated(host, &there)?;
+
+    source.virsh_with(&["define"], &domain.xml)?;
+    let mut vm = domain.follow(&here, || source.virsh(&["start", "web"]))?;
+    vm.await_boot()?;
+    ensure!(vm.shell("cat /sys/devices/system/node/online")? == "0-1");
+    vm.send(&format!("bellows-workload --seed 8 write-file:{in_ram}"))?;
+    vm.await_intact()?;
+
+    source.attach_dimm(DIMM)?;
+    here.wait_for("the guest to take its DIMM", || {
+        let total = vm.shell("awk '/MemTotal/ { print $2 }' /proc/meminfo")?;
+        Ok(total.parse::<u64>()? * 1024 > MEMORY / 2 + DIMM)
+    })?;
+    vm.start_workload(&format!(
+        "--seed 8 fill:size={}M write-file:{on_disk} wait verify wait \
+         run:access=uniform,writes=50,seconds=6 wait verify verify-file:{in_ram}",
+        FILL / MIB
+    ))?;
+    let pager = expect_all_paged(&mut vm, FILL)?;
+
+    let file = domain.file("saved");
+    source.virsh(&["save", "web", &file])?;
+    here.expect_peak_within(pager, DRAM)?;
+    drop(vm);
+    await_departure(&here)?;
+    let mut vm = domain.follow(&here, || source.virsh(&["restore", &file]))?;
+    fs::remove_file(file)?;
+    vm.advance()?;
+    let pager = expect_all_paged(&mut vm, FILL)?;
+
+    // The guest is rewriting its memory as the migration starts. Both hosts have the one disk,
+    // which libvirt cannot tell, and so calls unsafe.
+    vm.send("")?;
+    let (uri, stream) = (destination.uri(), domain.socket_for_qemu("migration")?);
+    let migrate = ["migrate", "--live", "--unsafe", "web", &uri, &stream];
+    let mut moved = domain.follow(&there, || source.virsh(&migrate))?;
+    here.expect_peak_within(pager, DRAM)?;
+    drop(vm);
+    await_departure(&here)?;
+    ensure!(destination.virsh(&["domstate", "web"])? == "running");
+
+    // The line is kept for the `wait`, whether or not the guest has come to it.
+    moved.finish_workload()?;
+    moved.send(&format!("bellows-workload --seed 8 verify-file:{on_disk}"))?;
+    moved.await_intact()?;
+    disk::expect_written(&image, 8, DISK)?;
+    moved.expect_no_oom_kill()?;
+    moved.expect_peak_within(DRAM)?;
+
+    destroy(&destination, &there)?;
+    drop(moved);
+    source.finish();
+    destination.finish();
+    here.finish()?;
+    there.finish()
+}
+
+/// libvirt makes virtiofsd's socket itself, and runs it as another user than QEMU.
+pub fn a_domain_shares_a_folder_while_it_is_paged(host: &Host) -> Result<()> {
+    const DRAM: u64 = 96 * MIB;
+    const FILE: u64 = 128 * MIB;
+    host.require_pin_test()?;
+    let daemon = daemon_for_one(host, DRAM)?;
+    let mut domain = Domain::linux(host, 384 * MIB, DRAM)?;
+    let folder = domain.share_folder()?;
+    let libvirtd = Libvirtd::isolated(host, &daemon)?;
+    libvirtd.virsh_with(&["define"], &domain.xml)?;
+    let mut vm = domain.follow(&daemon, || libvirtd.virsh(&["start", "web"]))?;
+    vm.await_boot()?;
+
+    // A new mount has nothing cached.
+    let file = format!("path=/mnt/file,size={}M", FILE / MIB);
+    for step in ["write-file", "verify-file"] {
+        vm.shell("modprobe virtiofs; mkdir -p /mnt; mount -t virtiofs shared /mnt")?;
+        vm.send(&format!(
+            "bellows-workload --seed 9 {step}:{file} && umount /mnt"
+        ))?;
+        vm.await_intact()?;
+    }
+    disk::expect_written(&folder.join("file"), 9, FILE)?;
+    ensure!(vm.status()?.compressed_page_accesses > 0);
+    vm.expect_peak_within(DRAM)?;
+
+    destroy(&libvirtd, &daemon)?;
+    drop(vm);
+    libvirtd.finish();
+    daemon.finish()
+}
+
+/// Checks that the pager has `bytes` of the guest's memory or more, and returns that pager.
+fn expect_all_paged(vm: &mut Vm<Tenant>, bytes: u64) -> Result<u32> {
+    let status = vm.status()?;
+    let paged = status.resident_bytes + status.compressed_original_bytes + status.spilled_bytes;
+    ensure!(paged >= bytes, "the pager has only {}", mib(paged));
+    status.pager_pid.context("there is no pager")
 }

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{chown, symlink};
 use std::os::unix::net::UnixListener;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
 
@@ -115,6 +115,13 @@ impl Libvirtd {
         self.virsh(&[arguments, &[&file.to_string_lossy()]].concat())
     }
 
+    /// Gives the domain a DIMM in its second cell.
+    pub fn attach_dimm(&self, bytes: u64) -> Result<()> {
+        let target = format!("<target><size unit='b'>{bytes}</size><node>1</node></target>");
+        let xml = format!("<memory model='dimm'>{target}</memory>");
+        (self.virsh_with(&["attach-device", "--live", "web"], &xml)).map(drop)
+    }
+
     pub fn finish(self) {
         self.server.finish();
     }
@@ -135,6 +142,7 @@ fn bind(ours: &Path, real: &str) -> Result<()> {
 /// The sample domain `web`, on files of its own.
 pub struct Domain {
     pub xml: String,
+    memory: u64,
     guest: Guest,
     serial: UnixListener,
     dir: TempDir,
@@ -184,6 +192,7 @@ impl Domain {
         ];
         let mut domain = Self {
             xml: SAMPLE.to_owned(),
+            memory,
             guest,
             serial,
             dir,
@@ -200,9 +209,58 @@ impl Domain {
         Ok(())
     }
 
+    /// Splits its memory between two NUMA cells, and leaves room for DIMMs.
+    pub fn make_numa(&mut self) -> Result<()> {
+        let half = self.memory / 2;
+        let cells = [0, 1].map(|n| format!("<cell id='{n}' cpus='{n}' memory='{half}' unit='b'/>"));
+        let numa = format!(
+            "<vcpu>2</vcpu><maxMemory slots='4' unit='GiB'>4</maxMemory>\
+             <cpu><numa>{}</numa></cpu>",
+            cells.concat()
+        );
+        self.change("<vcpu>1</vcpu>", &numa)
+    }
+
+    /// Adds an empty disk that bypasses the host's cache. libvirt leaves its owner alone, as it
+    /// would on storage that hosts share.
+    pub fn add_direct_disk(&mut self, bytes: u64) -> Result<PathBuf> {
+        let path = self.file("disk.raw");
+        File::create(&path)?.set_len(bytes)?;
+        chown(&path, Some(QEMU_ID), Some(QEMU_ID))?;
+        let disk = format!(
+            "<disk type='file'><driver name='qemu' type='raw' cache='none'/>\
+             <source file='{path}'><seclabel model='dac' relabel='no'/></source>\
+             <target dev='vda' bus='virtio'/></disk></devices>"
+        );
+        self.change("</devices>", &disk)?;
+        Ok(path.into())
+    }
+
+    /// Has libvirt's virtiofsd serve a new folder, under the tag `shared`.
+    pub fn share_folder(&mut self) -> Result<PathBuf> {
+        let (folder, program) = (self.file("shared"), installed("virtiofsd")?);
+        fs::create_dir(&folder)?;
+        let device = format!(
+            "<filesystem type='mount'><driver type='virtiofs'/><binary path='{}'/>\
+             <source dir='{folder}'/><target dir='shared'/></filesystem></devices>\
+             <memoryBacking><source type='memfd'/><access mode='shared'/></memoryBacking>",
+            program.display()
+        );
+        self.change("</devices>", &device)?;
+        Ok(folder.into())
+    }
+
     /// A path in its folder.
     pub fn file(&self, name: &str) -> String {
         self.dir.path().join(name).to_string_lossy().into_owned()
+    }
+
+    /// The URI of a socket that QEMU may make.
+    pub fn socket_for_qemu(&self, name: &str) -> Result<String> {
+        let folder = self.file(name);
+        fs::create_dir(&folder)?;
+        chown(&folder, Some(QEMU_ID), Some(QEMU_ID))?;
+        Ok(format!("unix://{folder}/socket"))
     }
 
     /// Follows the QEMU that `start` brings to `daemon`. It is metered before the guest's memory

@@ -161,7 +161,9 @@ const CONFINED: &[Test] =
     tests![confinement::a_domain_is_paged_under_apparmor_and_nothing_is_swapped,];
 
 const MANAGED: &[Test] = tests![
+    libvirt::a_numa_domain_is_given_a_dimm_saved_and_migrated,
     libvirt::a_domain_lives_its_whole_life_within_its_dram,
+    libvirt::a_domain_shares_a_folder_while_it_is_paged,
     nomad::vms_are_placed_by_the_dram_that_they_buy,
 ];
 
@@ -183,9 +185,11 @@ const RELEASED_NAMES: &[Test] = tests![
 ];
 
 /// The tests that are slowest under emulation.
-const SLOW_UNDER_QEMU: [&str; 10] = [
+const SLOW_UNDER_QEMU: [&str; 12] = [
     "stock_balloons::the_agent_drops_the_cache_in_its_place",
     "stock_balloons::one_without_deflate_on_oom_costs_no_allocation_and_migrates",
+    "libvirt::a_domain_shares_a_folder_while_it_is_paged",
+    "libvirt::a_numa_domain_is_given_a_dimm_saved_and_migrated",
     "linux::the_agent_drops_incompressible_page_cache",
     "linux::redis_keeps_its_digest_after_postgres_displaces_it",
     "linux::the_balloon_reclaims_incompressible_page_cache",
