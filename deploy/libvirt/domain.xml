@@ -18,7 +18,7 @@
     <emulator>/usr/bin/bellows-qemu</emulator>
     <serial type='pty'/>
     <controller type='usb' model='none'/>
-    <!-- 3: The balloon gives way when the guest runs short, and reports free pages. -->
+    <!-- 3: Optional. The balloon gives way when the guest runs short, and reports free pages. -->
     <memballoon model='virtio' autodeflate='on' freePageReporting='on'/>
   </devices>
   <!-- 4: The purchase, and that it needs the daemon. -->

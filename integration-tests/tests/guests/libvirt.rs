@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use bellows_integration_tests::{Host, MIB, Tenant, Vm, mib, note, status_field};
+use bellows_integration_tests::{Host, MIB, Tenant, Vm, mib, note, output, status_field};
 
 use crate::disk;
 use crate::libvirtd::{Domain, Libvirtd, QEMU_ID, await_departure, daemon_for_one, destroy};
@@ -54,8 +54,11 @@ pub fn a_domain_lives_its_whole_life_within_its_dram(host: &Host) -> Result<()> 
     virsh(&["reboot", "web"])?;
     vm.send("poweroff -f")?;
     vm.await_boot()?;
+    virsh(&["setmem", "--live", "web", "352M"])?;
+    vm.await_status("the balloon", |status| status.balloon_bytes >= 32 * MIB)?;
     vm.start_workload("--seed 6 fill:size=160M wait verify")?;
     vm.finish_workload()?;
+    ensure!(vm.status()?.balloon_target_bytes >= 32 * MIB);
     vm.expect_no_oom_kill()?;
     ensure!(vm.status()?.reboots == 1);
     vm.expect_peak_within(DRAM)?;
@@ -104,6 +107,9 @@ pub fn a_numa_domain_is_given_a_dimm_saved_and_migrated(host: &Host) -> Result<(
         FILL / MIB
     ))?;
     let pager = expect_all_paged(&mut vm, FILL)?;
+    let live = domain.file("live.xml");
+    fs::write(&live, source.virsh(&["dumpxml", "web"])?)?;
+    output(here.command("wrap").args(["--check", &live]))?;
 
     let file = domain.file("saved");
     source.virsh(&["save", "web", &file])?;
