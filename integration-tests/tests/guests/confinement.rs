@@ -30,6 +30,8 @@ pub fn a_domain_is_paged_under_apparmor_and_nothing_is_swapped(host: &Host) -> R
     let steps = format!("fill:size={}M wait verify wait", FILL / MIB);
     let mut domain = Domain::bare(&steps, MEMORY, DRAM)?;
     domain.make_numa()?;
+    // Polling a balloon that Bellows may steer would take much of the lab's only CPU.
+    domain.use_default_balloon()?;
     libvirtd.virsh_with(&["define"], &domain.xml)?;
 
     // This also shows that a denial would be seen.

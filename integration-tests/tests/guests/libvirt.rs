@@ -84,7 +84,7 @@ pub fn a_numa_domain_is_given_a_dimm_saved_and_migrated(host: &Host) -> Result<(
     let (here, there) = (daemon_for_one(host, DRAM)?, daemon_for_one(host, DRAM)?);
     let mut domain = Domain::linux(host, MEMORY, DRAM)?;
     domain.make_numa()?;
-    domain.change(" autodeflate='on' freePageReporting='on'", "")?;
+    domain.use_default_balloon()?;
     let image = domain.add_direct_disk(DISK)?;
     let source = Libvirtd::isolated(host, &here)?;
     let destination = Libvirtd::isolated(host, &there)?;

@@ -209,6 +209,11 @@ impl Domain {
         Ok(())
     }
 
+    /// Gives it the balloon that libvirt would, which Bellows never inflates.
+    pub fn use_default_balloon(&mut self) -> Result<()> {
+        self.change(" autodeflate='on' freePageReporting='on'", "")
+    }
+
     /// Splits its memory between two NUMA cells, and leaves room for DIMMs.
     pub fn make_numa(&mut self) -> Result<()> {
         let half = self.memory / 2;
