@@ -27,7 +27,7 @@ pub fn its_socket_only_sells_dram() {
         verdict.map(|()| files.len())
     };
     for (version, key, value, reason) in [
-        (2, "name", json!("vm"), "protocol 2"),
+        (3, "name", json!("vm"), "protocol 3"),
         (1, "dram", Value::Null, "DRAM of its own"),
         (1, "block", json!("implicit"), "no block or file"),
         (1, "kernel", json!("/etc/passwd"), "no block or file"),

@@ -71,13 +71,15 @@ fn only_memory_that_is_there_at_boot_is_the_guests() {
             &format!("-m 1G,maxmem=4G {spare} -global pc-dimm.memdev=s -device pc-dimm"),
             ([4096, 1024, 4096], true),
         ),
-        (
-            &format!("{spare} -object memory-backend-ram,id=r,size=1G -M memory_backend=r"),
-            ([1024, 3072, 4096], true),
-        ),
     ] {
         assert_eq!(layout(text), expected, "{text}");
     }
+    // A backend that could be unplugged is never the RAM file.
+    let text = format!("{spare} -object memory-backend-ram,id=r,size=1G -M memory_backend=r");
+    assert_eq!(layout(&text), ([1024, 0, 4096], true));
+    assert!(
+        rewritten(&text).starts_with("-object memory-backend-file,id=bellows-anchor,size=4096,")
+    );
     let huge = "-object memory-backend-ram,id=a,size=15E -object memory-backend-ram,id=b,size=15E";
     assert!(refusal(huge).contains("above the maximum"));
 }
