@@ -9,14 +9,14 @@ use bellows_policy::PAGE_BYTES;
 use bellows_process::PidFd;
 use bytemuck::Zeroable;
 use procfs_core::FromBufRead;
-use procfs_core::process::{MMPermissions, MemoryMaps};
+use procfs_core::process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps};
 use rustix::fs::{major, minor};
 
 use crate::error::{During, Error, Result};
 use crate::guest_memory::GuestMemory;
 use crate::region::Region;
 use crate::sys::journal::EVENTS;
-use crate::sys::uffd::{Event, Message, Uffd};
+use crate::sys::uffd::{Event, HostRange, Message, Uffd};
 
 /// What a pager needs to reach into one VMM process.
 #[derive(Debug)]
@@ -95,37 +95,58 @@ impl AddressSpace {
 /// Where a VMM had guest RAM, for ending one whose faults nobody answers.
 #[derive(Debug)]
 pub struct RamMapping {
-    uffd: Uffd,
-    regions: Vec<Region>,
+    /// One for each RAM file, in no order.
+    uffds: Vec<Uffd>,
+    ranges: Vec<HostRange>,
 }
 
 impl RamMapping {
-    /// Finds the userfaultfd and the RAM of a process, unless it has none or has begun to exit.
+    /// Finds the userfaultfds and the RAM of a process, unless it has none or has begun to exit.
     pub fn of(pid: u32, process: &PidFd) -> Option<Self> {
-        let open = |wanted: &str| {
-            let mut entries = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
-            entries.find(|entry| {
-                let target = fs::read_link(entry.path()).unwrap_or_default();
-                target.to_string_lossy().starts_with(wanted)
-            })
+        let copy = |entry: fs::DirEntry| {
+            let target = fs::read_link(entry.path()).ok()?;
+            let number = entry.file_name().to_str()?.parse().ok()?;
+            (target.as_os_str() == "anon_inode:[userfaultfd]").then_some(())?;
+            process.copy_descriptor(number).ok().map(Uffd::from)
         };
-        let number = open("anon_inode:[userfaultfd]")?.file_name();
-        let uffd = process.copy_descriptor(number.to_str()?.parse().ok()?);
-        let ram = fs::metadata(open("/memfd:bellows-ram:")?.path()).ok()?;
-        Some(Self {
-            uffd: uffd.ok()?.into(),
-            regions: find_regions(pid, &ram).ok()?,
-        })
+        let entries = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
+        let uffds: Vec<_> = entries.filter_map(copy).collect();
+        let is_ram = |map: &&MemoryMap| {
+            matches!(&map.pathname, MMapPath::Path(path)
+                if path.to_string_lossy().starts_with("/memfd:bellows-ram:"))
+        };
+        let maps = parse_maps(&read_maps(pid).ok()?).ok()?;
+        let ranges: Vec<_> = (maps.iter().filter(is_ram))
+            .map(|map| HostRange {
+                start: map.address.0,
+                len: map.address.1 - map.address.0,
+            })
+            .collect();
+        (!uffds.is_empty() && !ranges.is_empty()).then_some(Self { uffds, ranges })
     }
 
     /// Ends every fault that waits. Evicted pages read as zeros from here on, so the VMM must have
     /// been killed.
     pub fn abandon(self) {
-        for region in &self.regions {
-            // This fails only when the address space has gone, and its faults with it.
-            let _ = self.uffd.unregister(region.whole());
+        for uffd in &self.uffds {
+            for &range in &self.ranges {
+                // This fails if the range is another's, or the address space has gone with its faults.
+                let _ = uffd.unregister(range);
+            }
         }
     }
+}
+
+const UNREADABLE: Error = Error::Mapping("has an unreadable memory map");
+
+fn read_maps(pid: u32) -> Result<String> {
+    let maps = fs::read(format!("/proc/{pid}/maps")).during("read the VMM's mappings")?;
+    // The parser takes only UTF-8, which the names of other files need not be.
+    Ok(String::from_utf8_lossy(&maps).into_owned())
+}
+
+fn parse_maps(maps: &str) -> Result<MemoryMaps> {
+    MemoryMaps::from_buf_read(maps.as_bytes()).map_err(|_| UNREADABLE)
 }
 
 fn find_regions(pid: u32, ram: &fs::Metadata) -> Result<Vec<Region>> {
@@ -138,16 +159,12 @@ pub(crate) fn mapped_regions(pid: u32, ram: &fs::Metadata) -> Result<Vec<Region>
         major(ram.dev()).cast_signed(),
         minor(ram.dev()).cast_signed(),
     );
-    let maps = fs::read(format!("/proc/{pid}/maps")).during("read the VMM's mappings")?;
-    // The parser takes only UTF-8, which the names of other files need not be.
-    let maps = String::from_utf8_lossy(&maps);
-    parse_regions(&maps, device, ram.ino())
+    parse_regions(&read_maps(pid)?, device, ram.ino())
 }
 
 fn parse_regions(maps: &str, device: (i32, i32), inode: u64) -> Result<Vec<Region>> {
-    const UNREADABLE: Error = Error::Mapping("has an unreadable memory map");
     let page = |offset: u64| u32::try_from(offset / PAGE_BYTES).map_err(|_| UNREADABLE);
-    let maps = MemoryMaps::from_buf_read(maps.as_bytes()).map_err(|_| UNREADABLE)?;
+    let maps = parse_maps(maps)?;
     let mut regions = Vec::new();
     for map in (maps.iter()).filter(|map| (map.dev, map.inode) == (device, inode)) {
         if !map.perms.contains(MMPermissions::SHARED) {

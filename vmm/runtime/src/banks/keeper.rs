@@ -46,6 +46,8 @@ struct Keeper {
     tried: BTreeSet<u32>,
     /// The sockets that back ends behind a gate have had to the VMM.
     connections: BTreeSet<u64>,
+    /// Its block has DRAM set aside for it.
+    is_making_room: bool,
     /// No bank has had this number, or any above it.
     next_number: u32,
 }
@@ -56,6 +58,7 @@ pub fn start(ledger: Ledger, block: Arc<Block>) -> Result<()> {
         vmm: PidFd::open(ledger.pid())?,
         tried: ledger.back_end_gates.keys().copied().collect(),
         connections: BTreeSet::new(),
+        is_making_room: false,
         next_number: ledger.banks.keys().max().map_or(0, |last| last + 1),
         ledger,
         block,
@@ -230,11 +233,13 @@ impl Keeper {
                 bytes += heap_bytes(bank.bytes);
             }
         }
-        if wanted.is_empty() {
+        // The bank that room was being made for may have been unplugged.
+        if wanted.is_empty() && !self.is_making_room {
             return Ok(ROUND);
         }
         let fits = self.check_dram(None);
-        if fits.is_ok() && !self.block.set_aside(bytes) {
+        self.is_making_room = fits.is_ok() && !self.block.set_aside(bytes) && bytes > 0;
+        if self.is_making_room {
             self.block.visit(ROOM_VISIT_PAGES);
             return Ok(ROOM_POLL);
         }

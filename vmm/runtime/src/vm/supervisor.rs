@@ -340,6 +340,10 @@ impl Supervisor {
         // A pause keeps its reason until the vCPUs run again.
         let resuming = (status.reason.take()).filter(|_| status.state == State::Paused);
         status.reason = blocked.or(resuming).or(concern);
+        if usage.blocked.is_some() && !status.blocked {
+            // It may have more banks by now, and from here on its faults go unanswered.
+            self.process.note_mapping();
+        }
         status.blocked = usage.blocked.is_some();
         status.balloon_bytes = seen.balloon.size_bytes;
         status.peak_balloon_bytes = status.peak_balloon_bytes.max(status.balloon_bytes);
