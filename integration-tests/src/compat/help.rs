@@ -41,9 +41,8 @@ fn read(surface: &mut Surface, command: &str, help: &str) -> Vec<String> {
         match line.len() - text.len() {
             0 => {
                 heading = text;
-                let usage = text.strip_prefix("Usage: ").unwrap_or_default();
-                for flag in usage.split(' ').filter(|word| word.contains("--")) {
-                    surface.demand(command, flag);
+                if let Some(usage) = text.strip_prefix("Usage: ") {
+                    read_usage(surface, command, usage);
                 }
                 continue;
             }
@@ -80,6 +79,21 @@ fn read(surface: &mut Surface, command: &str, help: &str) -> Vec<String> {
     commands
 }
 
+/// A flag in the usage is required. Of a group, `<--a <A>|--b>`, any one will do, so it may grow.
+fn read_usage(surface: &mut Surface, command: &str, usage: &str) {
+    for group in 1..=usage.matches("<--").count() {
+        surface.demand(command, format!("one flag of group {group}"));
+    }
+    for (at, _) in usage.match_indices("--") {
+        let (before, rest) = usage.split_at(at);
+        let flag = rest.split([' ', '|', '>']).next().unwrap_or(rest);
+        match before.ends_with(['<', '|']) {
+            true => surface.offer(format!("{command} {flag} for its group"), ""),
+            false => surface.demand(command, flag),
+        }
+    }
+}
+
 fn offer(surface: &mut Surface, argument: &str, placeholder: &str, shape: &str) {
     surface.offer(argument, shape);
     if placeholder.ends_with("...") {
@@ -107,7 +121,7 @@ mod tests {
 
     const HELP: &str = "Runs one
 
-Usage: b run [OPTIONS] --dram <SIZE> [NAME]...
+Usage: b run [OPTIONS] --dram <SIZE> <--a <A>|--b> [NAME]...
 
 Commands:
   now  At once
@@ -149,6 +163,13 @@ Options:
             (": text]", ": json]", "changed: run --log default"),
             (": auto]", ": qemu]", "changed: run --vmm default"),
             ("[OPTIONS]", "--log <KIND>", "required: run: --log"),
+            ("|--b", "|--c", "gone: run --b for its group"),
+            ("<--a <A>|--b>", "--a <A>", "required: run: --a"),
+            (
+                "[OPTIONS]",
+                "<--c|--d>",
+                "required: run: one flag of group 2",
+            ),
             ("[NAME]", "<NAME>", "required: run: argument 1"),
             ("...", "", "gone: run argument 1 repeated"),
         ] {
@@ -163,6 +184,7 @@ Options:
             ("SIZE", "BYTES"),
             ("[OPTIONS] --dram <SIZE>", "[OPTIONS]"),
             (", json", ", xml, json"),
+            ("|--b", "|--b|--c <C>"),
             ("Options:", "Options:\n      --new  More"),
         ] {
             assert_eq!(breaks(from, to), "");
