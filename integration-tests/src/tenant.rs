@@ -15,6 +15,7 @@ use tungstenite::{Message, WebSocket};
 
 use crate::lines::Lines;
 use crate::link::Link;
+use crate::meter::rss_anon;
 use crate::{Daemon, Guest, Reading, Status, Vm, linux_cmdline};
 
 const POLL: Duration = Duration::from_millis(200);
@@ -64,7 +65,12 @@ impl Daemon<'_> {
     pub fn follow(&self, name: &str, console: File, guest: Guest) -> Result<Vm<Tenant<'_>>> {
         self.wait_for("the wrapped VM", || {
             let vm = self.api().get(&format!("/v1/vms/{name}"));
-            Ok(vm.is_ok_and(|vm| vm["state"] == "running" || vm["state"] == "paused"))
+            // The daemon takes a moment to see that an earlier VM of this name has ended.
+            Ok(vm.is_ok_and(|vm| {
+                let vmm = vm["vmm_pid"].as_u64().and_then(|pid| pid.try_into().ok());
+                (vm["state"] == "running" || vm["state"] == "paused")
+                    && vmm.and_then(rss_anon).is_some()
+            }))
         })?;
         self.metered(Vm::running(Tenant::wrapped(self, name, console)?, guest))
     }
