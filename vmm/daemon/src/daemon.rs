@@ -12,6 +12,7 @@ use bellows_api::{Event, HostStatus, Refusal, VmSpec, failed};
 use bellows_policy::GRACE_BYTES;
 use bellows_runtime::{Cores, PagerLauncher, PagerLifetime, kernel_table_bytes};
 use jiff::Timestamp;
+use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit};
 use parking_lot::Mutex;
 use tokio::sync::broadcast;
@@ -126,7 +127,11 @@ impl Daemon {
 /// Without descriptors any step can fail, and seem to be the request's fault.
 pub fn unless_out_of_files(refusal: Refusal) -> Refusal {
     let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((u64::MAX, 0));
-    let open = fs::read_dir("/proc/self/fd").map_or(limit, |entries| entries.count() as u64);
+    let open = match fs::read_dir("/proc/self/fd") {
+        Ok(entries) => entries.count() as u64,
+        Err(error) if error.raw_os_error() == Some(Errno::EMFILE as i32) => limit,
+        Err(_) => return refusal,
+    };
     match refusal {
         Refusal::Invalid(..) | Refusal::Failed(_)
             if open > limit.saturating_sub(FILES_TO_START) =>
