@@ -38,9 +38,11 @@ check_schema() {
     ldd "$bellows" | grep -o '/[^ ]*\.so[^ ]*' | while read -r library; do
         install -D "$library" "$root$library"
     done
-    # The daemon looks for its own program there.
+    # The daemon looks for its own program there, and for the signals that it ignores.
     install -d -m 755 "$root/proc/self"
     ln -s /bellows "$root/proc/self/exe"
+    cat /proc/self/status >"$root/proc/self/status"
+    chmod 644 "$root/proc/self/status"
     install -d -m 700 -o 65534 -g 65534 "$root/data"
     token=$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')
     echo "$token" | install -m 600 -o 65534 /dev/stdin "$root/data/token"
