@@ -165,6 +165,8 @@ pub fn saving_a_vm_leaves_its_ratio_as_it_was(host: &Host) -> Result<()> {
     daemon.wait_for("the migration", || {
         Ok(stock.qmp("query-migrate", json!({}))?["status"] == "completed")
     })?;
+    // The status is a sample, which may be from the middle of the migration.
+    vm.settle()?;
     let status = daemon.api().get("/v1/vms/vm")?;
     note!("{}", output(&mut daemon.command("ls"))?);
     ensure!(number(&status, "zero_bytes")? > 64 * MIB, "{status}");
