@@ -64,6 +64,9 @@ const PINS: &[Test] = tests![pins::a_slow_read_keeps_its_pages,];
 const ADD_FD: &[Test] = tests![pins::so_does_one_of_a_disk_that_came_by_add_fd,];
 const HOT_PLUG: &[Test] = tests![pins::direct_disks_are_taken_only_where_the_test_can_be_made,];
 
+const FLOOR: &[Test] =
+    tests![stock_balloons::the_operators_size_is_a_floor_and_a_snapshots_is_not,];
+
 const STACKS: &[Test] = tests![
     stacks::kata,
     stacks::openstack,
@@ -83,7 +86,6 @@ const QEMU_ONLY: &[Test] = tests![
     banks::a_backend_comes_and_goes_or_is_refused_by_name,
     stock_balloons::one_without_deflate_on_oom_costs_no_allocation_and_migrates,
     stock_balloons::the_agent_drops_the_cache_in_its_place,
-    stock_balloons::the_operators_size_is_a_floor_and_a_snapshots_is_not,
     agent_unit::an_older_unit_gets_to_start_the_agent_again,
     agent_unit::it_outwaits_a_port_that_comes_late,
     wrapping::a_direct_restore_is_whole,
@@ -228,6 +230,7 @@ fn main() -> ExitCode {
         .in_lab_with(Lab::with_libvirt, &[Qemu], CONFINED)
         .in_lab(&[Builtin], SETTINGS)
         .in_lab(&[Qemu, Builtin, CloudHypervisor], PINS)
+        .in_lab(&[Qemu], FLOOR)
         .in_lab(&[Qemu], ADD_FD)
         .in_lab(&[CloudHypervisor], HOT_PLUG)
         .direct(&[Vmm::for_linux()], DAEMON_LINUX)
@@ -242,6 +245,7 @@ fn main() -> ExitCode {
         .direct(&[Qemu, Builtin, CloudHypervisor], RELEASED_VM)
         .direct(&[Qemu, CloudHypervisor], RELEASED_WRAP)
         .direct(&[Vmm::for_bare()], RELEASED_NAMES)
+        .direct(&[Qemu], FLOOR)
         .direct(&[Qemu], QEMU_ONLY)
         .direct(&[Vmm::for_bare()], DAEMON_BARE)
         .direct(&[Qemu, Builtin, CloudHypervisor], BARE)

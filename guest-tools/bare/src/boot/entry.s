@@ -13,6 +13,9 @@
 .set STUB_BYTES, 16
 .set TSS_BYTES, 104
 .set PORT_MAP_BYTES, 65536 / 8 + 1
+# I/O privilege level 3. QEMU's emulation of KVM ignores the task's port map once a VMM has read and
+# written the vCPU's registers, because KVM then marks the task as busy.
+.set USER_FLAGS, 0x3002
 
 .pushsection .note.pvh, "a", @note
 .balign 4
@@ -91,7 +94,7 @@ long_mode:
 enter_ring_3:
     push $USER_DATA
     push $user_stack - 8
-    push $2
+    push $USER_FLAGS
     push $USER_CODE
     push %rax
     iretq
