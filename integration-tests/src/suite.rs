@@ -122,8 +122,10 @@ fn run_in_lab(host: &Host, series: &str, equip: Equip, name: &str) -> Result<()>
     if host.vmm() == Vmm::Qemu {
         lab = lab.with_qemu()?;
     }
+    // The empty lines tell a test that hangs, and will say why, from a lab that has died.
     let command = format!(
-        "BELLOWS_TEST_FULL=1 BELLOWS_TEST_TIMEOUT={} tests --color never --exact {name}",
+        "while sleep 10; do echo; done &
+         BELLOWS_TEST_FULL=1 BELLOWS_TEST_TIMEOUT={} tests --color never --exact {name}",
         3 * host.timeout().as_secs()
     );
     let mut passed = false;
