@@ -96,10 +96,10 @@ pub fn the_balloon_reclaims_incompressible_page_cache(host: &Host) -> Result<()>
     vm.start_workload(&format!(
         "write-file:{file} verify-file:{file} wait {burst}"
     ))?;
-    vm.await_status("the spill file to empty", |status| {
+    // It must not settle first: a guest that is idle and has room gets its whole balloon back.
+    let status = vm.await_status("the spill file to empty", |status| {
         status.spilled_bytes == 0
     })?;
-    let status = vm.settle()?;
     note!(
         "{} compressed-memory faults; spill peaked at {}",
         status.compressed_memory_faults,
@@ -108,7 +108,6 @@ pub fn the_balloon_reclaims_incompressible_page_cache(host: &Host) -> Result<()>
     ensure!(status.compressed_memory_faults > 0);
     ensure!(status.balloon_bytes > DRAM);
     ensure!(status.balloon_bytes <= MEMORY - DRAM);
-    ensure!(status.spilled_bytes == 0);
     ensure!(status.balloon_bytes + 448 * MIB > MEMORY);
 
     // The guest drops the device's page cache when the workload closes it.
