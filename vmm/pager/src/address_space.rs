@@ -6,9 +6,8 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use bellows_policy::PAGE_BYTES;
-use bellows_process::PidFd;
+use bellows_process::{PidFd, memory_maps};
 use bytemuck::Zeroable;
-use procfs_core::FromBufRead;
 use procfs_core::process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps};
 use rustix::fs::{major, minor};
 
@@ -115,7 +114,7 @@ impl RamMapping {
             matches!(&map.pathname, MMapPath::Path(path)
                 if path.to_string_lossy().starts_with("/memfd:bellows-ram:"))
         };
-        let maps = parse_maps(&read_maps(pid).ok()?).ok()?;
+        let maps = memory_maps(pid).ok()?;
         let ranges: Vec<_> = (maps.iter().filter(is_ram))
             .map(|map| HostRange {
                 start: map.address.0,
@@ -139,16 +138,6 @@ impl RamMapping {
 
 const UNREADABLE: Error = Error::Mapping("has an unreadable memory map");
 
-fn read_maps(pid: u32) -> Result<String> {
-    let maps = fs::read(format!("/proc/{pid}/maps")).during("read the VMM's mappings")?;
-    // The parser takes only UTF-8, which the names of other files need not be.
-    Ok(String::from_utf8_lossy(&maps).into_owned())
-}
-
-fn parse_maps(maps: &str) -> Result<MemoryMaps> {
-    MemoryMaps::from_buf_read(maps.as_bytes()).map_err(|_| UNREADABLE)
-}
-
 fn find_regions(pid: u32, ram: &fs::Metadata) -> Result<Vec<Region>> {
     each_page_once(mapped_regions(pid, ram)?, ram.len() / PAGE_BYTES)
 }
@@ -159,12 +148,12 @@ pub(crate) fn mapped_regions(pid: u32, ram: &fs::Metadata) -> Result<Vec<Region>
         major(ram.dev()).cast_signed(),
         minor(ram.dev()).cast_signed(),
     );
-    parse_regions(&read_maps(pid)?, device, ram.ino())
+    let maps = memory_maps(pid).during("read the VMM's mappings")?;
+    regions_of(&maps, device, ram.ino())
 }
 
-fn parse_regions(maps: &str, device: (i32, i32), inode: u64) -> Result<Vec<Region>> {
+fn regions_of(maps: &MemoryMaps, device: (i32, i32), inode: u64) -> Result<Vec<Region>> {
     let page = |offset: u64| u32::try_from(offset / PAGE_BYTES).map_err(|_| UNREADABLE);
-    let maps = parse_maps(maps)?;
     let mut regions = Vec::new();
     for map in (maps.iter()).filter(|map| (map.dev, map.inode) == (device, inode)) {
         if !map.perms.contains(MMPermissions::SHARED) {
@@ -196,6 +185,8 @@ fn each_page_once(mut regions: Vec<Region>, pages: u64) -> Result<Vec<Region>> {
 
 #[cfg(test)]
 mod tests {
+    use procfs_core::FromBufRead;
+
     use super::*;
 
     const LOW: &str =
@@ -205,7 +196,8 @@ mod tests {
     const OTHER: &str = "550000000000-550000001000 r-xp 00000000 fe:00 42    /usr/bin/vmm\n";
 
     fn parse(lines: &[&str]) -> Result<Vec<Region>> {
-        each_page_once(parse_regions(&lines.concat(), (0, 1), 42)?, 4)
+        let maps = MemoryMaps::from_buf_read(lines.concat().as_bytes()).unwrap();
+        each_page_once(regions_of(&maps, (0, 1), 42)?, 4)
     }
 
     #[test]

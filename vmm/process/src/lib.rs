@@ -8,11 +8,13 @@ pub mod child;
 pub mod divert;
 pub mod gate;
 pub mod lock;
+mod maps;
 mod pidfd;
 pub mod rights;
 mod seccomp;
 pub mod trace;
 
 pub use child::forbid_core_dumps;
+pub use maps::memory_maps;
 pub use pidfd::PidFd;
 pub use seccomp::{Allowlist, Denial, deny, deny_groups};

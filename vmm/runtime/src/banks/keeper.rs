@@ -11,14 +11,12 @@ use anyhow::{Context, Result, bail, ensure};
 use bellows_api::Size;
 use bellows_pager::{AddressSpace, BackEnd, GuestMemory, metadata_bytes, minimum_dram};
 use bellows_policy::PAGE_BYTES;
-use bellows_process::PidFd;
 use bellows_process::divert::{Diverted, OwnFilters};
 use bellows_process::gate::{Held, Listener};
 use bellows_process::trace::process_of;
+use bellows_process::{PidFd, memory_maps};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use procfs_core::FromBufRead;
-use procfs_core::process::MemoryMaps;
 
 use super::back_ends;
 use super::bank::{Bank, Contents};
@@ -268,8 +266,7 @@ impl Keeper {
     fn sweep(&mut self) -> Result<()> {
         let mut changed = false;
         if self.ledger.banks.len() > 1 {
-            let maps = fs::read(format!("/proc/{}/maps", self.ledger.pid()))?;
-            let maps = MemoryMaps::from_buf_read(String::from_utf8_lossy(&maps).as_bytes())?;
+            let maps = memory_maps(self.ledger.pid())?;
             let mapped: BTreeSet<_> = maps.iter().map(|map| map.inode).collect();
             self.ledger.banks.retain(|&number, bank| {
                 let stays = number == 0 || mapped.contains(&bank.inode());
