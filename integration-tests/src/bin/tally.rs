@@ -1,10 +1,10 @@
-//! Runs `cargo test`, and ends with what was skipped and why. A skip fails the run unless this
-//! machine really lacks what its reason names, which is found out without asking the product.
+//! Runs `cargo test`, and ends with what was skipped or failed, and why. A skip fails the run unless
+//! this machine really lacks what its reason names, which is found out without asking the product.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, ErrorKind};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitCode, Stdio};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
@@ -14,6 +14,8 @@ use procfs_core::process::Status;
 
 const CAP_SYS_ADMIN: u32 = 21;
 const CAP_SYS_NICE: u32 = 23;
+/// How much of a failure's report is repeated, with its heading.
+const FAILURE_LINES: usize = 4;
 
 /// Words of a reason, and whether that reason holds here.
 type Excuse = (&'static str, fn() -> bool);
@@ -86,10 +88,22 @@ struct Tally {
     ignored: usize,
     /// The tests that were skipped for each reason.
     skips: BTreeMap<String, Vec<String>>,
+    /// The start of each failure's report, and how many lines the latest may still add.
+    failures: Vec<String>,
+    lines_wanted: usize,
 }
 
 impl Tally {
     fn read(&mut self, line: &str) {
+        if line.starts_with("---- ") && line.ends_with(" ----") {
+            self.lines_wanted = FAILURE_LINES;
+        } else if line == "failures:" {
+            self.lines_wanted = 0;
+        }
+        if self.lines_wanted > 0 && !line.is_empty() {
+            self.lines_wanted -= 1;
+            self.failures.push(line.to_owned());
+        }
         if let Some(result) = line.strip_prefix("test result: ") {
             let count = |kind| -> Option<usize> {
                 let part = result.split(';').find_map(|part| part.strip_suffix(kind))?;
@@ -127,7 +141,7 @@ impl Tally {
     }
 }
 
-fn main() -> Result<()> {
+fn main() -> Result<ExitCode> {
     let mut words = env::args_os().skip(1);
     let mut command = Command::new(words.next().context("usage: tally COMMAND...")?);
     let mut child = command.args(words).stdout(Stdio::piped()).spawn()?;
@@ -142,17 +156,30 @@ fn main() -> Result<()> {
         println!("\nSkipped {}: {reason}", names.len());
         names.iter().for_each(|name| println!("    {name}"));
     }
+    tally.failures.iter().for_each(|line| println!("{line}"));
     println!(
         "\n{} passed, {} failed, {} skipped",
         tally.passed, tally.failed, tally.ignored
     );
-    ensure!(status.success(), "the tests ended with {status}");
-    tally.check(EXCUSES)
+    if !status.success() {
+        return Ok(ExitCode::FAILURE);
+    }
+    tally.check(EXCUSES).map(|()| ExitCode::SUCCESS)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_start_of_each_failure_is_kept() {
+        let mut tally = Tally::default();
+        let output =
+            "failures:\n\n---- a stdout ----\n\n1\n2\n3\n4\n---- b ----\nwhy\n\nfailures:\n    a";
+        output.lines().for_each(|line| tally.read(line));
+        let kept = "---- a stdout ----|1|2|3|---- b ----|why";
+        assert_eq!(tally.failures.join("|"), kept);
+    }
 
     #[test]
     fn a_skip_needs_a_reason_that_holds() {
