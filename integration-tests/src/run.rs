@@ -88,6 +88,8 @@ impl Run {
                 "--spill-dir",
                 ".",
             ])
+            // A developer's RUST_BACKTRACE would page in the unwinding tables at each handled error.
+            .env("RUST_LIB_BACKTRACE", "0")
             .current_dir(dir.path())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
