@@ -9,7 +9,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use bellows_pager::{AddressSpace, BlockStatus, GuestMemory, Pager, VmOptions};
+use bellows_pager::{AddressSpace, BlockStatus, GuestMemory, Pager, VmOptions, VmUsage};
 use bellows_policy::Objectives;
 use memmap2::{MmapRaw, UncheckedAdvice};
 use nix::fcntl::{FallocateFlags, fallocate};
@@ -242,13 +242,24 @@ pub fn wait_for(pager: &mut Pager, what: &str, done: impl Fn(&BlockStatus) -> bo
     }
 }
 
-/// Waits until the pager has nothing left to do, and checks its books against the kernel's.
+/// Whether the block is still, but for pages that have gone to the cold tier.
+fn is_still(before: &BlockStatus, now: &BlockStatus) -> bool {
+    let change = |figure: fn(&VmUsage) -> u64| {
+        let total = |status: &BlockStatus| status.vms.iter().map(figure).sum::<u64>();
+        total(before).abs_diff(total(now))
+    };
+    change(|vm| vm.resident_bytes) == 0
+        && change(|vm| vm.used_bytes) <= change(|vm| vm.cold_original_bytes)
+}
+
+/// Waits until the pager is still, and checks its books against the kernel's. It does not wait for
+/// the cold tier, which can take minutes and on a fast CPU moves between any two samples.
 #[track_caller]
 pub fn settle(pager: &mut Pager) -> BlockStatus {
     let mut before = None;
     for _ in 0..600 {
         let status = pager.status().unwrap();
-        if before.replace(status.used_bytes) == Some(status.used_bytes) {
+        if (before.replace(status.clone())).is_some_and(|before| is_still(&before, &status)) {
             let staging: u64 = status.vms.iter().map(|vm| vm.staging_bytes).sum();
             if status.used_bytes - staging == kernel_bytes(pager) {
                 return status;
