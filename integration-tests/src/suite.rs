@@ -132,15 +132,16 @@ fn run_in_lab(host: &Host, series: &str, equip: Equip, name: &str) -> Result<()>
     let mut failure: Option<String> = None;
     let mut attempt = || {
         lab.run(&command, 4 * host.timeout(), |line| {
+            if line.is_empty() {
+                return;
+            }
             passed |= line.starts_with("test result: ok. 1 passed;");
             if let Some(failure) = &mut failure {
-                *failure += &format!("\n{line}");
+                *failure += &format!("\n| {line}");
             } else if line == "failures:" {
                 failure = Some(String::new());
             }
-            if !line.is_empty() {
-                note!("| {line}");
-            }
+            note!("| {line}");
         })
     };
     let status = match attempt() {
