@@ -57,9 +57,12 @@ fn class_of(payload_bytes: usize) -> usize {
 pub(crate) struct Arena {
     map: Mapping,
     classes: Vec<Class>,
-    /// For each segment in use, its position among the segments of its class.
+    /// For each segment up to the highest that has been used, its position among those of its class.
     positions: Vec<usize>,
+    /// The free ones among those that have a position.
     free_segments: Vec<usize>,
+    /// How many the file has room for.
+    segments: usize,
     /// The sums of the classes' figures, kept current by `update`.
     backed_bytes: usize,
     needed_bytes: usize,
@@ -79,13 +82,21 @@ impl Arena {
         let len = object.payload.len();
         let class = class_of(len);
         if self.classes[class].is_full() {
-            let segment = self.free_segments.pop()?;
+            let segment = self.take_segment()?;
             self.positions[segment] = self.classes[class].add_segment(segment);
         }
         let slot = self.update(class, Class::take);
         let offset = self.classes[class].offset(slot);
         object.write_to(&mut self.map.bytes_mut()[offset..][..slot_bytes(len)]);
         Some(Extent { offset, len })
+    }
+
+    fn take_segment(&mut self) -> Option<usize> {
+        self.free_segments.pop().or_else(|| {
+            let next = Some(self.positions.len()).filter(|&next| next < self.segments)?;
+            self.positions.push(0);
+            Some(next)
+        })
     }
 
     /// The object at `extent`, if there is one. A wrong extent touches no memory.
@@ -106,7 +117,7 @@ impl Arena {
 
     /// Whether this many segments are free, with one more left for a page.
     pub fn has_segments(&self, count: usize) -> bool {
-        self.free_segments.len() > count
+        self.free_segments.len() + self.segments - self.positions.len() > count
     }
 
     /// Frees the object at `extent`, if there is one. Its pages stay until compaction.

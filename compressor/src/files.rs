@@ -10,7 +10,7 @@ use crate::{Result, arena, table};
 /// A store's files. Whoever keeps them open keeps the stored pages alive.
 #[derive(Debug)]
 pub struct StoreFiles {
-    /// The header and the translation table, fully allocated.
+    /// The header and the translation table, allocated as pages are stored.
     pub table: File,
     /// The compressed pages, in a sparse file.
     pub arena: File,

@@ -23,6 +23,8 @@ mod holes;
 mod lz4;
 mod mapping;
 mod object;
+mod parcel;
+mod reader;
 mod store;
 mod table;
 
@@ -31,8 +33,10 @@ pub use cold::{CLUSTER_PAGES, Cluster, ClusterEncoder};
 pub use error::{Error, Result};
 pub use files::StoreFiles;
 pub use hardware::{Charge, Scheme};
+pub use parcel::Parcel;
+pub use reader::Reader;
 pub use store::{Location, Store, Usage};
-pub use table::table_bytes;
+pub use table::{STRETCH_PAGES, table_bytes};
 
 /// Bytes in a page.
 pub const PAGE_SIZE: usize = 4096;

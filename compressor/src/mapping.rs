@@ -52,13 +52,6 @@ impl Mapping {
         compiler_fence(Ordering::SeqCst);
     }
 
-    /// Allocates every page.
-    pub fn populate(&mut self) -> Result<()> {
-        self.0
-            .advise(Advice::PopulateWrite)
-            .map_err(failed_to("allocate the store's table"))
-    }
-
     /// Returns a page-aligned range to the kernel.
     pub fn punch(&mut self, range: Range<usize>) -> Result<()> {
         if range.is_empty() {

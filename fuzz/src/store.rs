@@ -11,8 +11,8 @@ use nix::unistd::{Whence, lseek};
 use crate::codecs::{CODECS, TOOLS};
 
 const PAGES: u32 = 32;
-/// Covers the header and the entries.
-const TABLE_BYTES: usize = 64 + 8 * PAGES as usize;
+/// The words in use on each of the table's two pages: the header and the bitmap, and the entries.
+const TABLE_WORDS: [usize; 2] = [9, PAGES as usize];
 
 /// A file's allocated pages, by offset.
 type Image = Vec<(u64, Page)>;
@@ -72,7 +72,8 @@ fn damage(input: &mut Unstructured, [table, arena]: &mut [Image; 2]) -> Result<(
             arena.remove(page);
             return Ok(());
         }
-        1..=3 => (&mut table[0].1, input.choose_index(TABLE_BYTES / 8)?),
+        1 => (&mut table[0].1, input.choose_index(TABLE_WORDS[0])?),
+        2..=3 => (&mut table[1].1, input.choose_index(TABLE_WORDS[1])?),
         _ => (&mut arena[page].1, input.choose_index(PAGE_SIZE / 8)?),
     };
     let word = &mut bytes.as_chunks_mut().0[at];

@@ -20,6 +20,8 @@ pub struct Status {
     pub peak_used_bytes: u64,
     pub resident_bytes: u64,
     #[serde(default)]
+    pub huge_bytes: u64,
+    #[serde(default)]
     pub pinned_bytes: u64,
     pub compressed_bytes: u64,
     pub compressed_original_bytes: u64,

@@ -112,6 +112,12 @@ impl ControlBlock {
         self.trim_overdraft();
     }
 
+    /// Undoes a charge for what was set aside and is about to be booked, or was never taken. It is no
+    /// gain, and so repays no overdraft.
+    pub fn refund(&mut self, bytes: u64) {
+        self.used -= bytes;
+    }
+
     fn trim_overdraft(&mut self) {
         let excess = self.used.saturating_sub(self.objectives.dram_bytes);
         let allowed = if excess == 0 {

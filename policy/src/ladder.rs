@@ -223,6 +223,14 @@ impl ControlBlock {
         self.balance() < (objectives.dram_bytes / 8 + objectives.keep_unused_bytes).cast_signed()
     }
 
+    /// DRAM that the block could take before [`Self::should_track`] holds. Only this goes to the parts
+    /// of huge pages that the guest has not asked for.
+    pub fn spare(&self) -> u64 {
+        let objectives = self.objectives();
+        let kept = objectives.dram_bytes / 8 + objectives.keep_unused_bytes;
+        (objectives.dram_bytes).saturating_sub(self.used() + kept)
+    }
+
     /// Whether the store has grown so large that a denser, slower codec pays.
     pub fn wants_density(&self, supply: &Supply) -> bool {
         supply.arena > self.objectives().dram_bytes / 4

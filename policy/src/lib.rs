@@ -9,6 +9,7 @@
 //! - [`ReadAhead`] guesses which pages a fault announces.
 //! - [`BalloonController`] turns a block's [`Pressure`] into a balloon size, and [`CacheLimit`]
 //!   into a bound on the guest's page cache. [`SharedBalloon`] keeps it to what the operator allows.
+//! - [`FillAhead`] and [`SplitCredit`] say when huge pages are made and split.
 //! - [`Predictor`] guesses which pages will not compress.
 //! - [`Survey`] says how much DRAM a guest needs, and [`Reclaimer`] how much it can lend.
 //! - [`CrashLoop`] says when a block's pagers die too often for its VMs to run.
@@ -22,6 +23,7 @@ mod cold_age;
 mod cold_credit;
 mod control_block;
 mod crash_loop;
+mod frames;
 mod grace_clock;
 mod ladder;
 mod ledger;
@@ -41,6 +43,7 @@ pub use cold_age::ColdAge;
 pub use cold_credit::ColdCredit;
 pub use control_block::{ControlBlock, Objectives, Rung};
 pub use crash_loop::{CrashLoop, Death};
+pub use frames::{FillAhead, SplitCredit};
 pub use grace_clock::GraceClock;
 pub use ladder::{Step, Supply};
 pub use ledger::{Claim, Ledger, Shortage};
@@ -51,4 +54,4 @@ pub use reclaimer::{Observation, Reclaimer};
 pub use ring::Ring;
 pub use shared_balloon::SharedBalloon;
 pub use survey::{Estimate, SampledPage, Survey};
-pub use units::{BATCH_PAGES, GRACE_BYTES, PAGE_BYTES};
+pub use units::{BATCH_PAGES, FRAME_PAGES, GRACE_BYTES, PAGE_BYTES, STRETCH_PAGES};

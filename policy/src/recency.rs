@@ -19,6 +19,8 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::units::STRETCH_PAGES;
+
 /// A page's number within its block. The pages of each VM are one range of these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PageId(pub u32);
@@ -112,6 +114,8 @@ pub struct Recency<N> {
     evictions: u32,
     armed: u32,
     trust: u32,
+    /// For each stretch of ids, whether its nodes must not be touched. Those past the end may be.
+    vacant: Vec<bool>,
 }
 
 impl<N: DerefMut<Target = [Node]>> Recency<N> {
@@ -124,6 +128,7 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
             evictions: 0,
             armed: 0,
             trust: 0,
+            vacant: Vec::new(),
         }
     }
 
@@ -132,9 +137,29 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
         &mut self.nodes
     }
 
+    /// Says whether the stretches that `ids` touch have no memory behind their nodes. The pages of such
+    /// a stretch count as never resident, and must stay away.
+    pub fn set_vacant(&mut self, ids: Range<u32>, vacant: bool) {
+        let stretches =
+            (ids.start / STRETCH_PAGES) as usize..ids.end.div_ceil(STRETCH_PAGES) as usize;
+        (self.vacant).resize(self.vacant.len().max(stretches.end), false);
+        self.vacant[stretches].fill(vacant);
+    }
+
+    fn is_vacant(&self, page: PageId) -> bool {
+        self.vacant.get((page.0 / STRETCH_PAGES) as usize) == Some(&true)
+    }
+
+    fn node(&self, page: PageId) -> Node {
+        match self.is_vacant(page) {
+            true => Node::zeroed(),
+            false => self.nodes[page.0 as usize],
+        }
+    }
+
     /// Where `page` is.
     pub fn place(&self, page: PageId) -> Place {
-        PLACES[usize::from(self.nodes[page.0 as usize].place)]
+        PLACES[usize::from(self.node(page).place)]
     }
 
     /// How many pages are in `place`. Away pages are not counted.
@@ -215,6 +240,17 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
         Some(page)
     }
 
+    /// Has the listed ones of `pages` watched with the one that [`Self::next_to_watch`] gave, since one
+    /// touch shows for all of them. They count as a whole run.
+    pub fn watch_together(&mut self, pages: Range<u32>) {
+        self.armed |= 31;
+        for page in pages.map(PageId) {
+            if let Place::Fresh | Place::Watched | Place::Hot = self.place(page) {
+                self.put(page, Place::Watched);
+            }
+        }
+    }
+
     /// How many pages Watched is short of.
     pub fn watch_shortfall(&self) -> u32 {
         self.listed()
@@ -286,7 +322,7 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
 
     /// Whether `page` counts as pinned.
     pub fn is_pinned(&self, page: PageId) -> bool {
-        self.nodes[page.0 as usize].place == PINNED
+        self.node(page).place == PINNED
     }
 
     /// How many pages do.
@@ -314,13 +350,12 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
 
     /// How long an away page has been away, or since the clock began if it left before that.
     pub fn away_for(&self, page: PageId, now: Duration) -> Duration {
-        Duration::from_millis(TICK_MILLIS.into())
-            * ticks(now).wrapping_sub(self.nodes[page.0 as usize].newer)
+        Duration::from_millis(TICK_MILLIS.into()) * ticks(now).wrapping_sub(self.node(page).newer)
     }
 
     /// When an away page was evicted, counted in evictions.
     pub fn eviction(&self, page: PageId) -> u32 {
-        self.nodes[page.0 as usize].older
+        self.node(page).older
     }
 
     /// Whether `page` is away, and was evicted at about the same time as [`Self::eviction`] gave.
@@ -330,8 +365,10 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
 
     /// Notes that a page's contents are gone, along with its history.
     pub fn forget(&mut self, page: PageId) {
-        self.unlink(page);
-        self.nodes[page.0 as usize] = Node::zeroed();
+        if !self.is_vacant(page) {
+            self.unlink(page);
+            self.nodes[page.0 as usize] = Node::zeroed();
+        }
     }
 
     /// Makes a page the newest of `place`, which is not `Away`.
@@ -347,6 +384,7 @@ impl<N: DerefMut<Target = [Node]>> Recency<N> {
     }
 
     fn enqueue(&mut self, page: PageId, index: u8) {
+        debug_assert!(!self.is_vacant(page), "{page:?} has no node");
         self.unlink(page);
         self.link(page, index, None);
     }

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use crate::units::{BATCH_BYTES, BATCH_PAGES, MIB};
 
-/// The longest sleep, and so the pace of retries after a spill error.
+/// A block whose status has not changed for this long wakes only for its audits.
+pub const STILL_AFTER: Duration = Duration::from_secs(2);
+/// The longest sleep until then, and so the pace of retries after a spill error.
 pub const TICK: Duration = Duration::from_millis(250);
 /// While events come this close together the pager polls, since waking takes longer than a fault.
 pub const POLL_TIME: Duration = Duration::from_micros(80);
@@ -22,6 +24,9 @@ pub const RING_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What the ladder needs to work in, beside the metadata.
 pub const WORKING_DRAM_BYTES: u64 = 32 * MIB;
+/// A guest's least DRAM has room for the metadata of this much touched memory. A larger guest gets
+/// more only while that leaves its block [`WORKING_DRAM_BYTES`].
+pub const ASSURED_MEMORY_BYTES: u64 = 64 << 30;
 /// With less room than this, a fault with a full window has to wait.
 pub const FAULT_ROOM_BYTES: u64 = BATCH_BYTES;
 /// The room that a guess needs, so that it leaves enough for a fault.
@@ -38,6 +43,8 @@ pub const LEND_BAN_WINDOWS: u32 = 256;
 
 /// Pages armed in one step: more than a batch, so that arming keeps ahead of eviction.
 pub const ARM_PAGES: usize = 4 * BATCH_PAGES;
+/// Huge pages armed in one step. Each is armed as a whole.
+pub const ARM_FRAMES: usize = 4;
 /// Batches of candidates looked at in one step, which faults wait for.
 pub const CANDIDATE_ROUNDS: usize = 4;
 /// With faults waiting, this many touched candidates in a row end the search for cold ones.
@@ -56,6 +63,29 @@ pub const RECHECK_SAVING_SHARE: u64 = 8;
 pub const PIN_REVIEW_EVERY: Duration = Duration::from_millis(100);
 /// The same while faults wait for the DRAM of those pages.
 pub const URGENT_PIN_REVIEW_EVERY: Duration = Duration::from_millis(5);
+
+/// The fewest and the most couriers. Even one core has use for several, since they wait for the disk.
+pub const COURIERS: Range<usize> = 3..16;
+/// With no more cores than this, a courier would only take one from the guest, and cost a wake-up.
+pub const CORES_WITHOUT_SPARE: usize = 2;
+/// Couriers' buffers, but for one, are given back after lying unused for this long.
+pub const KIT_REST: Duration = Duration::from_secs(1);
+
+/// How long a frame has been whole when it is first thought of for a huge page, and the longest pause
+/// before it is thought of again.
+pub const JOIN_AFTER: Range<Duration> = Duration::from_millis(500)..Duration::from_secs(64);
+/// Near the limit, joining rests this many times as long as it has worked.
+pub const JOIN_REST: u32 = 7;
+/// The pause after the host had no huge page to give.
+pub const HUGE_PAGE_RETRY: Duration = Duration::from_secs(1);
+/// A first touch fills its frame if no more of that is in RAM than one window of first touches.
+pub const FILL_RESIDENT_PAGES: u32 = 16;
+/// Frames that are filled ahead take at most one part in this many of the DRAM, in one go.
+pub const FILL_AHEAD_SHARE: u64 = 32;
+/// Frames that are sampled for zeros in one step, and the pages that are read of each.
+pub const BLOAT_FRAMES: usize = 32;
+/// A frame is barely used if two of these are zeros.
+pub const BLOAT_SAMPLES: u32 = 8;
 
 /// Table entries searched in one step for pages to spill or bring back.
 pub const SPILL_SEARCH_PAGES: u32 = 32768;

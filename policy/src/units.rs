@@ -11,3 +11,9 @@ pub const BATCH_PAGES: usize = 64;
 
 pub(crate) const MIB: u64 = 1 << 20;
 pub(crate) const BATCH_BYTES: u64 = BATCH_PAGES as u64 * PAGE_BYTES;
+
+/// Metadata is allocated for this many pages at a time, aligned: a stretch.
+pub const STRETCH_PAGES: u32 = 2048;
+
+/// The pages of one huge page, aligned: a frame.
+pub const FRAME_PAGES: u32 = 512;

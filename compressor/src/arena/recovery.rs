@@ -39,6 +39,7 @@ impl Arena {
                 .collect(),
             positions: vec![0; segments.len()],
             free_segments: Vec::with_capacity(segments.len()),
+            segments: layout.segments,
             backed_bytes: 0,
             needed_bytes: 0,
         };
@@ -93,19 +94,20 @@ impl Arena {
     }
 }
 
+/// Describes the segments up to the last that has anything allocated.
 fn survey(
     file: &File,
     layout: &Layout,
     table: &Table,
     directory: &Directory,
 ) -> Result<Vec<Segment>> {
-    let mut segments = vec![Segment::default(); layout.segments];
-    let mut from = 0;
-    while let Some(run) = next_backed(file, from)? {
-        for start in (run.start.next_multiple_of(SEGMENT_BYTES)
-            ..run.end.min(layout.directory.start))
-            .step_by(SEGMENT_BYTES)
-        {
+    let (mut segments, mut from) = (Vec::new(), 0);
+    while let Some(run) = next_backed(file, from)?
+        && run.start < layout.directory.start
+    {
+        let end = run.end.min(layout.directory.start);
+        segments.resize(end.div_ceil(SEGMENT_BYTES), Segment::default());
+        for start in (run.start.next_multiple_of(SEGMENT_BYTES)..end).step_by(SEGMENT_BYTES) {
             segments[start / SEGMENT_BYTES].backed_bytes = (run.end - start).min(SEGMENT_BYTES);
         }
         from = run.end;
@@ -141,10 +143,8 @@ fn for_each_extent(
             reason: "a piece of a cluster is missing or misplaced",
         })?;
     }
-    (0..table.pages())
-        .map(PageIndex)
-        .try_for_each(|page| match table.get(page)? {
-            Entry::Compressed { extent, .. } => visit(page, extent),
-            _ => Ok(()),
-        })
+    table.entries().try_for_each(|(page, entry)| match entry? {
+        Entry::Compressed { extent, .. } => visit(page, extent),
+        _ => Ok(()),
+    })
 }

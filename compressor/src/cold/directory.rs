@@ -32,7 +32,7 @@ impl Piece {
         .pack(PageIndex(0))
     }
 
-    fn unpack(word: u64) -> Option<Self> {
+    pub fn unpack(word: u64) -> Option<Self> {
         match Entry::unpack(word, PageIndex(0)) {
             Ok(Entry::Compressed { codec, extent }) => Some(Self {
                 is_head: codec == Codec::Zstd,

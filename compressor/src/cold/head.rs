@@ -1,5 +1,8 @@
 //! The start of a cluster's first piece.
 
+use super::filter;
+use crate::Page;
+
 /// Pages in a full cluster.
 pub const CLUSTER_PAGES: usize = 16;
 
@@ -59,9 +62,10 @@ impl Head {
         self.present.count_ones() as usize
     }
 
-    /// How many pages come before this one in the payload.
-    pub fn rank(&self, position: usize) -> usize {
-        (self.present & ((1 << position) - 1)).count_ones() as usize
+    /// Restores a member from the decoded payload.
+    pub fn unfilter(&self, payload: &[Page], position: usize, out: &mut Page) {
+        let rank = (self.present & ((1 << position) - 1)).count_ones() as usize;
+        filter::undo(self.filters[position], &payload[rank], out);
     }
 
     pub fn in_use(&self) -> usize {

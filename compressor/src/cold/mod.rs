@@ -14,8 +14,7 @@ use std::fs::File;
 
 use fail::fail_point;
 
-pub(crate) use self::directory::Directory;
-use self::directory::Piece;
+pub(crate) use self::directory::{Directory, Piece};
 pub use self::head::CLUSTER_PAGES;
 use self::head::Head;
 use self::index::Index;
@@ -30,12 +29,29 @@ use crate::{Error, PAGE_SIZE, Page, PageIndex, Result};
 /// Directory words searched for a cluster to rewrite.
 const STALE_SEARCH: u32 = 512;
 /// In place of the id of the piece after the last.
-const END: u32 = u32::MAX;
+pub(crate) const END: u32 = u32::MAX;
 
 /// A decoded cluster, filters not yet undone.
 struct Decoded {
     cluster: u32,
     pages: Vec<Page>,
+}
+
+/// Decodes a cluster's joined pieces into `pages`, and says whether they were sound.
+pub(crate) fn decode(joined: &[u8], decoder: &mut Decoder, pages: &mut [Page]) -> bool {
+    Head::read(joined).is_some_and(|head| {
+        decoder.decode_zstd(
+            &joined[Head::BYTES..],
+            pages[..head.count()].as_flattened_mut(),
+        )
+    })
+}
+
+/// Takes a member out of what [`decode`] gave, unchecked. False if the cluster has no such member.
+pub(crate) fn extract(joined: &[u8], pages: &[Page], position: usize, out: &mut Page) -> bool {
+    let head = Head::read(joined).filter(|head| head.has(position));
+    head.map(|head| head.unfilter(pages, position, out))
+        .is_some()
 }
 
 pub(crate) struct Cold {
@@ -191,17 +207,12 @@ impl Cold {
                         .map_or(&[][..], |object| object.payload),
                 );
             }
-            let pages = self.decoded[0].pages[..head.count()].as_flattened_mut();
-            if !decoder.decode_zstd(&self.joined[Head::BYTES..], pages) {
+            if !decode(&self.joined, decoder, &mut self.decoded[0].pages) {
                 return false;
             }
             self.decoded[0].cluster = member.cluster;
         }
-        filter::undo(
-            head.filters[member.position],
-            &self.decoded[0].pages[head.rank(member.position)],
-            out,
-        );
+        head.unfilter(&self.decoded[0].pages, member.position, out);
         true
     }
 

@@ -1,18 +1,20 @@
 //! The store: the table and the arena, changed in an order that survives a kill.
 
 mod densify;
+mod stretches;
 
 use fail::fail_point;
 
 use crate::arena::{Arena, Layout};
 use crate::checksum::{self, Checksum};
 use crate::codec::{Decoder, Form};
-use crate::cold::{CLUSTER_PAGES, Cold, Directory};
+use crate::cold::{CLUSTER_PAGES, Cold, Directory, Piece};
 use crate::entry::{Entry, Extent};
 use crate::mapping::expect_len;
 use crate::object::Object;
-use crate::table::{Table, read_header, table_bytes};
-use crate::{Encoded, Error, Page, PageIndex, Result, SpillSlot, StoreFiles};
+use crate::parcel::Shelf;
+use crate::table::{Table, read_header};
+use crate::{Encoded, Error, Page, PageIndex, Parcel, Result, SpillSlot, StoreFiles};
 
 /// Where a page's contents are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +43,7 @@ impl Location {
 /// What a store holds and what that costs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
-    /// What the kernel holds for the table. Constant.
+    /// What the kernel holds for the table.
     pub table_bytes: u64,
     /// What the kernel holds for the arena, fragmentation included.
     pub arena_bytes: u64,
@@ -119,29 +121,29 @@ impl Store {
     /// Checks the header and every entry, then frees the arena pages that a kill orphaned. Files
     /// that are refused are left untouched. Contents are checked when they are read.
     pub fn open(files: StoreFiles) -> Result<Self> {
-        let table = Table::open(&files.table)?;
+        let mut table = Table::open(&files.table)?;
         let (mut counts, mut zero_pages) = (Usage::default(), 0);
-        for page in 0..table.pages() {
-            let entry = table.get(PageIndex(page))?;
-            counts.count(entry, u64::saturating_add);
-            zero_pages += u64::from(entry == Entry::ZEROS);
-        }
+        table.entries().try_for_each(|(_, entry)| {
+            entry.map(|entry| {
+                counts.count(entry, u64::saturating_add);
+                zero_pages += u64::from(entry == Entry::ZEROS);
+            })
+        })?;
         let decoder = Decoder::new()?;
-        let layout = Layout::of(table.version(), table.pages());
+        let layout = Layout::of(table.shape().version, table.pages());
         expect_len(&files.arena, "arena", layout.file_bytes())?;
         let directory = Directory::open(&files.arena, layout.directory.clone(), table.pages())?;
         let mut arena = Arena::open(&files.arena, &layout, &table, &directory)?;
         let mut cold = Cold::new(&files.arena, &layout, directory)?;
-        let cold_pages =
-            (0..table.pages())
-                .map(PageIndex)
-                .filter_map(|page| match table.get(page) {
-                    Ok(Entry::Cold { member, check }) => {
-                        Some((page, member, Checksum::bind_short(check, page)))
-                    }
-                    _ => None,
-                });
-        cold.recover(&mut arena, cold_pages)?;
+        let cold_pages = table.entries().filter_map(|(page, entry)| match entry {
+            Ok(Entry::Cold { member, check }) => {
+                Some((page, member, Checksum::bind_short(check, page)))
+            }
+            _ => None,
+        });
+        let count = usize::try_from(counts.cold_pages).expect("a store has under 2^32 pages");
+        cold.recover(&mut arena, cold_pages.take(count))?;
+        table.tidy()?;
         Ok(Self {
             files,
             table,
@@ -156,7 +158,7 @@ impl Store {
 
     /// Checks the header alone, which is safe beside a running store. Returns [`Self::pages`].
     pub fn check_format(files: &StoreFiles) -> Result<u32> {
-        read_header(&files.table).map(|(_, pages)| pages)
+        read_header(&files.table).map(|shape| shape.pages)
     }
 
     /// How many pages the table covers.
@@ -172,7 +174,7 @@ impl Store {
     /// The current figures, in constant time.
     pub fn usage(&self) -> Usage {
         Usage {
-            table_bytes: table_bytes(self.pages()),
+            table_bytes: self.table.backed_bytes(),
             arena_bytes: (self.arena.backed_bytes() + self.cold.backed_bytes()) as u64,
             payload_bytes: self.counts.payload_bytes + self.cold.payload_bytes,
             stale_bytes: self.cold.stale_bytes,
@@ -191,7 +193,8 @@ impl Store {
         Location::of(&self.table.get(page))
     }
 
-    /// Stores `page`, replacing any entry. The arena grows by one page at most.
+    /// Stores `page`, replacing any entry. The arena grows by one page at most, and the table
+    /// by the page's stretch.
     ///
     /// On an error, such as an incompressible page, the old entry stays.
     pub fn put(&mut self, page: PageIndex, encoded: &Encoded) -> Result<()> {
@@ -262,6 +265,12 @@ impl Store {
             };
             true
         })
+    }
+
+    /// Adds a copy of a page to `parcel`. An absent one unpacks as zeros. False if the parcel is full,
+    /// for a spilled page, and for damage, which [`Self::read`] reports.
+    pub fn pack(&self, page: PageIndex, parcel: &mut Parcel) -> bool {
+        (self.table.get(page)).is_ok_and(|entry| parcel.pack(self, page, entry))
     }
 
     /// Forgets `page` and returns where it was, in constant time and with no system call.
@@ -362,5 +371,17 @@ impl Store {
             }
         }
         location
+    }
+}
+
+impl Shelf for Store {
+    fn piece(&self, id: u32) -> Option<(Piece, PageIndex)> {
+        Some((self.cold.directory.get(id)?, self.cold.directory.owner(id)))
+    }
+
+    fn copy(&self, extent: Extent, owner: PageIndex, out: &mut Vec<u8>) -> Option<u32> {
+        let object = self.arena.get(extent).filter(|it| it.owner == owner)?;
+        out.extend(object.payload);
+        Some(object.checksum)
     }
 }

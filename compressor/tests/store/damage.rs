@@ -34,7 +34,7 @@ fn sample() -> Store {
 }
 
 fn entry_offset(page: u32) -> u64 {
-    64 + u64::from(page) * 8
+    4096 + u64::from(page) * 8
 }
 
 fn entry(store: &Store, page: u32) -> u64 {
@@ -182,10 +182,21 @@ fn missing_pages_are_found_on_opening() {
     punch(&store.files().arena, object_offset(&store, 2));
     assert_damaged(reopen(store), 2);
 
-    let store = new_store(2000);
+    let mut store = new_store(2000);
+    store.add_stretch(PageIndex(0));
     punch(&store.files().table, 4096);
     let error = reopen(store).err().unwrap();
     assert!(error.to_string().contains("hole at byte 4096"), "{error}");
+}
+
+#[test]
+fn a_flipped_bit_in_the_bitmap_of_stretches_is_refused() {
+    for stretch in 0..2 {
+        let mut store = new_store(4096);
+        store.put_spilled(PageIndex(0), SpillSlot(0), &filled(1));
+        flip(&store.files().table, 64 * 8 + stretch);
+        assert!(matches!(reopen(store), Err(Error::Format(_))));
+    }
 }
 
 #[test]
@@ -208,14 +219,14 @@ fn a_newer_version_is_refused_untouched() {
     store
         .files()
         .table
-        .write_all_at(&3u32.to_le_bytes(), 8)
+        .write_all_at(&4u32.to_le_bytes(), 8)
         .unwrap();
     let result = Store::open(duplicate(store.files()));
     assert!(matches!(
         result,
         Err(Error::Version {
-            found: 3,
-            supported: 2
+            found: 4,
+            supported: 3
         })
     ));
     assert_kernel_agrees(&store);

@@ -6,16 +6,38 @@ use crate::samples::{filled, noise};
 use crate::*;
 
 #[test]
-fn the_table_costs_eight_bytes_a_page_from_the_start() {
+fn the_table_costs_eight_bytes_a_page_in_the_stretches_that_are_in_use() {
     for (pages, bytes) in [
         (0, 4096),
-        (504, 4096),
-        (505, 8192),
+        (512, 8192),
+        (513, 12288),
         (1 << 20, (8 << 20) + 4096),
+        (1 << 27, (1 << 30) + 12288),
     ] {
         assert_eq!(table_bytes(pages), bytes);
-        assert_kernel_agrees(&new_store(pages));
     }
+    let (mut store, last) = (new_store(1 << 27), PageIndex((1 << 27) - 1));
+    let expect = |store: Store, stretches: u64| {
+        assert_kernel_agrees(&store);
+        let store = reopen(store).unwrap();
+        assert_eq!(store.usage().table_bytes, 12288 + stretches * 16384);
+        assert_kernel_agrees(&store);
+        store
+    };
+    assert_eq!(store.remove(last), Location::Absent);
+    store = expect(store, 0);
+    store.put(last, &encode(Codec::Lz4, &filled(7))).unwrap();
+    store.add_stretch(PageIndex(5000));
+    store = expect(store, 2);
+    assert!(
+        store
+            .stretches()
+            .eq([4096..6144, last.0 - 2047..last.0 + 1])
+    );
+    let skips = [0, 5000, 6144].map(|page| store.skip_to_stretch(page));
+    assert_eq!(skips, [4096, 5000, last.0 - 2047]);
+    assert!(store.drop_stretch(PageIndex(4096)).unwrap() && !store.drop_stretch(last).unwrap());
+    assert_eq!(read(&mut expect(store, 1), last.0).unwrap(), filled(7));
 }
 
 #[test]

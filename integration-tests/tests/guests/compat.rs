@@ -99,14 +99,21 @@ impl<'a> Installation<'a> {
         daemon.restart()?;
         ensure!(program_of(Some(daemon.pid()))? == self.program);
         ensure!(books(daemon.api())? == sold, "the books were {sold}");
-        for ((vm, _), released) in vms.iter_mut().zip(&before) {
+        for ((vm, _), released) in vms.iter_mut().zip(&mut before) {
             reconnect(vm)?;
+            let is_new = |status: &Status| {
+                status
+                    .pager_pid
+                    .is_some_and(|it| Some(it) != released.pager_pid)
+            };
+            vm.await_status("the daemon's own pager", is_new)?;
             let adopted = vm.settle()?;
             ensure!(adopted.state == "running", "{adopted:?}");
-            ensure!(adopted.pager_pid == released.pager_pid, "{adopted:?}");
-            // The kernel marks the path of a file that has been replaced.
-            ensure!(program_of(adopted.pager_pid)? != self.program);
+            // The release's pager could not open the store of a new VM, so the daemon replaces it.
+            ensure!(program_of(adopted.pager_pid)? == self.program);
+            daemon.meter(&adopted)?;
             vm.expect_peak_within(DRAM)?;
+            released.pager_pid = adopted.pager_pid;
         }
 
         let said = output(&mut daemon.command("upgrade"))?;
@@ -127,7 +134,7 @@ impl<'a> Installation<'a> {
             vm.advance()?;
             vm.advance()?;
             let last = vm.settle()?;
-            ensure!(last.vmm_pid == released.vmm_pid && last.pager_restarts == 0);
+            ensure!(last.vmm_pid == released.vmm_pid && last.pager_restarts == 1);
             vm.expect_peak_within(DRAM)?;
         }
         Ok(())

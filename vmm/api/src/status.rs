@@ -48,6 +48,8 @@ pub struct VmStatus {
     pub used_bytes: u64,
     pub peak_used_bytes: u64,
     pub resident_bytes: u64,
+    #[serde(default)]
+    pub huge_bytes: u64,
     pub pinned_bytes: u64,
     pub compressed_bytes: u64,
     pub compressed_original_bytes: u64,
@@ -104,6 +106,7 @@ impl VmStatus {
             grace_bytes: 0,
             used_bytes: 0,
             resident_bytes: 0,
+            huge_bytes: 0,
             pinned_bytes: 0,
             compressed_bytes: 0,
             compressed_original_bytes: 0,

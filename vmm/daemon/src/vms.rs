@@ -292,6 +292,7 @@ impl Daemon {
             books.closing = true;
             books.vms.keys().cloned().collect()
         };
+        self.launcher.news.tell();
         if self.settings.stop_vms_on_exit {
             thread::scope(|scope| {
                 for name in &names {

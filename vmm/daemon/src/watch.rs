@@ -15,6 +15,8 @@ use crate::books::Books;
 use crate::daemon::Daemon;
 
 const TICK: Duration = Duration::from_millis(100);
+/// With no news, a thread waits this much longer.
+const REST: Duration = Duration::from_millis(900);
 
 pub fn start(daemon: &Arc<Daemon>) -> Result<Vec<JoinHandle<()>>> {
     let [for_books, for_ring, for_meter] = [daemon; 3].map(Arc::clone);
@@ -28,7 +30,7 @@ pub fn start(daemon: &Arc<Daemon>) -> Result<Vec<JoinHandle<()>>> {
 }
 
 fn keep_books(daemon: &Daemon) {
-    let (mut seen, epoch) = (HashMap::new(), Instant::now());
+    let (mut seen, mut heard, epoch) = (HashMap::new(), 0, Instant::now());
     while !daemon.books.lock().closing {
         let mut books = daemon.books.lock();
         let idle = books.retire_idle_pagers();
@@ -57,6 +59,7 @@ fn keep_books(daemon: &Daemon) {
         daemon.delete_ended_wrapped();
         drop(idle);
         thread::sleep(TICK);
+        daemon.launcher.news.wait(&mut heard, REST);
     }
 }
 
@@ -93,7 +96,7 @@ fn review_blocks(daemon: &Daemon, books: &mut Books, seen: &mut HashMap<String, 
 }
 
 fn walk_ring(daemon: &Daemon, mut ring: Ring<String>) {
-    let epoch = Instant::now();
+    let (mut heard, epoch) = (0, Instant::now());
     let mut surveyed: Option<Instant> = None;
     while !daemon.books.lock().closing {
         if surveyed.is_none_or(|at| at.elapsed() >= TICK) {
@@ -113,7 +116,11 @@ fn walk_ring(daemon: &Daemon, mut ring: Ring<String>) {
                     ring.join(name);
                 }
             }
-            Err(rest) => thread::sleep(rest.unwrap_or(TICK).min(TICK)),
+            Err(Some(rest)) => thread::sleep(rest.min(TICK)),
+            Err(None) => {
+                thread::sleep(TICK);
+                daemon.launcher.news.wait(&mut heard, REST);
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The driver for Bellows' own microVM.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -92,11 +92,14 @@ fn config(spec: &VmSpec, wiring: Wiring<'_>) -> Result<Config> {
 
 impl Monitor for Control {
     fn poll(&mut self, wanted: Wanted) -> Result<Observation> {
-        let wanted = bellows_microvm::Wanted {
+        let request = bellows_microvm::Wanted {
             running: wanted.running,
             balloon_bytes: wanted.balloon_bytes,
         };
-        let status = Control::poll(self, wanted)?;
+        let status = match wanted.only_listens {
+            true => self.listen()?,
+            false => Control::poll(self, request)?,
+        };
         Ok(Observation {
             ready: self.has_answered(),
             running: status.running,
@@ -111,6 +114,10 @@ impl Monitor for Control {
             unanswered_for: self.unanswered_for(),
             ..Observation::default()
         })
+    }
+
+    fn socket(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.as_fd())
     }
 
     fn quit(&mut self) {

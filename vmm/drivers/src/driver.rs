@@ -144,6 +144,12 @@ pub trait Monitor: Send {
     /// the guest may well be running, and the next poll may work. [`Fatal`] is the exception.
     fn poll(&mut self, wanted: Wanted) -> Result<Observation>;
 
+    /// What becomes readable when the VMM answers, or when its guest stops, resets or ends. Without
+    /// one, only polling shows such changes.
+    fn socket(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
     /// Before the first poll, passes on the floor of an earlier monitor's
     /// [`Observation::shared_balloon`]. None says that all of the balloon is an older Bellows'.
     fn inherit_floor(&mut self, _floor_bytes: Option<u64>) {}
@@ -172,6 +178,8 @@ pub struct Wanted {
     pub balloon_bytes: u64,
     /// How many of [`Observation::remaps`] the pager has followed.
     pub remaps_served: u64,
+    /// The VMM is asked nothing. Only for a monitor that has a [`Monitor::socket`].
+    pub only_listens: bool,
 }
 
 /// The last that was heard from a VMM.

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use bellows_pager::RamMapping;
 use bellows_process::child::{prepare_for_guest_memory, tie};
+use bellows_process::huge;
 use bellows_process::trace::{TraceError, Tracee, open_device};
 use bellows_process::{PidFd, rights};
 use nix::errno::Errno;
@@ -47,6 +48,13 @@ pub struct Process {
     watcher: Option<JoinHandle<()>>,
     /// Kept in case someone else kills it, after which it could not be found.
     mapping: Option<RamMapping>,
+}
+
+/// It becomes readable when the process has ended.
+impl AsFd for Process {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.pidfd.as_fd()
+    }
 }
 
 impl Process {
@@ -135,8 +143,9 @@ impl Process {
     fn start(mut command: Command) -> Result<Self> {
         let (stderr, theirs) = io::pipe()?;
         command.stderr(theirs);
+        let huge_pages = bellows_pager::huge_pages().is_ok();
         // SAFETY: `prepare_child` only makes system calls; it neither allocates nor takes a lock.
-        unsafe { command.pre_exec(prepare_child) };
+        unsafe { command.pre_exec(move || prepare_child(huge_pages)) };
         let mut child = match command.spawn() {
             Err(error) if error.raw_os_error() == Some(PTRACE_DENIED as i32) => {
                 return Err(TraceError::PtraceDenied.into());
@@ -271,10 +280,11 @@ fn executable(pid: u32) -> Option<PathBuf> {
 /// How the child tells a refused `PTRACE_TRACEME` from a failed `exec`, which never gives this.
 const PTRACE_DENIED: Errno = Errno::ENOTSUP;
 
-fn prepare_child() -> io::Result<()> {
+fn prepare_child(huge_pages: bool) -> io::Result<()> {
     // Out of the terminal's reach: Ctrl-C is for us to handle.
     setsid()?;
-    prepare_for_guest_memory()
+    prepare_for_guest_memory()?;
+    if huge_pages { huge::allow() } else { Ok(()) }
 }
 
 fn keep_tail(mut pipe: impl Read, tail: &Tail) {

@@ -59,6 +59,18 @@ impl Control {
 
     /// Asks for `wanted`, and returns the last status that the VMM has sent.
     pub fn poll(&mut self, wanted: Wanted) -> Result<Status> {
+        let status = self.listen()?;
+        if (self.unanswered.is_empty() || self.last_sent != Some(wanted))
+            && self.send(&Request::Want(wanted))?
+        {
+            self.last_sent = Some(wanted);
+            self.unanswered.push_back(Instant::now());
+        }
+        Ok(status)
+    }
+
+    /// The same without asking. A VMM also sends its status unasked, when its guest resets or powers off.
+    pub fn listen(&mut self) -> Result<Status> {
         let mut buffer = [0; MAX_MESSAGE_BYTES];
         loop {
             match recv(self.socket.as_raw_fd(), &mut buffer, MsgFlags::MSG_DONTWAIT) {
@@ -69,12 +81,6 @@ impl Control {
             }
             self.heard_at = Instant::now();
             self.answered |= self.unanswered.pop_front().is_some();
-        }
-        if (self.unanswered.is_empty() || self.last_sent != Some(wanted))
-            && self.send(&Request::Want(wanted))?
-        {
-            self.last_sent = Some(wanted);
-            self.unanswered.push_back(Instant::now());
         }
         let mut status = self.status;
         status.available_age = status.available_age.saturating_add(self.heard_at.elapsed());

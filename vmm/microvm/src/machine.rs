@@ -50,13 +50,16 @@ impl Machine {
         })
     }
 
-    pub fn run(mut self) -> Result<()> {
+    /// `announce` is called when the guest has reset or powered off.
+    pub fn run(mut self, announce: impl Fn()) -> Result<()> {
         self.board.wait_until_wanted();
         while self.boot()? == Ending::Reset {
             self.board.begin_reboot();
+            announce();
             self.ram.discard()?;
             self.board.wait_until_wanted();
         }
+        announce();
         // The mapping stays, so that the guest's memory can still be measured.
         std::mem::forget(self);
         Ok(())

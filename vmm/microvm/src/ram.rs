@@ -2,16 +2,22 @@
 
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::ptr::null_mut;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use rustix::fs::{FallocateFlags, fallocate};
-use rustix::io::Errno;
-use rustix::mm::{Advice, UserfaultfdFlags, madvise, userfaultfd};
-use vm_memory::{FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+use rustix::mm::{
+    Advice, MapFlags, ProtFlags, UserfaultfdFlags, madvise, mmap, mmap_anonymous, userfaultfd,
+};
+use vm_memory::mmap::MmapRegionBuilder;
+use vm_memory::{
+    FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestRegionMmap, MmapRegion,
+};
 
 use crate::x86;
 
+const HUGE_PAGE_BYTES: usize = 2 << 20;
 const USERFAULTFD_IOC_NEW: libc::Ioctl = 0xaa00;
 
 pub(crate) struct Ram {
@@ -30,21 +36,20 @@ impl Ram {
             let length = range.end - range.start;
             offset += length;
             let length = usize::try_from(length).expect("usize has 64 bits");
-            (GuestAddress(range.start), length, Some(backing))
+            let region = map_aligned(backing, length).context("cannot map guest RAM")?;
+            GuestRegionMmap::new(region, GuestAddress(range.start)).context("RAM is too large")
         });
-        let memory =
-            GuestMemoryMmap::from_ranges_with_files(regions).context("cannot map guest RAM")?;
+        let memory = GuestMemoryMmap::from_regions(regions.collect::<Result<_>>()?)?;
         let ram = Self {
             file,
             bytes,
             memory,
         };
-        match ram.advise(Advice::LinuxNoHugepage) {
-            // A kernel without transparent huge pages does not know the advice.
-            Ok(()) | Err(Errno::INVAL) => ram.advise(Advice::LinuxDontDump),
-            failed => failed,
+        // Only the pager may make huge pages of it.
+        if bellows_process::huge::shared_memory_override().is_some() {
+            (ram.advise(Advice::LinuxNoHugepage)).context("cannot configure guest RAM")?;
         }
-        .context("cannot configure guest RAM")?;
+        (ram.advise(Advice::LinuxDontDump)).context("cannot configure guest RAM")?;
         Ok(ram)
     }
 
@@ -64,6 +69,26 @@ impl Ram {
             // SAFETY: this is a mapping of ours, and all access to its contents is volatile.
             unsafe { madvise(region.as_ptr().cast(), region.size(), advice) }
         })
+    }
+}
+
+/// Maps a part of the file for good, at an address where it can have huge pages.
+fn map_aligned(backing: FileOffset, length: usize) -> Result<MmapRegion> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let flags = MapFlags::SHARED | MapFlags::NORESERVE;
+    // SAFETY: the first call makes a new mapping, and the second replaces a part of that alone. The
+    // region describes the second, which is never unmapped.
+    unsafe {
+        let room = length + HUGE_PAGE_BYTES;
+        let room = mmap_anonymous(null_mut(), room, ProtFlags::empty(), MapFlags::PRIVATE)?;
+        let start = room.map_addr(|address| address.next_multiple_of(HUGE_PAGE_BYTES));
+        let (file, offset) = (backing.file(), backing.start());
+        mmap(start, length, access, flags | MapFlags::FIXED, file, offset)?;
+        let builder = MmapRegionBuilder::new(length)
+            .with_mmap_prot(access.bits().cast_signed())
+            .with_mmap_flags(flags.bits().cast_signed())
+            .with_file_offset(backing);
+        Ok(builder.with_raw_mmap_pointer(start.cast()).build()?)
     }
 }
 

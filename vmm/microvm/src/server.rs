@@ -1,6 +1,6 @@
 //! The VMM's process, whose first thread answers the control socket.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use bellows_virtio::BalloonHandle;
 use nix::errno::Errno;
 use nix::sys::prctl;
 use nix::sys::socket::{MsgFlags, recv, send};
+use parking_lot::Mutex;
 
 use crate::devices::Backends;
 use crate::launch::{Named, Parts};
@@ -66,10 +67,18 @@ fn serve() -> Result<()> {
     )?;
     vcpu::prepare_kicks()?;
     seccomp::confine()?;
-    spawn("machine", move || machine.run())?;
+    let socket = control.as_raw_fd();
+    let reporter = Arc::new(Reporter {
+        socket: Mutex::new(socket),
+        board: Arc::clone(&board),
+        balloon: balloon.clone(),
+    });
+    let unasked = Arc::clone(&reporter);
+    // If nobody reads, whoever asks next finds out.
+    let announce = move || _ = unasked.send(MsgFlags::MSG_DONTWAIT);
+    spawn("machine", move || machine.run(announce))?;
     spawn("serial-input", move || serial.carry_input())?;
 
-    let socket = control.as_raw_fd();
     let greeting = encode(&Status::default())?;
     rights::send(&control, greeting.as_bytes(), &[userfaultfd.as_fd()])?;
     let mut buffer = [0; MAX_MESSAGE_BYTES];
@@ -85,13 +94,28 @@ fn serve() -> Result<()> {
         };
         board.want_running(wanted.running);
         balloon.set_target(wanted.balloon_bytes);
-        let report = balloon.report();
+        reporter.send(MsgFlags::empty())?;
+    }
+}
+
+struct Reporter {
+    /// The lock keeps an older status from overtaking a newer one.
+    socket: Mutex<RawFd>,
+    board: Arc<Switchboard>,
+    balloon: BalloonHandle,
+}
+
+impl Reporter {
+    fn send(&self, flags: MsgFlags) -> Result<()> {
+        let socket = self.socket.lock();
+        let report = self.balloon.report();
         let status = Status {
             balloon_bytes: report.size_bytes,
             available_bytes: report.available_bytes,
             available_age: report.available_age,
-            ..board.status()
+            ..self.board.status()
         };
-        send(socket, encode(&status)?.as_bytes(), MsgFlags::MSG_NOSIGNAL)?;
+        let flags = flags | MsgFlags::MSG_NOSIGNAL;
+        Ok(send(*socket, encode(&status)?.as_bytes(), flags).map(drop)?)
     }
 }

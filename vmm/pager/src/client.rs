@@ -22,6 +22,7 @@ use crate::error::{During, Error, Result};
 use crate::guest_memory::GuestMemory;
 use crate::protocol::{BlockStatus, PROCESS_NAME, Reply, Request, VERSION, VmOptions};
 use crate::region::Region;
+use crate::sys::huge;
 
 const LAST_WORDS_BYTES: usize = 512;
 
@@ -122,6 +123,11 @@ impl Pager {
         self.tell(&Request::Linger, &[listener.as_fd()])
     }
 
+    /// Has the pager signal `eventfd` when its status changes, once between two requests.
+    pub fn notify(&mut self, eventfd: BorrowedFd<'_>) -> Result<()> {
+        self.tell(&Request::Notify, &[eventfd])
+    }
+
     /// Holds all paging until [`Self::resume`], so that the VMs of a block that was on `rung` can
     /// be attached without one taking DRAM that the next already has.
     pub fn take_over(&mut self, rung: Rung) -> Result<()> {
@@ -161,6 +167,7 @@ impl Pager {
             regions: space.regions(memory.ram())?,
             options,
             back_ends: regions_of(back_ends, memory)?,
+            huge_pages: huge::are_allowed_for(space.pid()) && huge::huge_pages().is_ok(),
         };
         let mut fds = memory.descriptors().to_vec();
         fds.extend([

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use bellows_compressor::{Store, StoreFiles, table_bytes};
 use bellows_policy::PAGE_BYTES;
-use bellows_policy::tuning::WORKING_DRAM_BYTES;
+use bellows_policy::tuning::{ASSURED_MEMORY_BYTES, WORKING_DRAM_BYTES};
 use bellows_process::{PidFd, lock};
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 
@@ -20,13 +20,15 @@ use crate::units::narrow;
 
 const MAX_MEMORY_BYTES: u64 = 2 << 40;
 
-/// The least DRAM that a guest of `memory_bytes` can run in: 32 MiB and its metadata, in whole MiB.
+/// The least DRAM that a guest of `memory_bytes` can run in, in whole MiB: 32 MiB, and the metadata of
+/// its memory up to 64 GiB.
 pub fn minimum_dram(memory_bytes: u64) -> u64 {
-    let pages = narrow(memory_bytes.min(MAX_MEMORY_BYTES) / PAGE_BYTES);
+    let pages = narrow(memory_bytes.min(ASSURED_MEMORY_BYTES) / PAGE_BYTES);
     (WORKING_DRAM_BYTES + metadata_bytes(pages)).next_multiple_of(1 << 20)
 }
 
-/// The DRAM that the table and the recency nodes of a guest of `pages` pages take.
+/// The DRAM that the table and the recency nodes of a guest of `pages` pages take, once it has touched
+/// all of its memory.
 pub fn metadata_bytes(pages: u32) -> u64 {
     table_bytes(pages) + nodes::bytes_for(pages)
 }
@@ -121,6 +123,14 @@ impl GuestMemory {
         };
         let (before, arena, after) = (held(&self.ram)?, held(&self.store.arena)?, held(&self.ram)?);
         Ok(before.min(after) + arena + held(&self.store.table)? + held(&self.journal)?)
+    }
+
+    /// About what a pager that takes the memory over will count: [`Self::kernel_bytes`], and the
+    /// recency nodes that go with the table.
+    pub fn attached_bytes(&self) -> Result<u64> {
+        let table = self.store.table.metadata().during("measure guest memory")?;
+        let entries = table.blocks() * 512 / size_of::<u64>() as u64;
+        Ok(self.kernel_bytes()? + nodes::bytes_for(narrow(entries)))
     }
 }
 

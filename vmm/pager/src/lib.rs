@@ -7,7 +7,8 @@
 //! Assumptions:
 //! - Guest RAM is reached only through the page tables of the VMM and of each [`BackEnd`]. A device may
 //!   pin pages through them, if [`Pager::pin_test`] succeeds.
-//! - The VMM keeps its own copy of the userfaultfd open, and has transparent huge pages disabled.
+//! - The VMM keeps its own copy of the userfaultfd open. It has transparent huge pages disabled,
+//!   unless [`huge_pages`] succeeded when it started.
 //! - The VMM discards guest memory with a hole punch and `madvise`, which raises a remove event.
 //!   If it then punches again, the pages are certain to read as zeros.
 
@@ -20,6 +21,7 @@ mod guest_memory;
 mod mapping;
 mod pages;
 mod protocol;
+mod reach;
 mod region;
 mod server;
 mod sys;
@@ -35,3 +37,4 @@ pub use protocol::{
     BlockStatus, FaultLatency, FaultWaits, Format, PROCESS_NAME, Tracking, VmOptions, VmUsage, Work,
 };
 pub use server::main;
+pub use sys::huge::huge_pages;

@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
@@ -12,24 +13,24 @@ use bytemuck::Zeroable;
 use nix::errno::Errno;
 
 use crate::protocol::{Tracking, VmOptions};
+use crate::reach::Reach;
 use crate::region::Region;
 use crate::sys::journal::{EVENTS, EventLog};
 use crate::sys::tracker::{Tracker, host_has_swap, mapped};
-use crate::sys::uffd::{Access, HostRange, Message, Refusal, Uffd};
+use crate::sys::uffd::{Access, HostRange, Message, Refusal};
 use crate::view::View;
 
 /// Takes and gives page numbers, and keeps the addresses to itself. A range of pages must lie in
 /// one [region](Self::region).
 pub(crate) struct Mapping {
-    uffd: Uffd,
-    /// In page order.
-    regions: Vec<Region>,
+    reach: Arc<Reach>,
+    /// Pages that another thread may have unregistered. Whatever is asked for them is refused as busy.
+    pub joining: Range<u32>,
     /// What is protected in the VMM is protected in these as well.
     views: Vec<View>,
     events: EventLog,
     /// When the process last discarded pages, if that may have been just now.
     discarded_at: Option<Instant>,
-    tracker: Tracker,
     tracking: Tracking,
     swap_shielded: bool,
     /// The kernel refuses to unmap the process's pages for us.
@@ -46,16 +47,23 @@ impl Mapping {
         let [uffd, pidfd, pagemap] = fds;
         let (pidfd, pagemap) = (pidfd.into(), pagemap.into());
         Self {
-            uffd: uffd.into(),
-            regions,
+            reach: Arc::new(Reach {
+                uffd: uffd.into(),
+                tracker: Tracker { pidfd, pagemap },
+                regions,
+            }),
+            joining: 0..0,
             views: Vec::new(),
             events,
             discarded_at: None,
-            tracker: Tracker { pidfd, pagemap },
             tracking: Tracking::ReadsAndWrites,
             swap_shielded: options.swap_shielded,
             unmap_denied: false,
         }
+    }
+
+    pub fn reach(&self) -> &Arc<Reach> {
+        &self.reach
     }
 
     /// Replaces the views. A region that is new must be write-protected throughout.
@@ -68,18 +76,18 @@ impl Mapping {
     }
 
     pub fn userfaultfds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        std::iter::once(self.uffd.as_fd()).chain(self.views.iter().map(AsFd::as_fd))
+        std::iter::once(self.reach.uffd.as_fd()).chain(self.views.iter().map(AsFd::as_fd))
     }
 
     /// From here on the process gets no page unless we put it there.
     pub fn register(&self) -> nix::Result<()> {
-        (self.regions.iter()).try_for_each(|region| self.uffd.register(region.whole()))
+        (self.reach.regions.iter()).try_for_each(|region| self.reach.uffd.register(region.whole()))
     }
 
     pub fn wake_all(&self) {
-        for region in &self.regions {
+        for region in &self.reach.regions {
             // Waking fails only when there is no process left to wake.
-            let _ = self.uffd.wake(region.whole());
+            let _ = self.reach.uffd.wake(region.whole());
             self.wake_views(&region.pages);
         }
     }
@@ -93,32 +101,36 @@ impl Mapping {
     }
 
     pub fn has_exited(&self) -> bool {
-        self.tracker.pidfd.has_exited(Duration::ZERO)
+        self.reach.tracker.pidfd.has_exited(Duration::ZERO)
     }
 
     /// The pages around `page` that have consecutive addresses.
     pub fn region(&self, page: u32) -> &Range<u32> {
-        &self.region_of(page).pages
-    }
-
-    fn region_of(&self, page: u32) -> &Region {
-        &self.regions[(self.regions).partition_point(|region| region.pages.end <= page)]
+        self.reach.region(page)
     }
 
     fn host_range(&self, pages: Range<u32>) -> HostRange {
-        self.region_of(pages.start).host_range(pages)
+        self.reach.host_range(pages)
+    }
+
+    /// The same, for pages that are registered.
+    fn registered(&self, pages: Range<u32>) -> Result<HostRange, Refusal> {
+        match pages.start < self.joining.end && self.joining.start < pages.end {
+            true => Err(Refusal::Busy),
+            false => Ok(self.host_range(pages)),
+        }
     }
 
     /// The pages that the addresses touch, region by region.
     pub fn pages_at(&self, addresses: Range<u64>) -> impl Iterator<Item = Range<u32>> {
         let pages = move |region: &Region| region.pages_at(addresses.clone());
-        (self.regions.iter().map(pages)).filter(|pages| !pages.is_empty())
+        (self.reach.regions.iter().map(pages)).filter(|pages| !pages.is_empty())
     }
 
     /// Reads the waiting messages. The kernel forgets a remove event as it is read, so they stay in
     /// the journal until [`Self::mark_applied`].
     pub fn read(&mut self) -> io::Result<ArrayVec<Message, EVENTS>> {
-        let messages = self.uffd.read(self.events.messages())?;
+        let messages = self.reach.uffd.read(self.events.messages())?;
         Ok(messages.iter().copied().collect())
     }
 
@@ -147,26 +159,26 @@ impl Mapping {
         if access == Access::ReadOnly {
             self.protect_views(&pages)?;
         }
-        let from = &from[..pages.len()];
-        self.uffd.copy(self.host_range(pages).start, from, access)
+        self.registered(pages.clone())?;
+        self.reach.copy(pages, from, access)
     }
 
     pub fn zero(&self, pages: Range<u32>) -> Result<u32, Refusal> {
-        self.uffd.zero(self.host_range(pages))
+        self.reach.uffd.zero(self.registered(pages)?)
     }
 
     pub fn protect(&self, pages: Range<u32>) -> Result<(), Refusal> {
-        self.uffd.protect(self.host_range(pages.clone()))?;
+        self.reach.uffd.protect(self.registered(pages.clone())?)?;
         self.protect_views(&pages)
     }
 
     pub fn unprotect(&self, pages: Range<u32>) -> Result<(), Refusal> {
-        self.uffd.unprotect(self.host_range(pages.clone()))?;
+        self.reach.uffd.unprotect(self.registered(pages.clone())?)?;
         (self.views.iter()).try_for_each(|view| view.unprotect(&pages))
     }
 
     pub fn wake(&self, pages: Range<u32>) -> Result<(), Refusal> {
-        self.uffd.wake(self.host_range(pages))
+        self.reach.uffd.wake(self.host_range(pages))
     }
 
     pub fn tracking(&self) -> Tracking {
@@ -179,7 +191,7 @@ impl Mapping {
         let safe = self.can_unmap();
         if safe {
             self.unmap_denied = matches!(
-                self.tracker.unmap(&ranges),
+                self.reach.tracker.unmap(&ranges),
                 Err(Errno::EPERM | Errno::EACCES | Errno::ENOSYS | Errno::EINVAL)
             );
         }
@@ -187,18 +199,18 @@ impl Mapping {
             self.tracking = Tracking::ReadsAndWrites;
         } else {
             self.tracking = Tracking::Writes;
-            let _ = (ranges.iter()).try_for_each(|&range| self.uffd.protect(range));
+            let _ = (ranges.iter()).try_for_each(|&range| self.reach.uffd.protect(range));
         }
     }
 
     /// Makes a read of one page show, if that can be done.
     pub fn unmap(&self, page: u32) -> bool {
         let range = self.host_range(page..page + 1);
-        self.can_unmap() && self.tracker.unmap(&[range]).is_ok()
+        self.can_unmap() && self.reach.tracker.unmap(&[range]).is_ok()
     }
 
     /// Whether unmapping pages is allowed, and sends none of them to swap.
-    fn can_unmap(&self) -> bool {
+    pub fn can_unmap(&self) -> bool {
         !self.unmap_denied && (self.swap_shielded || !host_has_swap())
     }
 
@@ -207,7 +219,7 @@ impl Mapping {
     /// The kernel unmaps no page that two processes have. One that a back end has would look touched
     /// for ever, so it counts as untouched.
     pub fn mapped(&self, pages: Range<u32>) -> u64 {
-        let own = mapped(&self.tracker.pagemap, self.host_range(pages.clone())).unwrap_or(0);
+        let own = mapped(&self.reach.tracker.pagemap, self.host_range(pages.clone())).unwrap_or(0);
         (self.views.iter()).fold(own, |touched, view| touched & !view.mapped(&pages))
     }
 }

@@ -14,7 +14,7 @@ pub const PROCESS_NAME: &str = "bellows-pager";
 
 /// Changes when a pager and a supervisor of different builds could misread each other, or their
 /// stored formats differ. Every version answers [`Request::Status`] with its number.
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 
 /// How a VM's cold pages are encoded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -139,7 +139,9 @@ pub struct VmUsage {
     pub peak_used_bytes: u64,
     /// Uncompressed guest pages.
     pub resident_bytes: u64,
-    /// The part of those that stays because a device held it when it was last tested.
+    /// The part of those that is on huge pages.
+    pub huge_bytes: u64,
+    /// The part of the uncompressed pages that stays because a device held it when it was last tested.
     pub pinned_bytes: u64,
     /// DRAM that the arena takes, fragmentation included.
     pub compressed_bytes: u64,
@@ -253,8 +255,9 @@ pub(crate) enum Request {
         name: String,
         regions: Vec<Region>,
         options: VmOptions,
-        #[serde(default)]
         back_ends: Vec<Vec<Region>>,
+        /// The host and the VMM allow huge pages.
+        huge_pages: bool,
     },
     /// Replaces a VM's back ends. Comes with the userfaultfd and the pagemap of each.
     Share {
@@ -271,6 +274,8 @@ pub(crate) enum Request {
     Status,
     /// Comes with a listening socket.
     Linger,
+    /// Comes with an eventfd. After each answer, the pager signals it once when its status has changed.
+    Notify,
     TakeOver(Rung),
     Resume,
     /// The other threads have cores of their own.

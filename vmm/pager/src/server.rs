@@ -1,4 +1,4 @@
-//! The pager process: one thread that waits for faults, finished batches and requests.
+//! The pager process: one thread that waits for faults, finished work and requests.
 
 use std::ffi::CString;
 use std::io::{self, Write};
@@ -16,6 +16,7 @@ use rustix::io::Errno;
 
 use crate::engine::Engine;
 use crate::engine::guest::Guest;
+use crate::engine::newcomer::Newcomer;
 use crate::error::{During, Error, Result};
 use crate::protocol::{BlockStatus, PROCESS_NAME, Refusal, Reply, Request};
 use crate::sys::pins::PinTest;
@@ -83,6 +84,9 @@ struct Server {
     survey: Option<Survey>,
     /// The latest wait was shorter than [`POLL_TIME`].
     polling: bool,
+    /// What tells the supervisor of news, and whether it has been told since it last asked.
+    bell: Option<OwnedFd>,
+    has_rung: bool,
 }
 
 impl Server {
@@ -113,6 +117,8 @@ impl Server {
             outcome: None,
             survey: None,
             polling: false,
+            bell: None,
+            has_rung: false,
         })
     }
 
@@ -123,6 +129,12 @@ impl Server {
         }; 32];
         while self.socket.is_some() || self.lingers()? {
             let timeout = self.engine.work()?;
+            if self.engine.take_news()
+                && !std::mem::replace(&mut self.has_rung, true)
+                && let Some(bell) = &self.bell
+            {
+                rustix::io::write(bell, &1_u64.to_ne_bytes()).during("signal the supervisor")?;
+            }
             if !self.engine.is_visiting() {
                 self.reply()?;
             }
@@ -222,6 +234,7 @@ impl Server {
                 ..self.engine.status()
             })
             .map_err(Refusal::from);
+        self.has_rung = false;
         let sent = channel::send(socket, &reply, &[]);
         self.check_connection(sent)
     }
@@ -244,15 +257,19 @@ impl Server {
                 regions,
                 options,
                 back_ends,
+                huge_pages,
             } => {
                 let theirs = fds.split_off(fds.len().saturating_sub(2 * back_ends.len()));
-                let mut guest = Guest::open(name, regions, &options, fds)?;
-                guest.mapping.share(View::open_all(back_ends, theirs)?);
-                let guest = self.engine.attach(guest, options.unattached_bytes)?;
-                watch_guest(&self.epoll, guest)?;
+                let mut new = Newcomer::open(name, regions, options, fds)?;
+                new.mapping.share(View::open_all(back_ends, theirs)?);
+                new.wants_huge_pages = huge_pages;
+                watch_guest(&self.epoll, self.engine.attach(new)?)?;
             }
             Request::Share { name, back_ends } => {
                 let views = View::open_all(back_ends, fds)?;
+                if !views.is_empty() {
+                    self.engine.split_huge_pages(&name)?;
+                }
                 let guest = self.engine.guest(&name)?;
                 unwatch_guest(&self.epoll, guest)?;
                 guest.mapping.share(views);
@@ -268,6 +285,7 @@ impl Server {
                 watch(&self.epoll, &listener, LISTENER).during("watch the listener")?;
                 self.listener = Some(listener);
             }
+            Request::Notify => self.bell = fds.pop(),
             Request::TakeOver(rung) => self.engine.take_over(rung),
             Request::Resume => self.engine.resume(),
             Request::Offload => self.engine.offload(),

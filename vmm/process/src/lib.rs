@@ -7,6 +7,7 @@ pub mod channel;
 pub mod child;
 pub mod divert;
 pub mod gate;
+pub mod huge;
 pub mod lock;
 mod maps;
 mod pidfd;

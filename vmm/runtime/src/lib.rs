@@ -5,6 +5,7 @@
 //! status. Nothing here knows of HTTP, a terminal or a guest image.
 
 mod banks;
+mod bell;
 mod block;
 mod cores;
 mod footprint;
@@ -14,6 +15,7 @@ mod vm;
 pub mod wrap;
 
 pub use banks::stop_diverting;
+pub use bell::News;
 pub use block::handle::Block;
 pub use block::launcher::{PagerLauncher, PagerLifetime, Program};
 pub use block::shared::{Member, Summary};

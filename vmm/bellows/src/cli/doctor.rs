@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bellows_api::{Size, VmmChoice};
 use bellows_drivers::{Needs, hardware_kvm, probe, select};
 use bellows_pager::AddressSpace;
@@ -53,6 +53,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
         ("swap", swap(swap_bytes, shield)),
         ("tracking", tracking()),
         ("pinned pages", pinned_pages()),
+        ("huge pages", huge_pages()),
         ("spill", spill(&args.spill_dir)),
         ("QEMU", qemu()),
         ("Cloud Hypervisor", cloud_hypervisor()),
@@ -107,6 +108,22 @@ fn traced_launch() -> (Finding, Finding) {
     match error.downcast_ref() {
         Some(TraceError::UserfaultfdDenied(_)) | None => (traced(), failure),
         Some(_) => (failure, untried),
+    }
+}
+
+fn huge_pages() -> Finding {
+    let flags = || std::fs::File::open("/proc/kpageflags").context("cannot open /proc/kpageflags");
+    let tried = (bellows_pager::huge_pages().map_err(Into::into))
+        .and_then(|()| flags())
+        .and_then(|_| match pinned_pages() {
+            Finding::Ok(_) => Ok(()),
+            _ => Err(anyhow!("they need the test for pinned pages")),
+        });
+    match tried {
+        Ok(()) => Finding::Ok("memory that fits or is hot stays on 2 MiB pages".into()),
+        Err(error) => Finding::Warn(format!(
+            "guests run on 4 KiB pages, which is slower: {error:#}"
+        )),
     }
 }
 

@@ -1,5 +1,6 @@
 //! Steers QEMU towards the wanted state over QMP. Of a wrapped one it steers only the balloon.
 
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
@@ -195,7 +196,7 @@ impl Monitor for QemuMonitor {
             Err(_) if self.wrapped => {}
             heard => heard?,
         }
-        if self.seen.ready && self.seen.end.is_none() {
+        if self.seen.ready && self.seen.end.is_none() && !wanted.only_listens {
             self.ask_for(wanted);
         }
         self.seen.unanswered_for = self.qmp.longest_wait();
@@ -206,6 +207,11 @@ impl Monitor for QemuMonitor {
         self.seen.memory_bytes = self.balloon.memory_bytes();
         self.seen.shared_balloon = self.balloon.target.shared;
         Ok(self.seen.clone())
+    }
+
+    /// A wrapped QEMU announces no device that is plugged in, and one of those may need turning away.
+    fn socket(&self) -> Option<BorrowedFd<'_>> {
+        (!self.wrapped).then(|| self.qmp.as_fd())
     }
 
     fn inherit_floor(&mut self, floor_bytes: Option<u64>) {

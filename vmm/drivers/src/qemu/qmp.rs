@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::io::{ErrorKind, Read, Write};
 use std::mem::take;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
@@ -30,6 +31,12 @@ pub struct Qmp<T> {
     pending: BTreeMap<u64, (T, Instant)>,
     /// The next line may be the rest of one that another client began to read.
     torn: bool,
+}
+
+impl<T> AsFd for Qmp<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
 }
 
 impl<T: PartialEq> Qmp<T> {

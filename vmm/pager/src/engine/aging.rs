@@ -3,7 +3,7 @@
 use std::iter::from_fn;
 
 use arrayvec::ArrayVec;
-use bellows_policy::tuning::{ARM_PAGES, CANDIDATE_ROUNDS, TOUCHED_CANDIDATES};
+use bellows_policy::tuning::{ARM_FRAMES, ARM_PAGES, CANDIDATE_ROUNDS, TOUCHED_CANDIDATES};
 use bellows_policy::{BATCH_PAGES, PageId, Place};
 
 use super::block::Block;
@@ -12,6 +12,7 @@ use super::guests::{Guests, by_guest};
 use super::progress::Progress;
 use crate::pages::states::{Picks, Seeking};
 use crate::protocol::Tracking;
+use crate::reach::frame_around;
 
 /// Tops up the watched segment, once the block is near its limit.
 pub(super) fn age(block: &mut Block) -> Progress {
@@ -24,7 +25,27 @@ pub(super) fn age(block: &mut Block) -> Progress {
 }
 
 fn watch_more(block: &mut Block) {
-    let ids = sorted::<ARM_PAGES>(from_fn(|| block.states.watch_next()));
+    let (mut ids, mut frames) = (ArrayVec::<_, ARM_PAGES>::new(), 0);
+    while !ids.is_full()
+        && frames < ARM_FRAMES
+        && let Some(id) = block.states.watch_next()
+    {
+        let index = block.guests.owner(id);
+        let Guest { pages, mapping, .. } = &mut block.guests[index];
+        let page = id.0 - pages.id(0).0;
+        if pages.stretches.frame(page).is_huge {
+            frames += 1;
+            if mapping.can_unmap() && !block.split_credit.spend() {
+                block.states.watch_frame(pages, frame_around(page));
+                mapping.arm(std::iter::once(frame_around(page)));
+                continue;
+            }
+            // Arming a part of it splits it, or at least its mapping.
+            pages.stretches.set_huge(page, false);
+        }
+        ids.push(id);
+    }
+    ids.sort_unstable();
     arm(&mut block.guests, &ids);
 }
 

@@ -4,12 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bellows_policy::tuning::FAULT_ROOM_BYTES;
-use bellows_policy::{ColdCredit, PAGE_BYTES, Place, Supply};
+use bellows_policy::tuning::{ASSURED_MEMORY_BYTES, FAULT_ROOM_BYTES, WORKING_DRAM_BYTES};
+use bellows_policy::{ColdCredit, PAGE_BYTES, Place, SplitCredit, Supply};
 
 use super::cluster_encoder::ClusterEncoder;
+use super::couriers::Couriers;
 use super::guest::Guest;
 use super::guests::{Guests, Run};
+use super::kits::{Kit, Kits};
 use super::progress::Progress;
 use super::worker::{Source, Worker};
 use crate::error::{During, Result};
@@ -18,15 +20,22 @@ use crate::protocol::{Format, Work};
 use crate::sys::buffer::PageBuffer;
 use crate::units::bytes;
 
-pub(super) const STAGING_BYTES: u64 =
-    (Worker::BYTES + PageBuffer::BYTES + bellows_compressor::ClusterEncoder::STAGING_BYTES) as u64;
+/// What a block always has of staging buffers.
+pub(super) const STAGING_BYTES: u64 = Kit::BYTES
+    + (Worker::BYTES + PageBuffer::BYTES + bellows_compressor::ClusterEncoder::STAGING_BYTES)
+        as u64;
 
 pub(super) struct Block {
     pub guests: Guests,
     pub states: PageStates,
     pub worker: Worker,
     pub cluster_encoder: ClusterEncoder,
+    pub couriers: Couriers,
+    pub kits: Kits,
+    /// No courier may add pages to RAM, until those have been counted.
+    pub is_audit_due: bool,
     pub cold_credit: ColdCredit,
+    pub split_credit: SplitCredit,
     pub buffer: PageBuffer,
     pub work: Work,
     /// From the pager's start to the end of the latest pass.
@@ -39,7 +48,11 @@ impl Block {
             guests: Guests::default(),
             states: PageStates::new(STAGING_BYTES)?,
             cluster_encoder: ClusterEncoder::start(Arc::clone(worker.event()))?,
+            couriers: Couriers::start(worker.event())?,
+            kits: Kits::new()?,
+            is_audit_due: false,
             cold_credit: ColdCredit::default(),
+            split_credit: SplitCredit::default(),
             worker,
             buffer: PageBuffer::new().during("allocate a staging buffer")?,
             work: Work::default(),
@@ -61,15 +74,28 @@ impl Block {
         self.lifetime.end - self.lifetime.start
     }
 
+    pub fn staging_bytes(&self) -> u64 {
+        STAGING_BYTES + self.kits.further_bytes()
+    }
+
     pub fn is_short_of_room(&self) -> bool {
         self.states.budget.room() < FAULT_ROOM_BYTES
+    }
+
+    /// Whether a guest may touch one more stretch. The metadata of a very large one could otherwise
+    /// leave its block no DRAM for pages.
+    pub fn may_add_stretch(&self, index: usize) -> bool {
+        let metadata = self.guests.iter().map(|it| it.pages.metadata_bytes());
+        bytes(self.guests[index].pages.described_pages()) < ASSURED_MEMORY_BYTES
+            || metadata.sum::<u64>() + WORKING_DRAM_BYTES
+                < self.states.budget.objectives().dram_bytes
     }
 
     /// Where the block's memory is. The engine adds what is due and what is under way.
     pub fn sizes(&self) -> Supply {
         let recency = self.states.recency();
         let mut supply = Supply {
-            fixed: STAGING_BYTES + bytes(recency.pinned_count()),
+            fixed: self.staging_bytes() + bytes(recency.pinned_count()),
             listed: bytes(recency.listed()),
             lent: bytes(recency.count(Place::Lent)),
             in_flight: self.states.pages_in_flight() * PAGE_BYTES,
@@ -110,6 +136,8 @@ impl Block {
         Source {
             ram: Arc::clone(guest.pages.ram()),
             pages: run.pages.clone(),
+            huge_in: (guest.pages.spill.journal.tells_of_huge_pages())
+                .then(|| Arc::clone(guest.mapping.reach())),
             codecs: match guest.format {
                 Format::Auto => auto.codecs(),
                 format => format.codecs(),

@@ -119,6 +119,7 @@ pub(super) fn start_cluster(block: &mut Block, motive: Motive) -> Progress {
         table.store().is_fast(page) && !table.is_kept(page.0) && away_for(page) >= age
     };
     let mut gathered = false;
+    guest.sweep.skip(|page| table.store().skip_to_stretch(page));
     if guest.sweep.search(table.len(), is_cold) || repack {
         let candidates = std::iter::from_fn(|| guest.sweep.next_candidate());
         match table.gather(cluster, candidates, repack, &mut block.states.budget) {
@@ -133,6 +134,7 @@ pub(super) fn start_cluster(block: &mut Block, motive: Motive) -> Progress {
             for_host: motive == Motive::Host,
         });
     }
-    guest.sweep.end_step(guest.pages.len(), gathered, now);
+    let (pages, described) = (guest.pages.len(), guest.pages.described_pages());
+    guest.sweep.end_step(pages, described, gathered, now);
     Progress::Made
 }

@@ -10,13 +10,12 @@ use fail::fail_point;
 
 use super::aging::{self, ColdSearch};
 use super::block::Block;
-use super::pins::set_pinned_aside;
-use super::prefetch;
+use super::pins::{protect, set_pinned_aside};
 use super::progress::Progress;
-use super::recoding;
 use super::worker::{Batch, Purpose, Worker};
+use super::{bloat, recoding};
 use crate::error::{During, Result};
-use crate::pages::states::{PageStates, Picks, Seeking};
+use crate::pages::states::{Destination, PageStates, Picks, Seeking};
 use crate::protocol::{Format, Tracking};
 
 /// Which thread encodes a batch.
@@ -56,6 +55,9 @@ impl Evictor {
 
     /// Sends a batch of cold pages on its way.
     pub fn compress(&mut self, block: &mut Block) -> Result<Progress> {
+        if let progress @ (Progress::Made | Progress::Busy) = bloat::give_back(block)? {
+            return Ok(progress);
+        }
         let Some(encode) = free_encoder(block) else {
             return Ok(Progress::Idle);
         };
@@ -69,6 +71,9 @@ impl Evictor {
         block: &mut Block,
         pages: usize,
     ) -> Result<(usize, Progress)> {
+        if let progress @ (Progress::Made | Progress::Busy) = bloat::give_back(block)? {
+            return Ok((pages, progress));
+        }
         let encode = match block.worker.has_own_cores() {
             true if block.worker.is_full() => return Ok((0, Progress::Idle)),
             true => Encode::OnWorker,
@@ -143,7 +148,7 @@ impl Evictor {
         batch.ids = protected;
         if encode == Encode::OnWorker {
             block.work.offloaded_batches += 1;
-            block.states.begin_copying(&batch.ids);
+            block.states.begin_copying(&batch.ids, Destination::Store);
             block.worker.submit(batch);
         } else {
             block.work.offload_fallbacks +=
@@ -162,12 +167,10 @@ impl Evictor {
         next: fn(&mut Worker) -> Option<Batch>,
     ) -> Result<()> {
         while let Some(mut batch) = next(&mut block.worker) {
-            if let Purpose::Prefetch(window) = &batch.purpose {
-                prefetch::install_decoded(block, &batch, window);
-            } else if batch.purpose == Purpose::Recode {
+            if batch.purpose == Purpose::Recode {
                 recoding::commit(block, &batch);
             } else {
-                let void = block.states.end_copying();
+                let void = block.states.end_copying(Destination::Store);
                 self.commit(block, &mut batch, void)?;
             }
             block.worker.recycle(batch);
@@ -238,27 +241,6 @@ fn free_encoder(block: &Block) -> Option<Encode> {
     } else {
         Some(Encode::OnWorker)
     }
-}
-
-/// Write-protects the chosen pages, and returns those that it could. The others go `back_to`.
-pub(super) fn protect(block: &mut Block, chosen: &Picks, back_to: Place) -> (Picks, Progress) {
-    let (mut protected, mut progress) = (Picks::new(), Progress::Made);
-    for run in block.guests.runs(chosen) {
-        let guest = &mut block.guests[run.guest];
-        let ids = chosen[run.slots].iter().copied();
-        // The pages of a guest that is over stay off every list until it is detached.
-        if !guest.is_live() {
-            continue;
-        }
-        match guest.mapping.protect(run.pages) {
-            Ok(()) => protected.extend(ids),
-            Err(refusal) => {
-                progress = guest.refused(refusal);
-                ids.for_each(|id| block.states.put_back(id, back_to));
-            }
-        }
-    }
-    (protected, progress)
 }
 
 /// Takes back all the pages that scans have left behind. One pass can lend several windows, and

@@ -7,21 +7,32 @@ use bellows_policy::{Guess, Holds, PAGE_BYTES, Place, Window};
 use fail::fail_point;
 
 use super::block::Block;
-use super::guest::{Fault, Guest};
-use super::install::{Installer, Wanted};
+use super::guest::{Fault, Found, Guest};
+use super::install::{self, Installer, Wanted};
 use super::progress::{Progress, Served};
 use super::spilling::Spiller;
 use super::waits::Cause;
+use super::{fetching, frames, loading, ticket};
 use crate::error::{During, Result};
 use crate::pages::states::PageStates;
-use crate::sys::uffd::{Event, Message, Refusal};
+use crate::sys::uffd::{Access, Event, Message, Refusal};
 
 /// Reads a guest's events, and says whether there was a discard among them.
 ///
 /// Discards take effect at once and faults are only queued, so a fault never gets bytes that an
 /// event in the same read has made stale.
+///
+/// While a courier is installing pages, they stay unread. Its return is a matter of microseconds.
 pub(super) fn read_events(guest: &mut Guest, states: &mut PageStates) -> Result<bool> {
-    let messages = guest.mapping.read().during("read a userfaultfd")?;
+    let mut messages = Default::default();
+    let read = ticket::between_installs(guest.arrivals.tickets(), || {
+        messages = guest.mapping.read()?;
+        Ok::<_, std::io::Error>(messages.iter().any(Message::is_discard))
+    });
+    match read {
+        Some(read) => _ = read.during("read a userfaultfd")?,
+        None => std::thread::yield_now(),
+    }
     let (since, mut discarded) = (Instant::now(), false);
     for event in messages.iter().filter_map(Message::event) {
         match event {
@@ -50,7 +61,7 @@ pub(super) fn read_events(guest: &mut Guest, states: &mut PageStates) -> Result<
     Ok(discarded)
 }
 
-/// Applies the remove events that a pager was killed over, to a guest whose pages are all away.
+/// Applies the remove events that were read before the guest was on the books.
 pub(super) fn finish_discards(guest: &mut Guest, states: &mut PageStates) -> Result<()> {
     let messages = guest.mapping.unapplied();
     for event in messages.iter().filter_map(Message::event) {
@@ -104,6 +115,18 @@ fn serve(
     short_of_room: &mut bool,
 ) -> Served {
     fail_point!("fault.read");
+    if block.guests[index].is_with_courier(fault.page) {
+        return Err(Progress::Idle);
+    }
+    if !block.guests[index].pages.has_stretch(fault.page) {
+        let may_grow = block.may_add_stretch(index);
+        *short_of_room |= may_grow && block.is_short_of_room();
+        if *short_of_room || !may_grow {
+            fault.cause = Cause::Room;
+            return Err(Progress::Idle);
+        }
+        (block.states).add_stretch(&mut block.guests[index].pages, fault.page);
+    }
     let clock = block.clock();
     let (states, guest) = (&mut block.states, &mut block.guests[index]);
     let (page, id) = (fault.page, guest.pages.id(fault.page));
@@ -111,10 +134,23 @@ fn serve(
         (guest.faults.waits).count(Cause::Room, fault.since..Instant::now());
     }
     if !states.is_away(id) {
-        return serve_resident(guest, states, fault);
+        serve_resident(guest, states, fault)?;
+        if let Some(found) = fault.found {
+            learn(block, spiller, index, found);
+        }
+        return Ok(());
     }
     let location = guest.pages.location(page);
-    let away_for = states.recency().away_for(id, clock);
+    let found = Found {
+        location,
+        away_for: states.recency().away_for(id, clock),
+        would_have_stayed: states.recency().would_have_stayed(id),
+    };
+    if location == Location::Absent && frames::fill(block, index, page) {
+        fault.cause = Cause::Other;
+        return Err(Progress::Idle);
+    }
+    let (states, guest) = (&mut block.states, &mut block.guests[index]);
     let probing = location != Location::Absent
         && (guest.prefetcher).can_probe(states, &guest.pages, &guest.mapping, fault.since);
     let window = fault.window.get_or_insert_with(|| {
@@ -143,34 +179,58 @@ fn serve(
         Some(Guess::Together) => Wanted::EvictedAround(states.recency().eviction(id)),
         _ => Wanted::All,
     };
-    let mut installer = Installer::new(block, index, wanted);
+    // A fault that a courier has failed is served here, which finds the reason.
+    let is_first_try = fault.found.replace(found).is_none();
+    if let Location::Spilled(_) = location {
+        // The rest is a guess, and may fail.
+        let _ = Installer::new(block, index, wanted).install(window, Access::ReadWrite);
+        loading::start(block, index, window, wanted);
+        return Err(Progress::Idle);
+    }
     // The probe is one of the pages in the middle, as the guest is quick to reach the near end, and
     // runs stop before the far end.
-    let guessed = || (window.pages()).filter(|&other| other != page && installer.wants(other));
+    let guessed = || (window.pages()).filter(|&it| it != page && wanted.has(block, index, it));
     let probe = (window.guess.filter(|_| probing))
         .and_then(|guess| Some((guessed().nth(guessed().count() / 2)?, guess)));
-    let installed = installer.install_guess(window, Some(page));
+    let access = install::access_to(block, index, window);
+    if (is_first_try && probe.is_none() && access == Access::ReadWrite)
+        && block.guests.have_faults_to_try()
+        && fetching::start(block, index, window, wanted, access)
+    {
+        return Err(Progress::Idle);
+    }
+    let installed = Installer::new(block, index, wanted).install_around(window, page, access);
+    loading::start(block, index, window, wanted);
     let (states, guest) = (&mut block.states, &mut block.guests[index]);
     if let Some((probe, guess)) = probe {
         let placed = !states.is_away(guest.pages.id(probe)) && guest.mapping.unmap(probe);
         (guest.prefetcher).probed(&guest.pages, placed.then_some(probe), guess, fault.since);
     }
     if states.is_away(id) {
-        return installed;
+        return installed.and(Err(Progress::Made));
     }
-    match location {
-        Location::Absent => {}
+    learn(block, spiller, index, found);
+    Ok(())
+}
+
+/// Counts a fault whose page has come back.
+fn learn(block: &mut Block, spiller: &mut Spiller, index: usize, found: Found) {
+    let guest = &mut block.guests[index];
+    match found.location {
+        Location::Absent => return,
         Location::Spilled(_) => spiller.note_refault(),
         Location::Filled | Location::Compressed => {
             guest.faults.on_compressed_pages += 1;
-            states.budget.record_compressed_access();
-            guest.sweep.age.faulted(away_for);
-            if away_for < guest.sweep.age.get() {
+            block.states.budget.record_compressed_access();
+            guest.sweep.age.faulted(found.away_for);
+            if found.away_for < guest.sweep.age.get() {
                 block.cold_credit.earn();
             }
         }
     }
-    Ok(())
+    if found.would_have_stayed {
+        block.split_credit.earn();
+    }
 }
 
 /// A fault on a page that we take to be in RAM: a write to a protected page, a fault that

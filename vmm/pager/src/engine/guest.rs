@@ -2,23 +2,22 @@
 
 use std::collections::VecDeque;
 use std::fmt::Display;
-use std::os::fd::OwnedFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use bellows_compressor::Location;
 use bellows_policy::Window;
 
+use super::arrivals::Arrivals;
+use super::errand::Load;
+use super::framing::Framing;
 use super::prefetcher::Prefetcher;
 use super::progress::Progress;
 use super::sample::Sample;
 use super::sweep::Sweep;
 use super::waits::{Cause, Waits};
-use crate::error::{During, Error, Result};
-use crate::guest_memory::GuestMemory;
 use crate::mapping::Mapping;
 use crate::pages::table::PageTable;
-use crate::protocol::{FaultLatency, Format, VmOptions};
-use crate::region::Region;
-use crate::sys::journal::EventLog;
+use crate::protocol::{FaultLatency, Format};
 use crate::sys::uffd::Refusal;
 
 pub(crate) struct Guest {
@@ -27,6 +26,10 @@ pub(crate) struct Guest {
     pub mapping: Mapping,
     pub(super) format: Format,
     pub(super) faults: Faults,
+    pub(super) arrivals: Arrivals,
+    /// Spilled pages that have been read, and are yet to be installed.
+    pub(super) loaded: Vec<Load>,
+    pub(super) framing: Framing,
     pub(super) prefetcher: Prefetcher,
     pub(super) sweep: Sweep,
     /// How far its table has been searched for lz4 pages.
@@ -56,6 +59,15 @@ pub(super) struct Fault {
     pub since: Instant,
     /// What it waited for when it was last tried.
     pub cause: Cause,
+    /// Where its page was when that was sent for.
+    pub found: Option<Found>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Found {
+    pub location: Location,
+    pub away_for: Duration,
+    pub would_have_stayed: bool,
 }
 
 impl Fault {
@@ -66,40 +78,41 @@ impl Fault {
             window: None,
             since,
             cause: Cause::Other,
+            found: None,
         }
     }
 }
 
 impl Guest {
-    /// `fds` are those that come with a request to attach.
-    pub fn open(
-        name: String,
-        regions: Vec<Region>,
-        options: &VmOptions,
-        mut fds: Vec<OwnedFd>,
-    ) -> Result<Self> {
-        let space = fds.split_off(GuestMemory::DESCRIPTORS.min(fds.len()));
-        let (Ok(memory), Ok(space)) = (fds.try_into(), space.try_into()) else {
-            let reason = "the pager did not get the VM's files";
-            return Err(Error::Refused(reason.to_owned()));
-        };
-        let memory = GuestMemory::adopt(memory)?;
-        let events = EventLog::open(&memory.journal).during("open the pager's notes")?;
+    pub(super) fn new(name: String, pages: PageTable, mapping: Mapping, format: Format) -> Self {
         let mut faults = Faults::default();
         faults.waiting.reserve(256);
-        Ok(Self {
+        Self {
             name,
-            pages: PageTable::open(memory, options)?,
-            mapping: Mapping::new(space, regions, events, options),
-            format: options.format,
+            pages,
+            mapping,
+            format,
             faults,
+            arrivals: Arrivals::default(),
+            loaded: Vec::new(),
+            framing: Framing::default(),
             prefetcher: Prefetcher::default(),
             sweep: Sweep::default(),
             recoded_to: 0,
             sample: None,
             gone: false,
             failure: None,
-        })
+        }
+    }
+
+    /// Whether nothing may be installed in the place of a page, until an errand is back.
+    pub(super) fn is_with_courier(&self, page: u32) -> bool {
+        self.arrivals.has(page) || self.mapping.joining.contains(&page)
+    }
+
+    /// Whether its RAM file may have pages that are not on the books yet.
+    pub(super) fn is_ahead_of_books(&self) -> bool {
+        self.arrivals.tickets().next().is_some() || !self.mapping.joining.is_empty()
     }
 
     /// Whether there is a point in moving its pages.

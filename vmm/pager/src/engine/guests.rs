@@ -3,12 +3,11 @@
 use std::ops::{Deref, DerefMut, Range};
 
 use arrayvec::ArrayVec;
-use bellows_policy::PageId;
+use bellows_policy::{PageId, STRETCH_PAGES};
 
 use super::guest::Guest;
-use crate::error::{During, Error, Result};
+use crate::error::{Error, Result};
 use crate::pages::states::PageStates;
-use crate::sys::nodes::ALIGNMENT;
 use crate::units::narrow;
 
 /// In order of their page ids. No two share an id or a name.
@@ -50,27 +49,26 @@ impl DerefMut for Guests {
 }
 
 impl Guests {
-    /// Registers a guest's RAM, gives it the lowest free range of page ids, and says where it went.
-    pub fn insert(&mut self, mut guest: Guest, states: &mut PageStates) -> Result<usize> {
-        if self.iter().any(|other| other.name == guest.name) {
-            let reason = format!("a VM named {:?} is already attached", guest.name);
-            return Err(Error::Refused(reason));
-        }
-        let span = u64::from(guest.pages.len().next_multiple_of(ALIGNMENT));
-        let (mut index, mut base) = (0, 0);
-        while let Some(next) = self.get(index).map(|next| next.pages.ids())
-            && u64::from(next.start) < base + span
-        {
-            (index, base) = (index + 1, next.end.next_multiple_of(ALIGNMENT).into());
+    /// The start of the lowest free range of ids for a guest of `pages` pages.
+    pub fn free_ids(&self, pages: u32) -> Result<u32> {
+        let (span, mut base) = (u64::from(pages.next_multiple_of(STRETCH_PAGES)), 0);
+        for next in self.iter().map(|guest| guest.pages.ids()) {
+            if u64::from(next.start) < base + span {
+                base = next.end.next_multiple_of(STRETCH_PAGES).into();
+            }
         }
         if base + span > u64::from(u32::MAX) {
             let reason = "the VMs of one block must have under 16 TiB of memory together";
             return Err(Error::Refused(reason.to_owned()));
         }
-        (guest.mapping.register()).during("register guest RAM with userfaultfd")?;
-        states.attach(&mut guest.pages, narrow(base))?;
+        Ok(narrow(base))
+    }
+
+    /// Takes a guest that has its ids, and says where it went.
+    pub fn insert(&mut self, guest: Guest) -> usize {
+        let index = self.partition_point(|other| other.pages.id(0) < guest.pages.id(0));
         self.list.insert(index, guest);
-        Ok(index)
+        index
     }
 
     pub fn remove(&mut self, index: usize, states: &mut PageStates) -> Result<Guest> {
@@ -109,6 +107,12 @@ impl Guests {
         (self.iter()).any(|guest| guest.is_live() && !guest.faults.waiting.is_empty())
     }
 
+    /// Whether a fault waits for this thread, and not for a courier or for room.
+    pub fn have_faults_to_try(&self) -> bool {
+        let mut faults = self.iter().flat_map(|guest| &guest.faults.waiting);
+        faults.any(|fault| fault.window.is_none())
+    }
+
     /// Cuts a sorted list of pages into runs.
     pub fn runs<const N: usize>(&self, ids: &ArrayVec<PageId, N>) -> ArrayVec<Run, N> {
         let (mut runs, mut at) = (ArrayVec::new(), 0);
@@ -139,30 +143,35 @@ pub(super) fn by_guest(runs: &[Run]) -> impl Iterator<Item = (usize, &[Run])> {
 mod tests {
     use super::*;
     use crate::guest_memory::GuestMemory;
+    use crate::mapping::Mapping;
+    use crate::pages::table::PageTable;
     use crate::protocol::VmOptions;
     use crate::region::Region;
+    use crate::sys::journal::EventLog;
 
     /// Two regions of half the pages each. The VMM's descriptors are stand-ins.
     fn guest(states: &mut PageStates, base: u32) -> Guest {
-        let memory = GuestMemory::without_disk(ALIGNMENT);
-        let fds = (memory.descriptors().into_iter().cycle().take(9))
-            .map(|fd| fd.try_clone_to_owned().unwrap());
-        let regions =
-            [0..ALIGNMENT / 2, ALIGNMENT / 2..ALIGNMENT].map(|pages| Region { address: 0, pages });
+        let memory = GuestMemory::without_disk(STRETCH_PAGES);
+        let fds = [(); 3].map(|()| memory.ram.try_clone().unwrap().into());
+        let regions = [0..STRETCH_PAGES / 2, STRETCH_PAGES / 2..STRETCH_PAGES]
+            .map(|pages| Region { address: 0, pages });
         let options = VmOptions {
             swap_shielded: true,
             ..VmOptions::default()
         };
-        let mut guest =
-            Guest::open(base.to_string(), regions.into(), &options, fds.collect()).unwrap();
-        states.attach(&mut guest.pages, base).unwrap();
-        guest
+        let events = EventLog::open(&memory.journal).unwrap();
+        let mapping = Mapping::new(fds, regions.into(), events, &options);
+        let mut pages = PageTable::open(memory, &options).unwrap();
+        states.attach(&mut pages, base).unwrap();
+        Guest::new(base.to_string(), pages, mapping, options.format)
     }
 
     #[test]
     fn a_run_ends_at_a_gap_a_region_or_a_guest() {
         let mut states = PageStates::new(0).unwrap();
-        let list = [0, ALIGNMENT].map(|base| guest(&mut states, base)).into();
+        let list = [0, STRETCH_PAGES]
+            .map(|base| guest(&mut states, base))
+            .into();
         let ids = ArrayVec::from([5, 6, 1023, 1024, 2047, 2048, 2049].map(PageId));
         let runs = Guests { list, turn: 0 }.runs(&ids);
         assert_eq!(runs[4].part(6..7), 1..2);

@@ -8,31 +8,84 @@ use bellows_policy::{BATCH_PAGES, Window};
 use fail::fail_point;
 
 use super::block::Block;
+use super::guest::Guest;
 use super::progress::{Progress, Served};
-use super::worker::Batch;
-use crate::pages::spill::Unreadable;
 use crate::pages::states::OldCopy;
 use crate::sys::uffd::{Access, Refusal};
-use crate::units::narrow;
 
 /// Which away pages of a window to install.
 #[derive(Clone, Copy)]
 pub(super) enum Wanted {
     All,
-    Spilled,
     /// This one, and those that have no contents.
     EmptyAnd(u32),
     /// Those that were evicted at about this count.
     EvictedAround(u32),
 }
 
-/// Installs windows of one guest. Each lies in one region.
+impl Wanted {
+    /// Whether a page is one of them, and no courier has it.
+    pub fn matches(self, block: &Block, index: usize, page: u32) -> bool {
+        let (states, guest) = (&block.states, &block.guests[index]);
+        let (table, id) = (&guest.pages, guest.pages.id(page));
+        let matches = match self {
+            Self::All => states.is_away(id),
+            Self::EmptyAnd(fault) => {
+                states.is_away(id) && (page == fault || table.location(page) == Location::Absent)
+            }
+            Self::EvictedAround(eviction) => states.recency().left_around(id, eviction),
+        };
+        matches && table.has_stretch(page) && !guest.is_with_courier(page)
+    }
+
+    /// The same, for a page that needs no disk.
+    pub fn has(self, block: &Block, index: usize, page: u32) -> bool {
+        self.matches(block, index, page)
+            && !matches!(
+                block.guests[index].pages.location(page),
+                Location::Spilled(_)
+            )
+    }
+}
+
+/// Read-only if a window is part of a long run over pages that would not stay in RAM anyway. Lent to a
+/// scan that only reads them, they cost no encoding and displace nothing.
+pub(super) fn access_to(block: &mut Block, index: usize, window: &Window) -> Access {
+    let (states, guest) = (&block.states, &mut block.guests[index]);
+    let is_recent = |&page: &u32| states.recency().would_have_stayed(guest.pages.id(page));
+    let lends = (window.step == 1 && window.span.len() >= BATCH_PAGES)
+        && guest.prefetcher.may_lend()
+        && window.pages().filter(is_recent).count() < LEND_RECENT_PAGES
+        && states.budget.can_lend(&block.sizes());
+    match lends {
+        true => Access::ReadOnly,
+        false => Access::ReadWrite,
+    }
+}
+
+/// Only pages that are all in the store can be lent.
+pub(super) fn access_for(
+    guest: &Guest,
+    mut pages: impl Iterator<Item = u32>,
+    wanted: Access,
+) -> Access {
+    let is_stored = |page| {
+        matches!(
+            guest.pages.location(page),
+            Location::Filled | Location::Compressed
+        )
+    };
+    match wanted == Access::ReadOnly && pages.all(is_stored) {
+        true => Access::ReadOnly,
+        false => Access::ReadWrite,
+    }
+}
+
+/// Installs windows of one guest on this thread, but for their spilled pages. Each lies in one region.
 pub(super) struct Installer<'a> {
     block: &'a mut Block,
     guest: usize,
     wanted: Wanted,
-    /// Pages that the worker has decoded already.
-    pub decoded: Option<&'a Batch>,
 }
 
 impl<'a> Installer<'a> {
@@ -41,48 +94,24 @@ impl<'a> Installer<'a> {
             block,
             guest,
             wanted,
-            decoded: None,
         }
     }
 
-    pub fn wants(&self, page: u32) -> bool {
-        let (states, table) = (&self.block.states, &self.block.guests[self.guest].pages);
-        let id = table.id(page);
-        match self.wanted {
-            Wanted::All => states.is_away(id),
-            Wanted::EmptyAnd(fault) => {
-                states.is_away(id) && (page == fault || table.location(page) == Location::Absent)
-            }
-            Wanted::Spilled => matches!(table.location(page), Location::Spilled(_)),
-            Wanted::EvictedAround(eviction) => states.recency().left_around(id, eviction),
-        }
+    fn wants(&self, page: u32) -> bool {
+        self.wanted.has(self.block, self.guest, page)
     }
 
-    /// Installs a window that read-ahead has chosen, for `fault` or ahead of any.
-    pub fn install_guess(&mut self, window: &Window, fault: Option<u32>) -> Served {
-        if !self.should_lend(window) {
-            return self.install(window, Access::ReadWrite);
+    /// Installs the window of a fault on `page`.
+    pub fn install_around(&mut self, window: &Window, page: u32, access: Access) -> Served {
+        if access == Access::ReadWrite {
+            return self.install(window, access);
         }
-        let Some(page) = fault else {
-            return self.install(window, Access::ReadOnly);
-        };
         // KVM's asynchronous faults ask for write access, so the faulting page is not lent. It comes
         // last, or the guest would fault again at once.
         for span in [window.span.start..page, page + 1..window.span.end] {
             self.install(&window.clone().within(&span), Access::ReadOnly)?;
         }
         self.install(&Window::single(page), Access::ReadWrite)
-    }
-
-    /// Whether a window is part of a long run over pages that would not stay in RAM anyway. Lent to
-    /// a scan that only reads them, they cost no encoding and displace nothing.
-    fn should_lend(&mut self, window: &Window) -> bool {
-        let (states, guest) = (&self.block.states, &mut self.block.guests[self.guest]);
-        let is_recent = |&page: &u32| states.recency().would_have_stayed(guest.pages.id(page));
-        (window.step == 1 && window.span.len() >= BATCH_PAGES)
-            && guest.prefetcher.may_lend()
-            && window.pages().filter(is_recent).count() < LEND_RECENT_PAGES
-            && states.budget.can_lend(&self.block.sizes())
     }
 
     /// Installs the wanted pages of a window. Read-only pages are lent.
@@ -100,77 +129,71 @@ impl<'a> Installer<'a> {
     }
 
     /// Installs the first page of a run or more, and says how many.
-    fn install_run(&mut self, run: Range<u32>, mut access: Access) -> Served<u32> {
-        let guest = &self.block.guests[self.guest];
-        let locations = || run.clone().map(|page| guest.pages.location(page));
-        if !locations().all(|at| matches!(at, Location::Filled | Location::Compressed)) {
-            access = Access::ReadWrite;
-        }
-        let installed = if locations().all(|at| at == Location::Absent) {
-            guest.mapping.zero(run.clone())
-        } else {
-            self.decode(run.clone())?;
-            fail_point!("fault.decoded");
-            (self.block.guests[self.guest].mapping).copy(run.clone(), &self.block.buffer, access)
-        };
-        let keeps = self.block.states.budget.keeps_copies(&self.block.sizes());
+    fn install_run(&mut self, run: Range<u32>, access: Access) -> Served<u32> {
         let guest = &mut self.block.guests[self.guest];
-        let count = match installed {
-            Err(Refusal::Present) => {
-                if guest.pages.location(run.start) != Location::Absent {
-                    guest.fail_for_replaced(run.start);
-                }
-                if !guest.is_live() {
-                    return Err(Progress::Idle);
-                }
-                access = Access::ReadWrite;
-                guest.mapping.wake(run.clone()).map(|()| 1)
-            }
-            other => other,
-        };
-        let count = count.map_err(|refusal| guest.refused(refusal))?;
-        fail_point!("fault.installed");
-        let (pages, table) = (run.start..run.start + count, &mut guest.pages);
-        let cold = table.store().usage().cold_pages;
-        let promoted = table.counts().promoted_pages;
-        if let Some(sample) = &mut guest.sample {
-            pages.clone().for_each(|page| sample.installed(page));
+        let access = access_for(guest, run.clone(), access);
+        if (run.clone()).all(|page| guest.pages.location(page) == Location::Absent) {
+            let zeroed = guest.mapping.zero(run.clone());
+            return settle(self.block, self.guest, run, zeroed, access);
         }
-        let old_copy = match access {
-            Access::ReadOnly => OldCopy::Lent,
-            Access::ReadWrite if keeps => OldCopy::Kept,
-            Access::ReadWrite => OldCopy::Dropped,
-        };
-        self.block.states.install(table, pages, old_copy);
-        self.block.work.promoted_pages += table.counts().promoted_pages - promoted;
-        (guest.sweep.age).returned(cold - table.store().usage().cold_pages);
-        Ok(count)
+        for (page, out) in run.clone().zip(self.block.buffer.iter_mut()) {
+            if guest.pages.location(page) == Location::Absent {
+                out.fill(0);
+            } else if let Err(error) = guest.pages.read_stored(page, out) {
+                guest.fail(error);
+                return Err(Progress::Idle);
+            }
+        }
+        fail_point!("fault.decoded");
+        let copied = guest.mapping.copy(run.clone(), &self.block.buffer, access);
+        settle(self.block, self.guest, run, copied, access)
     }
+}
 
-    /// Fills the staging buffer with a run's contents, each page checked.
-    fn decode(&mut self, run: Range<u32>) -> Served {
-        let guest = &mut self.block.guests[self.guest];
-        let mut page = run.start;
-        while page < run.end {
-            let out = &mut self.block.buffer[(page - run.start) as usize..run.len()];
-            let id = guest.pages.id(page);
-            if let Some(batch) = self.decoded
-                && let Location::Filled | Location::Compressed = guest.pages.location(page)
-                && let Some(contents) = batch.decoded(id, self.block.states.recency().eviction(id))
-            {
-                out[0] = *contents;
-                page += 1;
-                continue;
+/// Deals with the kernel's answer to an install of `run`, and says how many of its pages are now in RAM.
+pub(super) fn settle(
+    block: &mut Block,
+    index: usize,
+    run: Range<u32>,
+    answer: Result<u32, Refusal>,
+    mut access: Access,
+) -> Served<u32> {
+    let guest = &mut block.guests[index];
+    let count = match answer {
+        Err(Refusal::Present) => {
+            if guest.pages.location(run.start) != Location::Absent {
+                guest.fail_for_replaced(run.start);
             }
-            match guest.pages.read(page, out) {
-                Ok(count) => page += narrow::<u32>(count),
-                Err(Unreadable::ForNow) => return Err(Progress::Idle),
-                Err(Unreadable::Damaged(error)) => {
-                    guest.fail(error);
-                    return Err(Progress::Idle);
-                }
+            if !guest.is_live() {
+                return Err(Progress::Idle);
             }
+            access = Access::ReadWrite;
+            guest.mapping.wake(run.clone()).map(|()| 1)
         }
-        Ok(())
+        other => other,
+    };
+    let count = count.map_err(|refusal| guest.refused(refusal))?;
+    fail_point!("fault.installed");
+    book(block, index, run.start..run.start + count, access);
+    Ok(count)
+}
+
+/// Counts pages that have been installed.
+pub(super) fn book(block: &mut Block, index: usize, pages: Range<u32>, access: Access) {
+    let keeps = block.states.budget.keeps_copies(&block.sizes());
+    let guest = &mut block.guests[index];
+    let table = &mut guest.pages;
+    let cold = table.store().usage().cold_pages;
+    let promoted = table.counts().promoted_pages;
+    if let Some(sample) = &mut guest.sample {
+        pages.clone().for_each(|page| sample.installed(page));
     }
+    let old_copy = match access {
+        Access::ReadOnly => OldCopy::Lent,
+        Access::ReadWrite if keeps => OldCopy::Kept,
+        Access::ReadWrite => OldCopy::Dropped,
+    };
+    block.states.install(table, pages, old_copy);
+    block.work.promoted_pages += table.counts().promoted_pages - promoted;
+    (guest.sweep.age).returned(cold - table.store().usage().cold_pages);
 }

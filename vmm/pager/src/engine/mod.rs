@@ -2,28 +2,43 @@
 //!
 //! A page comes in through `faults` and `install`: fault, look up, decode, install. It goes out
 //! through `aging` and `eviction`: age, protect, test for pins, encode, punch. Those steps work on a
-//! [`Block`], and do not know the [`Engine`] that calls them. One thread owns all of this state; the
-//! others only test, read and encode.
+//! [`Block`], and do not know the [`Engine`] that calls them. One thread owns all of this state, and
+//! the one budget. The worker tests, reads and encodes. Couriers decode, install, make huge pages and
+//! wait for the disk, each with DRAM that was set aside before it was sent.
 
 mod aging;
+mod arrivals;
+mod bloat;
 mod block;
 mod cluster_encoder;
 mod cold_tier;
+mod couriers;
+mod errand;
 mod eviction;
 mod faults;
+mod fetching;
+mod first_aid;
+mod frames;
+mod framing;
 pub(crate) mod guest;
 mod guests;
 mod install;
+mod kits;
+mod loading;
+pub(crate) mod newcomer;
+mod news;
 mod pins;
 mod prefetch;
 mod prefetcher;
 mod progress;
 mod recoding;
+mod returns;
 mod sample;
 mod spilling;
 mod status;
 mod survey;
 mod sweep;
+mod ticket;
 mod visit;
 mod waits;
 mod worker;
@@ -34,12 +49,15 @@ use std::time::{Duration, Instant};
 use bellows_policy::tuning::{
     AUDIT_EVERY, BUSY_WAITS, DISCARD_GAP, DISCARD_SLICE, RING_TIMEOUT, TICK,
 };
-use bellows_policy::{GraceClock, Objectives, PageId, Place, Rung, Step, Supply, Survey};
+use bellows_policy::{GraceClock, Objectives, PageId, Rung, Step, Supply, Survey};
 
 use self::block::Block;
 use self::cold_tier::Motive;
+use self::couriers::Couriers;
 use self::eviction::Evictor;
 use self::guest::Guest;
+use self::newcomer::Newcomer;
+use self::news::News;
 use self::pins::PinReview;
 use self::progress::Progress;
 use self::spilling::Spiller;
@@ -55,6 +73,7 @@ pub(crate) struct Engine {
     spiller: Spiller,
     pin_review: PinReview,
     visit: Visit,
+    news: News,
     grace_clock: GraceClock,
     /// While a block is being taken over, the DRAM of its VMs that are not on the books yet.
     unattached_bytes: Option<u64>,
@@ -76,6 +95,7 @@ impl Engine {
             spiller: Spiller::default(),
             pin_review: PinReview::new(),
             visit: Visit::default(),
+            news: News::new(),
             grace_clock: GraceClock::default(),
             unattached_bytes: None,
             out_of_room: false,
@@ -87,13 +107,14 @@ impl Engine {
         })
     }
 
-    /// Becomes readable when a batch or a cluster has been encoded.
+    /// Becomes readable when a batch, a cluster or an errand is done.
     pub fn worker_event(&self) -> BorrowedFd<'_> {
         self.block.worker.event().as_fd()
     }
 
     pub fn offload(&mut self) {
         self.block.worker.note_own_cores();
+        self.block.couriers.have_cores = true;
     }
 
     pub fn set_objectives(&mut self, objectives: Objectives) {
@@ -133,22 +154,11 @@ impl Engine {
     }
 
     /// Takes a guest in whatever state its files are, and serves it from now on.
-    pub fn attach(&mut self, guest: Guest, unattached_bytes: u64) -> Result<&Guest> {
-        let Block { guests, states, .. } = &mut self.block;
-        let index = guests.insert(guest, states)?;
+    pub fn attach(&mut self, new: Newcomer) -> Result<&Guest> {
+        let unattached_bytes = new.options.unattached_bytes;
+        let index = new.attach(&mut self.block, self.unattached_bytes.is_some())?;
         self.unattached_bytes = self.unattached_bytes.and(Some(unattached_bytes));
-        let guest = &mut guests[index];
-        faults::finish_discards(guest, states)?;
-        // What a spilling block kept in RAM did not compress, or was hot and will prove so again.
-        // Trying it all once more would hold up the first spill, and every fault behind that.
-        let place = match (self.unattached_bytes, states.budget.rung()) {
-            (Some(_), Rung::Spilling) => Place::Incompressible,
-            _ => Place::Fresh,
-        };
-        states.adopt(&mut guest.pages, place)?;
-        // A pager before this one may have read faults that it never answered.
-        guest.mapping.wake_all();
-        Ok(guest)
+        Ok(&self.block.guests[index])
     }
 
     pub fn guest(&mut self, name: &str) -> Result<&mut Guest> {
@@ -156,9 +166,18 @@ impl Engine {
         Ok(&mut self.block.guests[index])
     }
 
+    /// Readies a guest for back ends.
+    pub fn split_huge_pages(&mut self, name: &str) -> Result<()> {
+        let (index, block) = (self.block.guests.named(name)?, &mut self.block);
+        returns::collect(block, Couriers::wait)?;
+        frames::split_all(block, index)
+    }
+
     pub fn detach(&mut self, name: &str) -> Result<Guest> {
         let (index, block) = (self.block.guests.named(name)?, &mut self.block);
         self.evictor.collect(block, Worker::wait)?;
+        returns::collect(block, Couriers::wait)?;
+        loading::abandon(block, index);
         (block.cluster_encoder).end_job_of(block.guests[index].pages.id(0));
         block.guests.remove(index, &mut block.states)
     }
@@ -189,6 +208,11 @@ impl Engine {
         survey::end(&mut self.block, name)
     }
 
+    /// Whether the status has changed since this was last asked.
+    pub fn take_news(&mut self) -> bool {
+        self.news.take()
+    }
+
     pub fn status(&self) -> BlockStatus {
         let (block, supply) = (&self.block, self.supply());
         BlockStatus {
@@ -202,6 +226,7 @@ impl Engine {
     /// Serves waiting faults and does one step of background work. Returns how long to sleep.
     pub fn work(&mut self) -> Result<Duration> {
         let block = &mut self.block;
+        returns::collect(block, Couriers::finished)?;
         if block.guests.is_empty() || self.unattached_bytes.is_some() {
             self.visit = Visit::default();
             block.worker.take_unbilled();
@@ -211,13 +236,18 @@ impl Engine {
         // need not be compressed or spilled. So background work makes way while they stream in.
         if std::mem::take(&mut self.discarding) && block.now().elapsed() < DISCARD_SLICE {
             // Faults can be served only between two of the balloon's requests, so look for that gap.
-            return Ok(match faults::serve_all(block, &mut self.spiller) {
-                Progress::Busy => BUSY_WAITS.start,
-                _ => DISCARD_GAP,
-            });
+            let loaded = loading::install_loaded(block);
+            return Ok(
+                match loaded.max(faults::serve_all(block, &mut self.spiller)) {
+                    Progress::Busy => BUSY_WAITS.start,
+                    _ => DISCARD_GAP,
+                },
+            );
         }
         self.evictor.collect(block, Worker::finished)?;
-        let served = faults::serve_all(block, &mut self.spiller)
+        let served = loading::install_loaded(block)
+            .max(faults::serve_all(block, &mut self.spiller))
+            .max(frames::step(block))
             .max(prefetch::lead(block))
             .max(eviction::recall_due_loans(block)?)
             .max(self.pin_review.step(block)?);
@@ -230,10 +260,15 @@ impl Engine {
             .max(recoding::step(&mut self.block, &supply))
             .max(cold_tier::step(&mut self.block, &supply));
         self.end_pass()?;
+        self.news.observe(&self.block);
         let wait = std::mem::replace(&mut self.busy_wait, BUSY_WAITS.start);
         Ok(match progress {
             Progress::Made => Duration::ZERO,
-            Progress::Idle => TICK.min(self.pin_review.due_in(&self.block)),
+            Progress::Idle => {
+                let now = self.block.now();
+                let join = frames::due_at(&self.block).map_or(Duration::MAX, |at| at - now);
+                (self.news.tick(now).min(join)).min(self.pin_review.due_in(&self.block))
+            }
             Progress::Busy => {
                 self.busy_wait = (wait * 2).min(BUSY_WAITS.end);
                 wait
@@ -256,6 +291,7 @@ impl Engine {
         let block = &mut self.block;
         let rung = block.states.budget.rung();
         let step = block.states.budget.next_step(supply);
+        let mut is_stuck = false;
         let progress = match step {
             Step::Rest => Progress::Idle,
             Step::Compact => block.compact(),
@@ -264,11 +300,15 @@ impl Engine {
             Step::Recheck => self.evictor.recheck(block)?,
             Step::Densify | Step::Spill if block.drop_kept_copies() => Progress::Made,
             Step::Densify => cold_tier::start_cluster(block, Motive::OutOfRoom),
-            Step::Spill => self.spiller.spill(block)?,
-            Step::Unspill => spilling::unspill(block),
+            Step::Spill => {
+                let progress = self.spiller.spill(block)?;
+                is_stuck = progress == Some(Progress::Idle);
+                progress.unwrap_or(Progress::Idle)
+            }
+            Step::Unspill => loading::unspill(block),
         };
         if step != Step::Recheck {
-            self.out_of_room = step == Step::Spill && progress == Progress::Idle;
+            self.out_of_room = is_stuck;
         }
         let climbed = block.states.budget.rung() != rung;
         Ok(if climbed { Progress::Made } else { progress })
@@ -289,7 +329,11 @@ impl Engine {
         let cold_pages = block.guests.iter().map(cold_pages).sum();
         (self.grace_clock).observe(block.clock(), &block.states.budget, cold_pages);
         spilling::forget_troubles(block);
-        if block.now() >= self.audit_at {
+        let now = block.now();
+        block.kits.trim(&mut block.states.budget, now);
+        block.is_audit_due = now >= self.audit_at;
+        if block.is_audit_due && !block.guests.iter().any(Guest::is_ahead_of_books) {
+            block.is_audit_due = false;
             self.audit_at = block.now() + AUDIT_EVERY;
             for guest in block.guests.iter_mut() {
                 if let Some(page) = block.states.audit(&mut guest.pages)? {

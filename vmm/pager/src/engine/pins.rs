@@ -1,11 +1,12 @@
-//! Pages that a device holds. They stay in RAM, off the recency list, until it lets go.
+//! Makes sure that leaving pages cannot change. Those that a device holds stay in RAM, off the recency
+//! list, until it lets go.
 
 use std::iter::from_fn;
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
-use bellows_policy::BATCH_PAGES;
 use bellows_policy::tuning::{PIN_REVIEW_EVERY, URGENT_PIN_REVIEW_EVERY};
+use bellows_policy::{BATCH_PAGES, Place};
 
 use super::aging::sorted;
 use super::block::Block;
@@ -13,6 +14,30 @@ use super::progress::Progress;
 use crate::error::{During, Result};
 use crate::pages::states::Picks;
 use crate::protocol::Format;
+
+/// Write-protects the chosen pages, and returns those that it could. The others go `back_to`.
+pub(super) fn protect(block: &mut Block, chosen: &Picks, back_to: Place) -> (Picks, Progress) {
+    let (mut protected, mut progress) = (Picks::new(), Progress::Made);
+    for run in block.guests.runs(chosen) {
+        let guest = &mut block.guests[run.guest];
+        let ids = chosen[run.slots].iter().copied();
+        // The pages of a guest that is over stay off every list until it is detached.
+        if !guest.is_live() {
+            continue;
+        }
+        match guest.mapping.protect(run.pages.clone()) {
+            Ok(()) => {
+                (run.pages).for_each(|page| guest.pages.stretches.set_huge(page, false));
+                protected.extend(ids);
+            }
+            Err(refusal) => {
+                progress = guest.refused(refusal);
+                ids.for_each(|id| block.states.put_back(id, back_to));
+            }
+        }
+    }
+    (protected, progress)
+}
 
 /// Takes the pinned pages out of those chosen.
 pub(super) fn set_pinned_aside(block: &mut Block, chosen: &mut Picks) -> Result<()> {

@@ -31,6 +31,7 @@ pub(super) fn step(block: &mut Block, supply: &Supply) -> Progress {
     };
     let (states, table) = (&block.states, &guest.pages);
     let mut batch = block.worker.empty_batch(Purpose::Recode);
+    guest.recoded_to = table.store().skip_to_stretch(guest.recoded_to);
     let end = table
         .len()
         .min(guest.recoded_to.saturating_add(SWEEP_PAGES));

@@ -1,9 +1,9 @@
 //! What a pager tells its supervisor about a block and its VMs.
 
-use bellows_policy::{PAGE_BYTES, Pressure, Supply};
+use bellows_policy::{FRAME_PAGES, PAGE_BYTES, Pressure, Supply};
 
-use super::block::{Block, STAGING_BYTES};
-use super::guest::Guest;
+use super::block::Block;
+use super::guest::{Fault, Guest};
 use crate::protocol::{BlockStatus, VERSION, VmUsage, Work};
 use crate::sys::process_cpu_time;
 use crate::units::bytes;
@@ -26,21 +26,23 @@ pub(super) fn of(block: &Block, supply: &Supply, out_of_room: bool) -> BlockStat
         overdraft_bytes: budget.overdraft(),
         compressed_page_accesses: budget.compressed_page_accesses(),
         compressed_memory_faults: budget.compressed_memory_faults(),
-        vms: (block.guests.iter().zip(shares))
-            .map(|(guest, share)| usage(block, guest, share, out_of_room))
+        vms: (shares.into_iter().enumerate())
+            .map(|(index, share)| usage(block, index, share, out_of_room))
             .collect(),
         ..BlockStatus::default()
     }
 }
 
-fn usage(block: &Block, guest: &Guest, pressure: Pressure, out_of_room: bool) -> VmUsage {
+fn usage(block: &Block, index: usize, pressure: Pressure, out_of_room: bool) -> VmUsage {
+    let guest = &block.guests[index];
     let (store, counts) = (guest.pages.store().usage(), guest.pages.counts());
-    let staging_bytes = STAGING_BYTES / block.guests.len() as u64;
+    let staging_bytes = block.staging_bytes() / block.guests.len() as u64;
     VmUsage {
         name: guest.name.clone(),
         used_bytes: counts.charged_bytes + staging_bytes,
         peak_used_bytes: counts.peak_bytes + staging_bytes,
         resident_bytes: bytes(counts.resident),
+        huge_bytes: bytes(guest.pages.stretches.huge_frames() * FRAME_PAGES),
         pinned_bytes: pinned_pages(block, guest) * PAGE_BYTES,
         compressed_bytes: store.arena_bytes,
         compressed_original_bytes: (store.compressed_pages + store.filled_pages) * PAGE_BYTES
@@ -59,7 +61,7 @@ fn usage(block: &Block, guest: &Guest, pressure: Pressure, out_of_room: bool) ->
         fault_waits: guest.faults.waits.totals(),
         tracking: guest.mapping.tracking(),
         pressure,
-        blocked: blocked(block, guest, out_of_room),
+        blocked: blocked(block, index, out_of_room),
         failure: guest.failure(),
     }
 }
@@ -72,8 +74,16 @@ fn pinned_pages(block: &Block, guest: &Guest) -> u64 {
     }
 }
 
-fn blocked(block: &Block, guest: &Guest, out_of_room: bool) -> Option<String> {
+fn blocked(block: &Block, index: usize, out_of_room: bool) -> Option<String> {
+    let guest = &block.guests[index];
     let waiting = !guest.faults.waiting.is_empty();
+    let is_new = |fault: &Fault| !guest.pages.has_stretch(fault.page);
+    if guest.faults.waiting.iter().any(is_new) && !block.may_add_stretch(index) {
+        return Some(format!(
+            "its block has no DRAM for the metadata of more than the {} GiB that it has touched",
+            bytes(guest.pages.described_pages()) >> 30
+        ));
+    }
     if let Some(reason) = guest.pages.spill.trouble() {
         // A paused guest may withdraw its faults, and must stay paused while the next would be held.
         return (waiting || block.is_short_of_room()).then(|| reason.to_owned());

@@ -33,18 +33,23 @@ impl Sweep {
         self.candidates.len() >= if lapped { CLUSTER_PAGES } else { CANDIDATES }
     }
 
+    /// Passes over memory that was never touched.
+    pub fn skip(&mut self, to: impl FnOnce(u32) -> u32) {
+        self.cursor = to(self.cursor);
+    }
+
     pub fn next_candidate(&mut self) -> Option<PageIndex> {
         self.candidates.pop_front()
     }
 
     /// Follows each search. After a lap in which no cluster was gathered, the sweep rests.
-    pub fn end_step(&mut self, pages: u32, gathered: bool, now: Instant) {
+    pub fn end_step(&mut self, pages: u32, described: u32, gathered: bool, now: Instant) {
         self.fruitful |= gathered;
         if self.cursor == pages {
             self.cursor = 0;
             if !std::mem::take(&mut self.fruitful) {
                 self.candidates.clear();
-                self.resume_at = Some(now + SWEEP_REST + SWEEP_REST_PER_PAGE * pages);
+                self.resume_at = Some(now + SWEEP_REST + SWEEP_REST_PER_PAGE * described);
             }
         }
     }
@@ -70,11 +75,11 @@ mod tests {
     fn only_a_lap_that_gathers_nothing_is_followed_by_a_rest() {
         let (mut sweep, now) = (Sweep::default(), Instant::now());
         assert!(sweep.search(100, |page| page.0 < 20));
-        sweep.end_step(100, true, now);
+        sweep.end_step(100, 100, true, now);
         assert!(!sweep.is_resting(now));
         while sweep.next_candidate().is_some() {}
         assert!(!sweep.search(100, |page| page.0 < 3));
-        sweep.end_step(100, false, now);
+        sweep.end_step(100, 100, false, now);
         assert!(sweep.is_resting(now) && !sweep.is_resting(now + 2 * SWEEP_REST));
         assert_eq!(sweep.next_candidate(), None);
     }

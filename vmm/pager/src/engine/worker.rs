@@ -7,15 +7,16 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Duration;
 
 use bellows_compressor::{Codec, Decoder, Encoded, Encoder, Page, PageIndex};
+use bellows_policy::BATCH_PAGES;
 use bellows_policy::tuning::WORKER_BATCHES;
-use bellows_policy::{BATCH_PAGES, PageId, Window};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::error::{During, Result};
 use crate::pages::states::{PageStates, Picks};
 use crate::pages::table::PageTable;
+use crate::reach::Reach;
 use crate::sys::buffer::PageBuffer;
-use crate::sys::pins::PinTest;
+use crate::sys::pins::{PinTest, Split};
 use crate::sys::ram::Ram;
 use crate::sys::thread_cpu_time;
 
@@ -44,10 +45,12 @@ pub(super) struct Source {
     pub ram: Arc<Ram>,
     pub pages: Range<u32>,
     pub codecs: &'static [Codec],
+    /// Its VMM's mapping, if the pages may be parts of huge ones.
+    pub huge_in: Option<Arc<Reach>>,
 }
 
 /// What a batch is for.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Purpose {
     /// Making room.
     Evict,
@@ -57,22 +60,20 @@ pub(super) enum Purpose {
     Recheck,
     /// A survey.
     Sample,
-    /// The other way: decoding the pages of a window.
-    Prefetch(Window),
     /// Decoding stored pages, and encoding them with zstd.
     Recode,
 }
 
-/// Pages on their way to the store or from it, with the staging memory for them.
+/// Pages on their way to the store, with the staging memory for them.
 pub(super) struct Batch {
     pub purpose: Purpose,
-    /// Sorted. `sources` covers the same pages in the same order, unless they are to be decoded.
+    /// Sorted. `sources` covers the same pages in the same order, unless they are to be recoded.
     pub ids: Picks,
     pub sources: Vec<Source>,
     pub encoded: Vec<Encoded>,
     /// For each page to encode, whether `encoded` starts out with its old copy.
     pub kept: [bool; BATCH_PAGES],
-    /// For each page to decode, the eviction that its copy is from. None if that is damaged.
+    /// For each page to recode, the eviction that its copy is from. None if that is damaged.
     pub evictions: [Option<u32>; BATCH_PAGES],
     /// What a visit's batch took on the worker.
     cpu: Duration,
@@ -102,14 +103,7 @@ impl Batch {
         }
     }
 
-    fn decode(&mut self, decoder: &mut Decoder) {
-        let copies = self.encoded.iter_mut().zip(&mut self.evictions);
-        for (encoded, eviction) in copies.take(self.ids.len()) {
-            eviction.take_if(|_| !decoder.expand(encoded));
-        }
-    }
-
-    /// Like [`Self::decode`], but gives up a page that would not shrink.
+    /// Gives up a page that is damaged or would not shrink.
     fn recode(&mut self, codecs: &mut Codecs) {
         let copies = self.encoded.iter_mut().zip(&mut self.evictions);
         for (encoded, eviction) in copies.take(self.ids.len()) {
@@ -118,12 +112,6 @@ impl Batch {
             codecs.encoder.encode(Codec::Zstd, &page, encoded);
             eviction.take_if(|_| !sound || encoded.arena_bytes() >= before);
         }
-    }
-
-    /// The contents of an away page whose latest eviction is `eviction`, if they are here.
-    pub fn decoded(&self, id: PageId, eviction: u32) -> Option<&Page> {
-        let slot = self.ids.binary_search(&id).ok()?;
-        (self.evictions[slot] == Some(eviction)).then(|| self.encoded[slot].expanded())
     }
 
     /// The test comes first, since a device could write and let go between the two.
@@ -172,7 +160,9 @@ fn find_pinned(test: &MaybePinTest, sources: &[Source]) -> io::Result<u64> {
     let (mut pinned, mut slot) = (0, 0);
     for sources in sources.chunk_by(|a, b| Arc::ptr_eq(&a.ram, &b.ram)) {
         let runs = sources.iter().map(|source| source.pages.clone());
-        pinned |= test.pinned(&sources[0].ram, runs.clone())? << slot;
+        let split = (sources[0].huge_in.as_ref()).map(|reach| |page| reach.split(page));
+        let split = split.as_ref().map(|split| split as Split<'_>);
+        pinned |= test.pinned(&sources[0].ram, runs.clone(), split)? << slot;
         slot += runs.map(|run| run.len()).sum::<usize>();
     }
     Ok(pinned)
@@ -208,7 +198,6 @@ impl Worker {
         let work = move |mut batch: Batch| {
             let before = (batch.purpose == Purpose::Visit).then(thread_cpu_time);
             match batch.purpose {
-                Purpose::Prefetch(_) => batch.decode(&mut codecs.decoder),
                 Purpose::Recode => batch.recode(&mut codecs),
                 _ => batch.encode(&test, &mut codecs, &mut buffer),
             }
@@ -274,6 +263,10 @@ impl Worker {
         self.pin_test.clone().map(drop)
     }
 
+    pub fn sees_huge_pages(&self) -> bool {
+        (self.pin_test.as_ref()).is_ok_and(|test| test.sees_huge_pages())
+    }
+
     pub fn find_pinned_here(&self, sources: &[Source]) -> io::Result<u64> {
         find_pinned(&self.pin_test, sources)
     }
@@ -302,20 +295,5 @@ impl Worker {
     pub fn wait(&mut self) -> Option<Batch> {
         self.held = self.held.checked_sub(1)?;
         self.from_thread.recv().ok()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_copy_from_before_the_latest_eviction_is_not_used() {
-        let mut batch = Batch::new();
-        batch.ids.extend([PageId(5), PageId(6)]);
-        batch.evictions[..2].copy_from_slice(&[Some(40), None]);
-        let found = [(5, 40), (5, 41), (6, 40), (7, 40)]
-            .map(|(id, eviction)| batch.decoded(PageId(id), eviction).is_some());
-        assert_eq!(found, [true, false, false, false]);
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use bellows_policy::{ControlBlock, Objectives, Rung, Step, Supply};
 
-/// A control block that anyone may read, and only the moves of pages may charge.
+/// A control block that anyone may read, and only pages and reservations may charge.
 pub(crate) struct Budget {
     block: ControlBlock,
     peak: u64,
@@ -30,6 +30,16 @@ impl Budget {
     pub(super) fn book(&mut self, change: impl FnOnce(&mut ControlBlock)) {
         change(&mut self.block);
         self.peak = self.peak.max(self.block.used());
+    }
+
+    /// Sets DRAM aside for what another thread is about to allocate.
+    pub fn reserve_for(&mut self, bytes: u64) {
+        self.book(|block| block.charge(bytes));
+    }
+
+    /// Undoes that.
+    pub fn release(&mut self, bytes: u64) {
+        self.block.refund(bytes);
     }
 
     /// The most that has been used at any instant.

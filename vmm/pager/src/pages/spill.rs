@@ -13,28 +13,29 @@ use fail::fail_point;
 
 use crate::error::{During, Result};
 use crate::protocol::VmOptions;
-use crate::sys::cipher::Cipher;
+use crate::sys::cipher::{Cipher, Seal};
 use crate::sys::journal::Journal;
-use crate::sys::spill_file::SpillFile;
+use crate::sys::spill_file::{SpillFile, Transfer};
 use crate::sys::tracker::host_has_swap;
 use crate::units::narrow;
 
-/// Why a page's contents cannot be had.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Unreadable {
-    #[error("the spill file failed, and may work later")]
-    ForNow,
-    #[error(transparent)]
-    Damaged(#[from] bellows_compressor::Error),
+/// A batch on its way to the file. Its slots are taken, and no entry names them yet.
+pub(crate) struct Writing {
+    pub transfer: Transfer,
+    pub pages: ArrayVec<u32, BATCH_PAGES>,
+    seals: ArrayVec<Seal, BATCH_PAGES>,
 }
 
 /// A slot is taken and has a seal before the store's table names it.
 pub(crate) struct Spill {
     file: SpillFile,
     cipher: Cipher,
-    journal: Journal,
+    pub journal: Journal,
     /// The latest error and when to try again, until the file works or nothing waits for it.
     trouble: Option<(String, Instant)>,
+    read_again_at: Option<Instant>,
+    /// Reads and writes that are under way.
+    transfers: u32,
 }
 
 impl Spill {
@@ -48,7 +49,10 @@ impl Spill {
     ) -> Result<Self> {
         let quota = options.spill_quota_bytes.unwrap_or(u64::MAX) / PAGE_BYTES;
         let mut file = SpillFile::new(file, narrow(quota.min(store.pages().into())));
-        for page in (0..store.pages()).map(PageIndex) {
+        let stretches = store
+            .stretches()
+            .filter(|_| store.usage().spilled_pages > 0);
+        for page in stretches.flatten().map(PageIndex) {
             match store.location(page) {
                 Location::Spilled(slot) if slot.0 >= store.pages() => {
                     let reason = "its entry names a slot that the spill file cannot have";
@@ -70,6 +74,8 @@ impl Spill {
             file,
             cipher,
             trouble: None,
+            read_again_at: None,
+            transfers: 0,
         })
     }
 
@@ -78,62 +84,92 @@ impl Spill {
         self.journal.bytes()
     }
 
-    /// Encrypts `contents` in place and writes them out as `pages`, a batch at most. Says how many
-    /// of them, from the first, got there and into `store`.
-    pub(super) fn write(
-        &mut self,
-        store: &mut Store,
-        pages: &[u32],
-        contents: &mut [Page],
-    ) -> usize {
+    /// Encrypts `contents` in place as `pages`, a batch at most, and takes slots for as many as fit.
+    pub(super) fn begin_write(&mut self, pages: &[u32], contents: &mut [Page]) -> Writing {
         let nonces = pages.iter().zip(self.journal.take_nonces(pages.len())..);
-        let seals: ArrayVec<_, BATCH_PAGES> = (nonces.zip(&mut *contents))
+        let seals = (nonces.zip(contents))
             .map(|((&page, nonce), contents)| self.cipher.seal(PageIndex(page), nonce, contents))
             .collect();
         fail_point!("spill.encrypted");
-        let mut done = 0;
-        while done < pages.len() && self.is_worth_trying() {
-            let written = self.file.write(&contents[done..pages.len()]);
-            fail_point!("spill.written");
-            self.trouble = None;
-            let slots = written.inspect_err(|cause| self.note_trouble("write", cause));
-            for slot in slots.unwrap_or_default().map(SpillSlot) {
-                self.journal.set_seal(slot, &seals[done]);
-                fail_point!("spill.sealed");
-                store.put_spilled(PageIndex(pages[done]), slot, &contents[done]);
-                fail_point!("spill.published");
-                done += 1;
+        let mut transfer = self.file.transfer();
+        while transfer.slots.len() < pages.len() && transfer.error.is_none() {
+            match self.file.take_lowest() {
+                Ok(slot) => transfer.slots.push(slot),
+                Err(error) => transfer.error = Some(error),
             }
         }
-        done
+        self.transfers += 1;
+        let pages = pages.iter().copied().collect();
+        Writing {
+            transfer,
+            pages,
+            seals,
+        }
     }
 
-    /// Reads, checks and decrypts `first`, which is in `slot`, and the pages that follow it both in
-    /// RAM and in the file. Says how many.
-    pub(super) fn read(
+    /// Puts the pages that were written in `store`, but for those whose bit in `void` is set. Returns
+    /// a bit for each of them.
+    pub(super) fn end_write(
         &mut self,
-        store: &Store,
-        first: u32,
-        slot: SpillSlot,
-        out: &mut [Page],
-    ) -> Result<usize, Unreadable> {
-        let places = (first..).map(PageIndex).zip((slot.0..).map(SpillSlot));
-        let count = (places.clone().take(out.len()))
-            .take_while(|&(page, slot)| store.location(page) == Location::Spilled(slot))
-            .count();
-        // A file that can be read may still be full, so only a failure is news.
-        if let Err(cause) = self.file.read(slot, &mut out[..count]) {
-            self.note_trouble("read", &cause);
-            return Err(Unreadable::ForNow);
-        }
-        for ((page, slot), contents) in places.zip(&mut out[..count]) {
-            store.verify_spilled(page, contents)?;
-            if !self.cipher.unseal(page, self.journal.seal(slot), contents) {
-                let reason = "its copy in the spill file is not the one that was written";
-                return Err(Damaged { page, reason }.into());
+        store: &mut Store,
+        writing: &Writing,
+        contents: &[Page],
+        void: u64,
+    ) -> u64 {
+        fail_point!("spill.written");
+        let (transfer, mut spilled) = (&writing.transfer, 0);
+        for (at, &slot) in transfer.slots.iter().enumerate() {
+            if at >= transfer.done || void >> at & 1 == 1 {
+                self.file.free(slot);
+                continue;
             }
+            self.journal.set_seal(slot, &writing.seals[at]);
+            fail_point!("spill.sealed");
+            store.put_spilled(PageIndex(writing.pages[at]), slot, &contents[at]);
+            fail_point!("spill.published");
+            spilled |= 1 << at;
         }
-        Ok(count)
+        self.transfers -= 1;
+        self.trouble = None;
+        if let Some(cause) = &transfer.error {
+            self.note_trouble("write", cause);
+        }
+        spilled
+    }
+
+    /// A read of `slots`, which [`Self::end_read`] must follow.
+    pub fn begin_read(&mut self, slots: impl Iterator<Item = SpillSlot>) -> Transfer {
+        self.transfers += 1;
+        let mut transfer = self.file.transfer();
+        transfer.slots.extend(slots);
+        transfer
+    }
+
+    /// A file that can be read may still be full, so only a failure is news.
+    pub fn end_read(&mut self, transfer: &Transfer) {
+        self.transfers -= 1;
+        if let Some(cause) = &transfer.error {
+            self.note_trouble("read", cause);
+            self.read_again_at = Some(Instant::now() + TICK);
+        }
+    }
+
+    pub fn is_worth_reading(&self) -> bool {
+        self.read_again_at.is_none_or(|at| Instant::now() >= at)
+    }
+
+    /// Checks and decrypts what was read from the slot that `page` is in.
+    pub(super) fn unseal(
+        &self,
+        store: &Store,
+        page: PageIndex,
+        slot: SpillSlot,
+        contents: &mut Page,
+    ) -> bellows_compressor::Result<()> {
+        store.verify_spilled(page, contents)?;
+        let reason = "its copy in the spill file is not the one that was written";
+        let is_sound = self.cipher.unseal(page, self.journal.seal(slot), contents);
+        is_sound.then_some(()).ok_or(Damaged { page, reason })
     }
 
     pub(super) fn free(&mut self, slot: SpillSlot) {
@@ -142,6 +178,9 @@ impl Spill {
 
     /// Returns the disk and the DRAM past the last slot in use.
     pub(super) fn trim(&mut self) -> Result<()> {
+        if self.transfers > 0 {
+            return Ok(());
+        }
         // A file that cannot shrink wastes disk and nothing else.
         let _ = self.file.trim();
         (self.journal.shrink_to(self.file.end())).during("free the spill file's seals")
@@ -191,16 +230,35 @@ mod tests {
         let mut spill =
             Spill::open(memory.spill, &memory.key, memory.journal, &store, &options).unwrap();
         let mut contents = [4, 5, 6, 7].map(|byte| [byte; PAGE_SIZE]);
-        assert_eq!(spill.write(&mut store, &[4, 5, 6, 7], &mut contents), 3);
+        let mut writing = spill.begin_write(&[4, 5, 6, 7], &mut contents);
+        writing.transfer.write(&contents);
+        assert_eq!(spill.end_write(&mut store, &writing, &contents, 0), 0b111);
         (spill, store, file)
+    }
+
+    /// Nothing if the file fails.
+    fn read(
+        spill: &mut Spill,
+        store: &Store,
+        page: u32,
+    ) -> Option<bellows_compressor::Result<Page>> {
+        let (slot, mut out) = (SpillSlot(page - 4), [[0; PAGE_SIZE]]);
+        let mut transfer = spill.begin_read([slot].into_iter());
+        transfer.read(&mut out);
+        spill.end_read(&transfer);
+        let unseal = || spill.unseal(store, PageIndex(page), slot, &mut out[0]);
+        let unsealed = (transfer.done == 1).then(unseal)?;
+        Some(unsealed.map(|()| out[0]))
     }
 
     #[test]
     fn a_full_file_can_still_be_read_and_stays_in_trouble() {
         let (mut spill, store, _) = overfull();
-        let mut out = [[0; PAGE_SIZE]; 3];
-        assert_eq!(spill.read(&store, 5, SpillSlot(1), &mut out).unwrap(), 2);
-        assert_eq!(out, [5, 6, 0].map(|byte| [byte; PAGE_SIZE]));
+        assert_eq!(
+            read(&mut spill, &store, 5).unwrap().unwrap(),
+            [5; PAGE_SIZE]
+        );
+        assert!(spill.is_worth_reading());
         assert!(spill.trouble().unwrap().contains("quota"));
         spill.forget_trouble(Instant::now() + TICK);
         assert!(spill.trouble().is_none() && spill.is_worth_trying());
@@ -209,10 +267,9 @@ mod tests {
     #[test]
     fn a_failed_read_is_told_from_a_changed_page() {
         let (mut spill, store, file) = overfull();
-        let mut read = || spill.read(&store, 4, SpillSlot(0), &mut [[0; PAGE_SIZE]]);
         file.write_all_at(&[0; 64], 0).unwrap();
-        assert!(matches!(read(), Err(Unreadable::Damaged(_))));
+        assert!(matches!(read(&mut spill, &store, 4), Some(Err(_))));
         file.set_len(0).unwrap();
-        assert!(matches!(read(), Err(Unreadable::ForNow)));
+        assert!(read(&mut spill, &store, 4).is_none() && !spill.is_worth_reading());
     }
 }

@@ -22,10 +22,11 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 use bellows_compressor::{Codec, Encoded, Location, Page, PageIndex};
 use bellows_policy::tuning::{AUDIT_SHORTFALL_PAGES, WORKER_BATCHES};
-use bellows_policy::{BATCH_PAGES, PageId, Place, Recency};
+use bellows_policy::{BATCH_PAGES, PageId, Place, Recency, STRETCH_PAGES};
 use fail::fail_point;
 
 use super::budget::Budget;
+use super::spill::Writing;
 use super::table::PageTable;
 use crate::error::{During, Result};
 use crate::sys::nodes::Nodes;
@@ -63,6 +64,13 @@ pub(crate) enum OldCopy {
     Lent,
 }
 
+/// Where the copies of a batch go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Destination {
+    Store,
+    Spill,
+}
+
 /// Which candidates a search is after.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Seeking {
@@ -80,9 +88,9 @@ pub(crate) enum Seeking {
 pub(crate) struct PageStates {
     pub budget: Budget,
     recency: Recency<Nodes>,
-    /// The sorted batches that are being encoded, oldest first, each with a bit for every page
+    /// The sorted batches that are being encoded or spilled, oldest first, each with a bit for every page
     /// whose copy is void. A state cannot say that, as a page may be leaving for a second time.
-    in_flight: ArrayVec<(Picks, u64), WORKER_BATCHES>,
+    in_flight: ArrayVec<(Picks, u64, Destination), { WORKER_BATCHES + 1 }>,
 }
 
 impl PageStates {
@@ -131,22 +139,62 @@ impl PageStates {
     /// Gives a VM the ids from `base` on. Its pages are all away until [`Self::adopt`].
     pub fn attach(&mut self, table: &mut PageTable, base: u32) -> Result<()> {
         table.base = base;
-        (self.recency.storage().allocate(table.ids())).during("allocate recency nodes")?;
+        (self.recency.storage().cover(table.ids().end)).during("map recency nodes")?;
+        self.recency.set_vacant(table.ids(), true);
+        for pages in table.store.stretches().collect::<Vec<_>>() {
+            self.describe(table, pages.start);
+        }
         table.counts.charged_bytes = table.used_bytes();
         self.budget.book(|block| block.charge(table.used_bytes()));
         Ok(())
     }
 
-    /// Puts the pages that the last pager left in RAM in `place`, and drops their copies.
-    pub fn adopt(&mut self, table: &mut PageTable, place: Place) -> Result<()> {
-        self.resync(table, place, PageTable::drop_copy)
+    /// Takes `pages` as the RAM file has them. Those that are new go to `place`, and lose their copies.
+    pub fn adopt(&mut self, table: &mut PageTable, pages: Range<u32>, place: Place) -> Result<()> {
+        self.resync(table, pages, place, PageTable::drop_copy)
     }
 
     /// Forgets a VM that has no page in flight, and leaves its files as they are.
     pub fn detach(&mut self, table: &PageTable) -> Result<()> {
-        table.ids().for_each(|id| self.recency.forget(PageId(id)));
+        (table.store.stretches().flatten()).for_each(|page| self.recency.forget(table.id(page)));
         (self.recency.storage().release(table.ids())).during("release recency nodes")?;
         (self.budget).book(|block| block.credit(table.counts.charged_bytes));
+        Ok(())
+    }
+
+    /// Allocates the metadata of a page's stretch, if it has none.
+    pub fn add_stretch(&mut self, table: &mut PageTable, page: u32) {
+        if !table.has_stretch(page) {
+            let before = table.metadata_bytes();
+            self.describe(table, page);
+            let more = table.metadata_bytes() - before;
+            table.counts.charged_bytes += more;
+            self.budget.book(|block| block.charge(more));
+        }
+    }
+
+    fn describe(&mut self, table: &mut PageTable, page: u32) {
+        let pages = table.stretch_around(page);
+        let ids = table.id(pages.start).0..table.id(pages.end).0;
+        table.store.add_stretch(PageIndex(page));
+        table.stretches.add(page);
+        self.recency.storage().allocate(ids.clone());
+        self.recency.set_vacant(ids, false);
+    }
+
+    /// Frees the metadata of the stretches that discards have emptied.
+    fn drop_empty_stretches(&mut self, table: &mut PageTable) -> Result<()> {
+        while let Some(first) = table.stretches.next_thinned() {
+            let pages = table.stretch_around(first);
+            let ids = table.id(pages.start).0..table.id(pages.end).0;
+            if ids.clone().all(|id| self.is_away(PageId(id)))
+                && table.store.drop_stretch(PageIndex(first))?
+            {
+                table.stretches.remove(first);
+                self.recency.set_vacant(ids.clone(), true);
+                (self.recency.storage().release(ids)).during("release recency nodes")?;
+            }
+        }
         Ok(())
     }
 
@@ -155,6 +203,7 @@ impl PageStates {
         for page in pages {
             let id = table.id(page);
             debug_assert!(self.is_away(id), "page {page} is in RAM");
+            self.void_copies(id);
             let promoted = table.location(page) != Location::Absent;
             if old_copy == OldCopy::Lent {
                 debug_assert_eq!(self.state(table, page), State::Stored);
@@ -167,7 +216,7 @@ impl PageStates {
                 }
             }
             table.counts.promoted_pages += u64::from(promoted);
-            table.counts.resident += 1;
+            table.entered(page);
         }
         table.settle(&mut self.budget);
     }
@@ -192,6 +241,20 @@ impl PageStates {
     /// Moves one more resident page to the watched segment, if that is short. The caller arms it.
     pub fn watch_next(&mut self) -> Option<PageId> {
         self.recency.next_to_watch()
+    }
+
+    /// Has all of a huge page watched, with the part that [`Self::watch_next`] gave.
+    pub fn watch_frame(&mut self, table: &PageTable, pages: Range<u32>) {
+        (self.recency).watch_together(table.id(pages.start).0..table.id(pages.end).0);
+    }
+
+    /// Puts the resident ones of `pages` next to each other, as the newest of `place`.
+    pub fn regroup(&mut self, table: &PageTable, pages: Range<u32>, place: Place) {
+        for id in pages.map(|page| table.id(page)) {
+            if self.in_ram(id) == Some(State::Resident) {
+                self.recency.put(id, place);
+            }
+        }
     }
 
     /// Makes the oldest page of `place` a leaving one.
@@ -286,23 +349,30 @@ impl PageStates {
         Some(id)
     }
 
-    /// Sorted, leaving pages are to be copied while faults and discards go on.
-    pub fn begin_copying(&mut self, ids: &Picks) {
-        ids.iter().for_each(|&id| self.expect_leaving(id));
-        self.in_flight.push((ids.clone(), 0));
+    /// Sorted pages that are leaving or stored are to be copied, while faults and discards go on.
+    pub fn begin_copying(&mut self, ids: &Picks, to: Destination) {
+        if to == Destination::Store {
+            ids.iter().for_each(|&id| self.expect_leaving(id));
+        }
+        self.in_flight.push((ids.clone(), 0, to));
     }
 
-    /// The oldest of those batches is done. Returns a bit for each page whose copy is void.
-    pub fn end_copying(&mut self) -> u64 {
-        self.in_flight.remove(0).1
+    /// The oldest such batch is done. Returns a bit for each page whose copy is void.
+    pub fn end_copying(&mut self, to: Destination) -> u64 {
+        let oldest = self.in_flight.iter().position(|batch| batch.2 == to);
+        self.in_flight.remove(oldest.expect("it was begun")).1
+    }
+
+    pub fn is_spilling(&self) -> bool {
+        self.in_flight.iter().any(|it| it.2 == Destination::Spill)
     }
 
     pub fn pages_in_flight(&self) -> u64 {
-        self.in_flight.iter().map(|(ids, _)| ids.len() as u64).sum()
+        self.in_flight.iter().map(|it| it.0.len() as u64).sum()
     }
 
     fn void_copies(&mut self, id: PageId) {
-        for (ids, void) in &mut self.in_flight {
+        for (ids, void, _) in &mut self.in_flight {
             *void |= ids.binary_search(&id).map_or(0, |slot| 1 << slot);
         }
     }
@@ -338,17 +408,63 @@ impl PageStates {
         Ok(())
     }
 
-    /// Puts `contents` in the spill file as the copies of leaving or stored pages, and leaves them
-    /// encrypted. Says how many, from the first, got there.
-    pub fn spill(&mut self, table: &mut PageTable, pages: &[u32], contents: &mut [Page]) -> usize {
+    /// Encrypts `contents` as the copies of sorted pages that are leaving or stored. One such batch may
+    /// be on its way to the spill file at a time.
+    pub fn begin_spill(
+        &mut self,
+        table: &mut PageTable,
+        pages: &[u32],
+        contents: &mut [Page],
+    ) -> Writing {
         let may_spill = |&page| matches!(self.state(table, page), State::Leaving | State::Stored);
         debug_assert!(pages.iter().all(may_spill));
         pages.iter().for_each(|&page| table.drop_kept(page));
-        let written = table.spill.write(&mut table.store, pages, contents);
+        let ids = pages.iter().map(|&page| table.id(page)).collect();
+        self.begin_copying(&ids, Destination::Spill);
+        table.spill.begin_write(pages, contents)
+    }
+
+    /// Makes spilled pages of those that were written and have not changed. The other leaving ones stay
+    /// as incompressible.
+    pub fn end_spill(
+        &mut self,
+        table: &mut PageTable,
+        writing: &Writing,
+        contents: &[Page],
+        now: Duration,
+    ) -> Result<()> {
+        let void = self.end_copying(Destination::Spill);
+        let spilled = (table.spill).end_write(&mut table.store, writing, contents, void);
         let peak = &mut table.counts.peak_spilled_pages;
         *peak = table.store.usage().spilled_pages.max(*peak);
+        let mut leaving = ArrayVec::<_, BATCH_PAGES>::new();
+        for (at, &page) in writing.pages.iter().enumerate() {
+            match () {
+                () if void >> at & 1 == 1 || self.is_away(table.id(page)) => {}
+                () if spilled >> at & 1 == 1 => leaving.push(page),
+                () => self.reject(table.id(page)),
+            }
+        }
+        for run in leaving.chunk_by(|a, b| a + 1 == *b) {
+            self.evict(table, run[0]..run[run.len() - 1] + 1, now)?;
+        }
         table.settle(&mut self.budget);
-        written
+        Ok(())
+    }
+
+    /// Punches leaving pages that are protected and all zeros, and so need no copy.
+    pub fn drop_zeros(&mut self, table: &mut PageTable, pages: Range<u32>) -> Result<()> {
+        for page in pages.clone() {
+            self.expect_leaving(table.id(page));
+            table.drop_copy(page);
+        }
+        fail_point!("bloat.found");
+        (table.ram().punch(pages.clone())).during("free guest pages")?;
+        fail_point!("bloat.punched");
+        table.stretches.note_thinned(pages.start);
+        pages.for_each(|page| self.write_off(table, page));
+        table.settle(&mut self.budget);
+        Ok(())
     }
 
     /// Punches leaving pages, which are protected and have copies. `now` counts from any fixed
@@ -365,7 +481,7 @@ impl PageStates {
         fail_point!("evict.punched");
         for page in pages {
             self.recency.evicted(table.id(page), now);
-            table.counts.resident -= 1;
+            table.left(page);
         }
         table.settle(&mut self.budget);
         Ok(())
@@ -379,10 +495,18 @@ impl PageStates {
     pub fn discard(&mut self, table: &mut PageTable, pages: Range<u32>) -> Result<()> {
         // The first page that may be in the file. Looked up when it is needed.
         let mut present = None;
-        for page in pages {
+        let mut next = pages.start;
+        while let page = table.store.skip_to_stretch(next)
+            && page < pages.end
+        {
+            next = page + 1;
+            if page == pages.start || page.is_multiple_of(STRETCH_PAGES) {
+                table.stretches.note_thinned(page);
+            }
             let id = table.id(page);
             if self.is_away(id) {
                 table.drop_copy(page);
+                self.void_copies(id);
                 self.recency.forget(id);
                 continue;
             }
@@ -393,6 +517,7 @@ impl PageStates {
             if present == Some(page) && self.recency.place(id) == Place::Lent {
                 (table.ram().punch(page..page + 1)).during("free guest pages")?;
             } else if present == Some(page) {
+                table.stretches.set_huge(page, false);
                 // The VMM may be about to punch it again, so it must not reach the store first.
                 self.void_copies(id);
                 self.recency.put(id, Place::Fresh);
@@ -409,7 +534,7 @@ impl PageStates {
         table.drop_copy(page);
         self.void_copies(table.id(page));
         self.recency.forget(table.id(page));
-        table.counts.resident -= 1;
+        table.left(page);
     }
 
     /// Compares our count with the kernel's, and believes the kernel. Returns the first page that
@@ -419,40 +544,52 @@ impl PageStates {
         let held = table.ram().resident_pages().during("measure guest RAM")?;
         let (counted, mut replaced) = (table.counts.resident, None);
         if held > counted || held + AUDIT_SHORTFALL_PAGES < counted {
-            self.resync(table, Place::Fresh, |_, page| {
+            self.resync(table, 0..table.len(), Place::Fresh, |_, page| {
                 replaced = replaced.or(Some(page))
             })?;
         }
+        self.drop_empty_stretches(table)?;
         table.settle(&mut self.budget);
         Ok(replaced)
     }
 
-    /// Makes a VM's states match its RAM file, page for page. A page that is new to them goes to
+    /// Makes the states of `pages` match the RAM file. A page that is new to them goes to
     /// `place`, and is shown to `has_copy` if it has one.
     fn resync(
         &mut self,
         table: &mut PageTable,
+        pages: Range<u32>,
         place: Place,
         mut has_copy: impl FnMut(&mut PageTable, u32),
     ) -> Result<()> {
-        let (mut next, end) = (0, table.len());
+        let (mut next, end) = (pages.start, pages.end);
         while next < end {
-            let run = table.ram().next_resident_run(next);
+            // Finding the end of a run takes as long as the run is, however little of it is wanted.
+            let run = match pages.len() == table.len() as usize {
+                true => table.ram().next_resident_run(next),
+                false => (table.ram().next_resident(next)).map(|at| at.map(|at| at..at + 1)),
+            };
             let run = run.during("inspect guest RAM")?.unwrap_or(end..end);
-            for page in next..run.start {
+            let run = run.start.min(end)..run.end.min(end);
+            while let page = table.store.skip_to_stretch(next)
+                && page < run.start
+            {
+                next = page + 1;
                 if !self.is_away(table.id(page)) {
+                    table.stretches.note_thinned(page);
                     self.write_off(table, page);
                 }
             }
             next = run.end;
             for page in run {
                 if self.is_away(table.id(page)) {
+                    self.add_stretch(table, page);
                     if table.location(page) != Location::Absent {
                         has_copy(table, page);
                     }
                     self.recency.forget(table.id(page));
                     self.recency.put(table.id(page), place);
-                    table.counts.resident += 1;
+                    table.entered(page);
                 }
             }
         }

@@ -4,20 +4,20 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bellows_compressor::{
-    self as store, Cluster, Codec, Encoded, Location, Page, PageIndex, Store,
+    self as store, Cluster, Codec, Encoded, Location, Page, PageIndex, SpillSlot, Store,
 };
-use bellows_policy::PageId;
 use bellows_policy::tuning::{COMPACTION_MOVES, SPILL_SEARCH_PAGES};
-use bellows_process::lock;
-use fixedbitset::FixedBitSet;
+use bellows_policy::{PageId, STRETCH_PAGES};
 
 use super::budget::Budget;
-use super::spill::{Spill, Unreadable};
-use crate::error::{During, Result};
-use crate::guest_memory::{GuestMemory, metadata_bytes};
+use super::spill::Spill;
+use super::stretches::Stretches;
+use crate::error::Result;
+use crate::guest_memory::GuestMemory;
 use crate::protocol::VmOptions;
+use crate::sys::nodes;
 use crate::sys::ram::Ram;
-use crate::units::{bytes, narrow};
+use crate::units::bytes;
 
 /// From outside this folder its pages can be read and repacked, but their states not changed.
 pub(crate) struct PageTable {
@@ -26,8 +26,7 @@ pub(crate) struct PageTable {
     pub(super) store: Store,
     pub(super) counts: Counts,
     pub spill: Spill,
-    /// Writable pages in RAM whose old copies are still in the store. Such a copy may be stale.
-    kept: FixedBitSet,
+    pub stretches: Stretches,
     ram: Arc<Ram>,
     /// Where the search for pages to spill or bring back goes on.
     cursor: u32,
@@ -48,13 +47,13 @@ pub(crate) struct Counts {
 }
 
 impl PageTable {
+    /// The caller holds the store's lock.
     pub fn open(memory: GuestMemory, options: &VmOptions) -> Result<Self> {
-        lock::take(&memory.store.table).during("lock the VM's store, which one pager may use")?;
         let store = Store::open(memory.store)?;
         Ok(Self {
             base: 0,
             spill: Spill::open(memory.spill, &memory.key, memory.journal, &store, options)?,
-            kept: FixedBitSet::with_capacity(store.pages() as usize),
+            stretches: Stretches::new(store.pages()),
             store,
             counts: Counts::default(),
             ram: Arc::new(Ram(memory.ram)),
@@ -92,12 +91,29 @@ impl PageTable {
     }
 
     pub fn metadata_bytes(&self) -> u64 {
-        metadata_bytes(self.len()) + self.spill.bytes()
+        let nodes = nodes::bytes_for(self.stretches.count() * STRETCH_PAGES);
+        self.store.usage().table_bytes + nodes + self.spill.bytes()
+    }
+
+    /// Whether a page has its metadata. One that has not is absent, and cannot be installed.
+    pub fn has_stretch(&self, page: u32) -> bool {
+        self.stretches.has(page)
+    }
+
+    /// The pages of the stretch that has `page`.
+    pub fn stretch_around(&self, page: u32) -> Range<u32> {
+        let start = page - page % STRETCH_PAGES;
+        start..self.len().min(start + STRETCH_PAGES)
+    }
+
+    /// How many pages have their metadata.
+    pub fn described_pages(&self) -> u32 {
+        self.len().min(self.stretches.count() * STRETCH_PAGES)
     }
 
     /// The next page from the cursor on that is `wanted`, if there is one nearby.
     pub fn search(&mut self, wanted: impl Fn(Location) -> bool) -> Option<u32> {
-        let start = self.cursor % self.len();
+        let start = self.store.skip_to_stretch(self.cursor % self.len());
         let end = self.len().min(start + SPILL_SEARCH_PAGES);
         let found = (start..end).find(|&page| wanted(self.location(page)));
         self.cursor = found.map_or(end, |page| page + 1);
@@ -109,15 +125,9 @@ impl PageTable {
         self.store.read(PageIndex(page), out)
     }
 
-    /// Puts the checked contents of away pages in `out`, from `first` on. Says how many it did: one,
-    /// or as many as lie in a row in the spill file.
-    pub fn read(&mut self, first: u32, out: &mut [Page]) -> Result<usize, Unreadable> {
-        match self.location(first) {
-            Location::Absent => out[0].fill(0),
-            Location::Spilled(slot) => return self.spill.read(&self.store, first, slot, out),
-            Location::Filled | Location::Compressed => self.read_stored(first, &mut out[0])?,
-        }
-        Ok(1)
+    /// Checks and decrypts what was read from the slot that a spilled page is in.
+    pub fn unseal(&self, page: u32, slot: SpillSlot, contents: &mut Page) -> store::Result<()> {
+        (self.spill).unseal(&self.store, PageIndex(page), slot, contents)
     }
 
     /// Closes some of the arena's holes.
@@ -152,12 +162,13 @@ impl PageTable {
     pub(super) fn keep_copy(&mut self, page: u32) {
         match self.store.codec(PageIndex(page)) {
             None | Some(Codec::Lz4) => self.drop_copy(page),
-            Some(_) => self.counts.kept += u32::from(!self.kept.put(page as usize)),
+            Some(_) => self.counts.kept += u32::from(self.stretches.set_kept(page, true)),
         }
     }
 
+    /// Whether a page is writable in RAM, and its old copy still in the store. That copy may be stale.
     pub fn is_kept(&self, page: u32) -> bool {
-        self.kept.contains(page as usize)
+        self.stretches.is_kept(page)
     }
 
     /// Moves a page's kept copy to `out`, and says whether there was one.
@@ -178,23 +189,30 @@ impl PageTable {
     pub fn drop_all_kept(&mut self) -> bool {
         let any = self.counts.kept > 0;
         if any {
-            let pages: Vec<_> = self.kept.ones().collect();
-            pages
-                .into_iter()
-                .for_each(|page| self.drop_copy(narrow(page)));
+            let pages: Vec<_> = self.stretches.kept().collect();
+            pages.into_iter().for_each(|page| self.drop_copy(page));
         }
         any
     }
 
     /// Drops the copy of a page that is in the store or the spill file, if there is one.
     pub(super) fn drop_copy(&mut self, page: u32) {
-        if self.is_kept(page) {
-            self.kept.remove(page as usize);
-            self.counts.kept -= 1;
-        }
+        self.counts.kept -= u32::from(self.stretches.set_kept(page, false));
         if let Location::Spilled(slot) = self.store.remove(PageIndex(page)) {
             self.spill.free(slot);
         }
+    }
+
+    /// Counts a page that has come into RAM.
+    pub(super) fn entered(&mut self, page: u32) {
+        self.counts.resident += 1;
+        self.stretches.entered(page);
+    }
+
+    /// Counts one that has gone.
+    pub(super) fn left(&mut self, page: u32) {
+        self.counts.resident -= 1;
+        self.stretches.left(page);
     }
 
     pub(super) fn used_bytes(&self) -> u64 {

@@ -15,7 +15,11 @@ use super::uffd::Message;
 use crate::error::{During, Error, Result};
 
 const MAGIC: &[u8; 8] = b"BLWNOTES";
+const VERSION_AT: usize = 8;
+/// What a new file has.
 const VERSION: u32 = 1;
+/// The same layout, for RAM that may have huge pages. A pager that knows none must not punch that.
+const HUGE_VERSION: u32 = 2;
 const NONCE_AT: usize = 16;
 const EVENTS_AT: u64 = 64;
 /// How many messages one read of a userfaultfd takes.
@@ -76,8 +80,8 @@ impl Journal {
             .during("read the pager's notes")?;
         let version = u32::from_le_bytes(header.as_chunks().0[2]);
         let len = file.metadata().during("measure the pager's notes")?.len();
-        let fault = if header.starts_with(MAGIC) && version != VERSION {
-            format!("have format version {version}, and this build reads version {VERSION}")
+        let fault = if header.starts_with(MAGIC) && ![VERSION, HUGE_VERSION].contains(&version) {
+            format!("have format version {version}, and this build reads version {HUGE_VERSION}")
         } else if !header.starts_with(MAGIC) || len != bytes_for(pages) as u64 {
             "are damaged".to_owned()
         } else {
@@ -94,6 +98,16 @@ impl Journal {
         journal.shrink_to(slots)?;
         (journal.map).advise_range(Advice::PopulateWrite, 0, journal.backed)?;
         Ok(journal)
+    }
+
+    /// Whether a pager may have made huge pages of the VM's RAM.
+    pub fn tells_of_huge_pages(&self) -> bool {
+        self.map[VERSION_AT..][..4] == HUGE_VERSION.to_le_bytes()
+    }
+
+    /// Call this before the first is made. It changes one byte.
+    pub fn tell_of_huge_pages(&mut self) {
+        self.map[VERSION_AT] = HUGE_VERSION.to_le_bytes()[0];
     }
 
     /// The DRAM that the file takes.

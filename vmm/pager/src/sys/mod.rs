@@ -2,6 +2,7 @@
 
 pub(crate) mod buffer;
 pub(crate) mod cipher;
+pub(crate) mod huge;
 pub(crate) mod journal;
 pub(crate) mod nodes;
 pub(crate) mod pins;

@@ -6,21 +6,20 @@ use std::fs::File;
 use std::io;
 use std::ops::{Deref, DerefMut, Range};
 
-use bellows_policy::{Node, PAGE_BYTES};
+use bellows_policy::{Node, PAGE_BYTES, STRETCH_PAGES};
 use memmap2::{Advice, MmapMut, RemapOptions};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::ram::punch;
 use crate::units::narrow;
 
-/// A VM's nodes start at a multiple of this, which is a page boundary.
-pub(crate) const ALIGNMENT: u32 = 2048;
 const NODE_BYTES: u64 = size_of::<Node>() as u64;
-const _: () = assert!((ALIGNMENT as u64 * NODE_BYTES).is_multiple_of(PAGE_BYTES));
+const _: () = assert!((STRETCH_PAGES as u64 * NODE_BYTES).is_multiple_of(PAGE_BYTES));
+const _: () = assert!(STRETCH_PAGES == bellows_compressor::STRETCH_PAGES);
 
 /// DRAM that the nodes of `pages` pages take.
 pub(crate) fn bytes_for(pages: u32) -> u64 {
-    u64::from(pages.next_multiple_of(ALIGNMENT)) * NODE_BYTES
+    u64::from(pages.next_multiple_of(STRETCH_PAGES)) * NODE_BYTES
 }
 
 pub(crate) struct Nodes {
@@ -39,16 +38,21 @@ impl Nodes {
         Ok(Self { file, map })
     }
 
-    /// Backs the nodes of `ids`, which start aligned, with zeroed memory.
-    pub fn allocate(&mut self, ids: Range<u32>) -> io::Result<()> {
-        let [start, end]: [usize; 2] = [ids.start, ids.end].map(|id| narrow(bytes_for(id)));
-        if end > self.map.len() {
-            self.file.set_len(end as u64)?;
+    /// Makes room for the nodes of the ids below `end`, and takes no DRAM.
+    pub fn cover(&mut self, end: u32) -> io::Result<()> {
+        let len = narrow(bytes_for(end));
+        if len > self.map.len() {
+            self.file.set_len(len as u64)?;
             // SAFETY: the file now covers the new length, and `&mut self` rules out borrowed nodes.
-            unsafe { self.map.remap(end, RemapOptions::new().may_move(true))? };
+            unsafe { self.map.remap(len, RemapOptions::new().may_move(true))? };
         }
-        self.map
-            .advise_range(Advice::PopulateWrite, start, end - start)
+        Ok(())
+    }
+
+    /// Backs the nodes of whole stretches that are covered.
+    pub fn allocate(&mut self, ids: Range<u32>) {
+        let [start, end]: [usize; 2] = [ids.start, ids.end].map(|id| narrow(bytes_for(id)));
+        self.map[start..end].fill(0);
     }
 
     /// Returns the memory of a range that was allocated.

@@ -4,19 +4,25 @@
 //! loses that write. No call reports pins, but the kernel moves a page to another frame only if
 //! nothing holds it. So the test asks for each page to be moved, and looks at which frames changed.
 //! Whatever else keeps a page in its frame makes it count as pinned, which is the safe mistake.
+//!
+//! So does a part of a huge page that cannot be split. Punching that would only zero it.
 
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use bellows_policy::{BATCH_PAGES, PAGE_BYTES};
+use arrayvec::ArrayVec;
+use bellows_compressor::PAGE_SIZE;
+use bellows_policy::{BATCH_PAGES, FRAME_PAGES, PAGE_BYTES};
 use fail::fail_point;
 use linux_raw_sys::mempolicy::MPOL_MF_MOVE_ALL;
+use memmap2::UncheckedAdvice::DontNeed;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use nix::errno::Errno;
 use procfs_core::process::MemoryPageFlags;
 
+use super::huge::PageFlags;
 use super::ram::{Ram, sealed_memfd};
 use super::tracker::{PAGEMAP_PRESENT, read_pagemap};
 use super::uffd::{HostRange, Refusal, Uffd};
@@ -30,7 +36,11 @@ pub(crate) struct PinTest {
     /// Maps pages that are in a file. Unlike a fault, it never fills a hole.
     uffd: Uffd,
     pagemap: File,
+    flags: Option<PageFlags>,
 }
+
+/// Has the VMM's mapping split the huge page that a page is part of.
+pub(crate) type Split<'a> = &'a dyn Fn(u32);
 
 impl PinTest {
     /// Tries the test on a page of its own. Call it while the process has `CAP_SYS_ADMIN`: a pagemap
@@ -39,6 +49,7 @@ impl PinTest {
         let test = Self {
             uffd: Uffd::for_own_mappings().during("create a userfaultfd of the pager's own")?,
             pagemap: File::open("/proc/self/pagemap").during("open the pager's pagemap")?,
+            flags: PageFlags::open().ok(),
         };
         let ram = Ram(sealed_memfd("pin-test", PAGE_BYTES).during("create a page to test")?);
         ram.0.write_all_at(&[1], 0).during("fill a page to test")?;
@@ -56,7 +67,7 @@ impl PinTest {
             return unfit("the pager lacks CAP_SYS_ADMIN");
         }
         // The kernel's own housekeeping may hold a page for a moment.
-        let mut tries = (0..10).map(|_| test.pinned(&ram, std::iter::once(0..1)));
+        let mut tries = (0..10).map(|_| test.pinned(&ram, std::iter::once(0..1), None));
         match tries.find(|pinned| !matches!(pinned, Ok(1))) {
             Some(Ok(_)) if map.advise(Advice::PopulateWrite).is_err() => Ok(test),
             Some(Ok(_)) => unfit("this kernel drops write protection when it moves a page"),
@@ -66,13 +77,20 @@ impl PinTest {
         }
     }
 
+    /// Whether it can tell the parts of huge pages from small ones.
+    pub fn sees_huge_pages(&self) -> bool {
+        self.flags.is_some()
+    }
+
     /// One bit for each page of `runs`, set if it is pinned. They are in order, and one batch at most.
     ///
     /// A page that was write-protected before the call, and passes, cannot change until it faults.
+    /// With `split`, which a file that may have huge pages needs, it is a small page too.
     pub fn pinned(
         &self,
         ram: &Ram,
         runs: impl Iterator<Item = Range<u32>> + Clone,
+        split: Option<Split<'_>>,
     ) -> io::Result<u64> {
         fail_point!("pins.skip", |_| Ok(0));
         let Some(span) = runs.clone().reduce(|first, last| first.start..last.end) else {
@@ -85,16 +103,49 @@ impl PinTest {
             .map_raw_read_only(&ram.0)?;
         let view = whole(&map);
         self.uffd.register_minor(view)?;
+        let pages: ArrayVec<u32, BATCH_PAGES> = runs.clone().flatten().collect();
         let places = runs.scan(0, |slot, run| {
             let slots = *slot..*slot + run.len();
             *slot = slots.end;
             Some((view.start + bytes(run.start - span.start), slots))
         });
         let (mut before, mut after) = ([0; BATCH_PAGES], [0; BATCH_PAGES]);
+        let offset = |slot: usize| narrow::<usize>(bytes(pages[slot] - span.start));
+        // SAFETY: nothing borrows the mapping, and its pages stay in the file.
+        let unmap = |at, len| unsafe { map.unchecked_advise_range(DontNeed, at, len) };
         let mut candidates = 0;
-        for (address, slots) in places.clone() {
-            candidates |= self.map_run(address, slots.len()) << slots.start;
-            self.frames(address, &mut before[slots])?;
+        // The kernel splits a page only for the one process that maps it, and then unmaps it.
+        for attempt in [Attempt::Here, Attempt::InVmm, Attempt::GiveUp] {
+            candidates = 0;
+            for (address, slots) in places.clone() {
+                candidates |= self.map_run(address, slots.len()) << slots.start;
+                self.frames(address, &mut before[slots])?;
+            }
+            let Some((flags, split)) = self.flags.as_ref().zip(split) else {
+                break;
+            };
+            let mut large = ArrayVec::<_, BATCH_PAGES>::new();
+            for slot in (0..pages.len()).filter(|&slot| before[slot] != 0) {
+                large.extend(flags.is_compound(before[slot])?.then_some(slot));
+            }
+            if large.is_empty() {
+                break;
+            }
+            fail_point!("frame.splitting");
+            match attempt {
+                Attempt::Here => large.iter().for_each(|&slot| cool(&map, offset(slot))),
+                Attempt::InVmm => {
+                    unmap(0, map.len())?;
+                    let frame = |slot: &usize| pages[*slot] / FRAME_PAGES;
+                    (large.chunk_by(|a, b| frame(a) == frame(b)))
+                        .for_each(|it| split(pages[it[0]]));
+                }
+                // They count as pinned, since what is not mapped does not move.
+                Attempt::GiveUp => {
+                    (large.iter()).try_for_each(|&it| unmap(offset(it), PAGE_SIZE))?
+                }
+            }
+            fail_point!("frame.split");
         }
         move_pages(view)?;
         for (address, slots) in places {
@@ -130,6 +181,20 @@ impl PinTest {
         }
         Ok(())
     }
+}
+
+/// Where a huge page is split.
+enum Attempt {
+    Here,
+    InVmm,
+    GiveUp,
+}
+
+/// Advice about one page of a huge one has the kernel try to split it.
+fn cool(map: &MmapRaw, offset: usize) {
+    let page = map.as_mut_ptr().wrapping_add(offset);
+    // SAFETY: this advice changes no contents. Whether it worked shows in the page's flags.
+    unsafe { libc::madvise(page.cast(), PAGE_SIZE, libc::MADV_COLD) };
 }
 
 fn whole(map: &MmapRaw) -> HostRange {

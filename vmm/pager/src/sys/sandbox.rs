@@ -80,12 +80,12 @@ pub(super) fn lock_in_memory<T>(value: &T) -> io::Result<()> {
 
 /// From here on, any system call that paging does not need kills the process.
 pub(crate) fn confine() -> io::Result<()> {
-    let commands = [libc::F_GETFD, libc::F_SETLK].map(i32::cast_unsigned);
-    let page_out = libc::MADV_PAGEOUT.cast_unsigned();
+    let commands = [libc::F_DUPFD_CLOEXEC, libc::F_GETFD, libc::F_SETLK].map(i32::cast_unsigned);
+    let advice = [libc::MADV_PAGEOUT, libc::MADV_COLD, libc::MADV_COLLAPSE];
     Allowlist::new(CALLS.iter().copied())
         .when(libc::SYS_fcntl, 1, commands)
         .when(libc::SYS_ioctl, 1, uffd::PAGER_IOCTLS)
         .when(libc::SYS_mbind, 2, [libc::MPOL_DEFAULT.cast_unsigned()])
-        .when(libc::SYS_process_madvise, 3, [page_out])
+        .when(libc::SYS_process_madvise, 3, advice.map(i32::cast_unsigned))
         .enforce()
 }

@@ -6,13 +6,16 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
+use arrayvec::ArrayVec;
 use bellows_compressor::{Page, SpillSlot};
+use bellows_policy::BATCH_PAGES;
 
 use crate::units::{bytes, narrow};
 
 pub(crate) struct SpillFile {
-    file: File,
+    file: Arc<File>,
     /// How many slots the quota allows.
     quota: u32,
     /// One bit a slot, up to the highest that has been taken.
@@ -25,9 +28,9 @@ impl SpillFile {
     /// A file of at most `quota` slots, all free.
     pub fn new(file: File, quota: u32) -> Self {
         Self {
-            file,
+            file: Arc::new(file),
             quota: quota.min(SpillSlot::LIMIT),
-            taken: Vec::with_capacity(quota as usize / 64 + 1),
+            taken: Vec::new(),
             first_free_word: 0,
         }
     }
@@ -47,12 +50,6 @@ impl SpillFile {
         self.first_free_word = self.first_free_word.min(word);
     }
 
-    fn is_taken(&self, slot: u32) -> bool {
-        self.taken
-            .get(slot as usize / 64)
-            .is_some_and(|word| word >> (slot % 64) & 1 == 1)
-    }
-
     /// No slot from this one on is taken.
     pub fn end(&self) -> u32 {
         let last = self.taken.iter().rposition(|&word| word != 0);
@@ -61,33 +58,29 @@ impl SpillFile {
         })
     }
 
-    /// Writes the first of `pages` or more to the lowest free slots, and says which it took.
-    pub fn write(&mut self, pages: &[Page]) -> io::Result<Range<u32>> {
+    /// Takes the lowest free slot, unless the quota is reached.
+    pub fn take_lowest(&mut self) -> io::Result<SpillSlot> {
         while self.taken.get(self.first_free_word) == Some(&u64::MAX) {
             self.first_free_word += 1;
         }
         let word = self.taken.get(self.first_free_word).copied().unwrap_or(0);
-        let start = narrow::<u32>(self.first_free_word) * 64 + word.trailing_ones();
-        let free = (start..self.quota)
-            .take(pages.len())
-            .take_while(|&slot| !self.is_taken(slot))
-            .count();
-        if free == 0 {
+        let slot = narrow::<u32>(self.first_free_word) * 64 + word.trailing_ones();
+        if slot >= self.quota {
             let reason = format!("it has reached its quota of {} bytes", bytes(self.quota));
             return Err(io::Error::new(io::ErrorKind::QuotaExceeded, reason));
         }
-        let done = (self.file).write_at(pages[..free].as_flattened(), bytes(start))?;
-        let written = match narrow::<u32>(done / size_of::<Page>()) {
-            0 => return Err(io::ErrorKind::StorageFull.into()),
-            pages => start..start + pages,
-        };
-        written.clone().for_each(|slot| self.take(SpillSlot(slot)));
-        Ok(written)
+        self.take(SpillSlot(slot));
+        Ok(SpillSlot(slot))
     }
 
-    pub fn read(&self, first: SpillSlot, pages: &mut [Page]) -> io::Result<()> {
-        self.file
-            .read_exact_at(pages.as_flattened_mut(), bytes(first.0))
+    /// A read or a write that has no slots yet.
+    pub fn transfer(&self) -> Transfer {
+        Transfer {
+            file: Arc::clone(&self.file),
+            slots: ArrayVec::new(),
+            done: 0,
+            error: None,
+        }
     }
 
     /// Gives the file system back everything past the last slot in use.
@@ -100,5 +93,45 @@ impl SpillFile {
             self.file.set_len(bytes(end))?;
         }
         Ok(())
+    }
+}
+
+/// Moves a batch of pages between a buffer and their slots, on any thread.
+pub(crate) struct Transfer {
+    file: Arc<File>,
+    pub slots: ArrayVec<SpillSlot, BATCH_PAGES>,
+    /// How many have been moved, from the first.
+    pub done: usize,
+    /// Why there are no more.
+    pub error: Option<io::Error>,
+}
+
+impl Transfer {
+    pub fn write(&mut self, pages: &[Page]) {
+        self.run(|file, at, part| file.write_at(pages[part].as_flattened(), at));
+    }
+
+    pub fn read(&mut self, pages: &mut [Page]) {
+        fail::fail_point!("spill.reading");
+        self.run(|file, at, part| {
+            let bytes = pages[part].as_flattened_mut();
+            file.read_exact_at(bytes, at).map(|()| bytes.len())
+        });
+    }
+
+    /// Makes one call for each run of neighbouring slots.
+    fn run(&mut self, mut call: impl FnMut(&File, u64, Range<usize>) -> io::Result<usize>) {
+        while let Some(run) = (self.slots[self.done..].chunk_by(|a, b| a.0 + 1 == b.0)).next() {
+            let moved = call(
+                &self.file,
+                bytes(run[0].0),
+                self.done..self.done + run.len(),
+            );
+            match moved.map(|bytes| bytes / size_of::<Page>()) {
+                Ok(0) => return self.error = Some(io::ErrorKind::StorageFull.into()),
+                Ok(pages) => self.done += pages,
+                Err(error) => return self.error = Some(error),
+            }
+        }
     }
 }

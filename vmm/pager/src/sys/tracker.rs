@@ -33,6 +33,21 @@ pub(super) fn read_pagemap(pagemap: &File, address: u64, entries: &mut [u64]) ->
 impl Tracker {
     /// Drops the VMM's page-table entries for `ranges`. With no swap, the pages stay in the file.
     pub fn unmap(&self, ranges: &[HostRange]) -> nix::Result<()> {
+        self.advise(ranges, libc::MADV_PAGEOUT)
+    }
+
+    /// Splits each huge page that a range covers a part of, if the VMM alone maps it and nothing
+    /// holds it. Its pages are then unmapped.
+    pub fn split(&self, ranges: &[HostRange]) -> nix::Result<()> {
+        self.advise(ranges, libc::MADV_COLD)
+    }
+
+    /// Makes a huge page of each frame, and maps it so. Holes become zeros.
+    pub fn collapse(&self, frames: HostRange) -> nix::Result<()> {
+        self.advise(&[frames], libc::MADV_COLLAPSE)
+    }
+
+    fn advise(&self, ranges: &[HostRange], advice: libc::c_int) -> nix::Result<()> {
         // SAFETY: `HostRange` has the layout of `iovec`, the kernel only reads the array, and the
         // addresses in it are the VMM's, whose memory keeps its contents.
         let done = unsafe {
@@ -41,7 +56,7 @@ impl Tracker {
                 self.pidfd.as_fd().as_raw_fd(),
                 ranges.as_ptr(),
                 ranges.len(),
-                libc::MADV_PAGEOUT,
+                advice,
                 0,
             )
         };

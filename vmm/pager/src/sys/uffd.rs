@@ -21,8 +21,9 @@ use rustix::mm::{UserfaultfdFlags, userfaultfd};
 
 use crate::units::narrow;
 
-/// `linux-raw-sys` lacks this one.
+/// `linux-raw-sys` lacks these.
 const UFFDIO_WRITEPROTECT_MODE_WP: u64 = 1;
+const UFFDIO_WRITEPROTECT_MODE_DONTWAKE: u64 = 2;
 
 /// Addresses in the VMM. Also laid out as an `iovec`.
 pub(crate) type HostRange = kernel::uffdio_range;
@@ -48,8 +49,14 @@ const PROTECT: Ioctl<kernel::uffdio_writeprotect> = Ioctl::new(ioctl::UFFDIO_WRI
 const CONTINUE: Ioctl<kernel::uffdio_continue> = Ioctl::new(ioctl::UFFDIO_CONTINUE);
 
 /// The ioctls that a pager makes. The handshake is its supervisor's.
-pub(super) const PAGER_IOCTLS: [u32; 6] = [
-    REGISTER.0, WAKE.0, COPY.0, ZEROPAGE.0, PROTECT.0, CONTINUE.0,
+pub(super) const PAGER_IOCTLS: [u32; 7] = [
+    REGISTER.0,
+    UNREGISTER.0,
+    WAKE.0,
+    COPY.0,
+    ZEROPAGE.0,
+    PROTECT.0,
+    CONTINUE.0,
 ];
 
 /// A `uffd_msg`, without the union that would keep it from being plain bytes.
@@ -72,6 +79,10 @@ pub(crate) enum Event {
 }
 
 impl Message {
+    pub fn is_discard(&self) -> bool {
+        matches!(self.event(), Some(Event::Removed(_)))
+    }
+
     pub fn event(&self) -> Option<Event> {
         let [first, second, _] = self.arguments;
         let protected = first & u64::from(kernel::UFFD_PAGEFAULT_FLAG_WP) != 0;
@@ -159,7 +170,7 @@ impl Uffd {
     /// One for this process, which raises no events. Any user may create it.
     pub fn for_own_mappings() -> io::Result<Self> {
         let user_mode = UserfaultfdFlags::from_bits_retain(kernel::UFFD_USER_MODE_ONLY);
-        // SAFETY: only the pin test's own mappings are registered with it, and nothing borrows them.
+        // SAFETY: only mappings made for tests of the kernel are registered with it, and nothing borrows them.
         let uffd = Self(unsafe { userfaultfd(UserfaultfdFlags::CLOEXEC | user_mode) }?);
         uffd.enable(kernel::UFFD_FEATURE_MINOR_SHMEM)?;
         Ok(uffd)
@@ -229,9 +240,18 @@ impl Uffd {
 
     /// Like [`Self::copy`], with zeros.
     pub fn zero(&self, range: HostRange) -> Result<u32, Refusal> {
+        self.zero_in_mode(range, 0)
+    }
+
+    /// The same, but the range's waiters sleep on.
+    pub fn zero_quietly(&self, range: HostRange) -> Result<u32, Refusal> {
+        self.zero_in_mode(range, kernel::UFFDIO_ZEROPAGE_MODE_DONTWAKE.into())
+    }
+
+    fn zero_in_mode(&self, range: HostRange, mode: u64) -> Result<u32, Refusal> {
         let mut request = kernel::uffdio_zeropage {
             range,
-            mode: 0,
+            mode,
             zeropage: 0,
         };
         pages_done(self.ioctl(ZEROPAGE, &mut request), request.zeropage)
@@ -260,6 +280,12 @@ impl Uffd {
     /// Also wakes the range's waiters.
     pub fn unprotect(&self, range: HostRange) -> Result<(), Refusal> {
         Ok(self.ioctl(PROTECT, &mut kernel::uffdio_writeprotect { range, mode: 0 })?)
+    }
+
+    /// The same, but they sleep on.
+    pub fn unprotect_quietly(&self, range: HostRange) -> Result<(), Refusal> {
+        let mode = UFFDIO_WRITEPROTECT_MODE_DONTWAKE;
+        Ok(self.ioctl(PROTECT, &mut kernel::uffdio_writeprotect { range, mode })?)
     }
 
     /// Has the range's waiters try their access again.

@@ -1,27 +1,21 @@
 //! The awkward things that userfaultfd and a VMM do.
 
 use std::io::{Read, Write};
-use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bellows_pager::Pager;
-use bellows_policy::{GRACE_BYTES, Objectives};
+use bellows_policy::GRACE_BYTES;
 
 use crate::rig::*;
 
 const M: u32 = PAGES_PER_MIB;
 
-/// A pager of 40 MiB whose calls go wrong as `failures` says, in the syntax of the `fail` crate.
-fn troubled_pager(failures: &str) -> Pager {
-    let mut command = Command::new("/proc/self/exe");
-    command.env("FAILPOINTS", failures);
-    Pager::spawn(command, Objectives::new(40 * MIB)).unwrap()
-}
-
 pub fn a_long_spell_of_eagain_is_slept_through() {
-    let (vm, mut pager) = (Vm::new("vm", 128), troubled_pager("uffd.busy=60*return"));
+    let (vm, mut pager) = (
+        Vm::new("vm", 128),
+        troubled_pager(40, "uffd.busy=60*return"),
+    );
     vm.attach(&mut pager);
     let since = Instant::now();
     vm.write(0, Data::Text(1));
@@ -32,7 +26,7 @@ pub fn a_long_spell_of_eagain_is_slept_through() {
 
 pub fn copies_that_do_part_or_nothing_are_completed() {
     let failures = "uffd.busy=10%return;uffd.partial=50%return";
-    let (vm, mut pager) = (Vm::new("vm", 128), troubled_pager(failures));
+    let (vm, mut pager) = (Vm::new("vm", 128), troubled_pager(40, failures));
     vm.attach(&mut pager);
     vm.fill(0..30 * M, Data::Noise(1));
     vm.fill(30 * M..90 * M, Data::Text(1));
@@ -100,4 +94,28 @@ pub fn a_copy_of_all_memory_is_whole_and_within_the_limit() {
     let status = settle(&mut pager);
     assert!(status.vms[0].peak_spilled_bytes > 0);
     assert!(status.peak_used_bytes <= 40 * MIB + GRACE_BYTES);
+}
+
+pub fn no_fault_waits_for_the_disk_of_another() {
+    let (vm, mut pager) = (
+        Vm::new("vm", 128),
+        troubled_pager(40, "spill.reading=1*sleep(3000)"),
+    );
+    vm.attach(&mut pager);
+    vm.fill(0..16 * M, Data::Text(1));
+    vm.fill(16 * M..80 * M, Data::Noise(1));
+    let before = settle(&mut pager).compressed_page_accesses;
+    let spilled = (16 * M..)
+        .find(|&page| vm.resident(page..page + 1) == 0)
+        .unwrap();
+    thread::scope(|scope| {
+        let slow = scope.spawn(|| vm.verify(spilled..spilled + 1, Data::Noise(1)));
+        wait_for(&mut pager, "the disk is waited for", |status| {
+            status.vms[0].fault_waits.spilled_ns > 0
+        });
+        // These need room, and so writes to the same file.
+        vm.verify(0..16 * M, Data::Text(1));
+        assert!(!slow.is_finished());
+    });
+    assert!(settle(&mut pager).compressed_page_accesses > before);
 }

@@ -18,8 +18,9 @@ const DRAM_MIB: u64 = 34;
 /// Tells a pager to die when it comes to a step for the Nth time, as `STEP N`.
 const KILL_AT: &str = "BELLOWS_TEST_KILL_AT";
 
-/// Every point between two changes to RAM, the store, the notes or the spill file.
-const STEPS: [&str; 23] = [
+/// Every point between two changes to RAM, the store, the notes or the spill file. Those of huge pages,
+/// stretches and first aid are beside their own tests.
+const STEPS: [&str; 26] = [
     "evict.protected",
     "evict.encoded",
     "evict.written",
@@ -30,6 +31,8 @@ const STEPS: [&str; 23] = [
     "fault.decoded",
     "fault.installed",
     "fault.resident",
+    "fetch.decoded",
+    "fetch.installed",
     "discard.read",
     "discard.applied",
     "recompress.encoded",
@@ -43,6 +46,7 @@ const STEPS: [&str; 23] = [
     "spill.written",
     "spill.sealed",
     "spill.published",
+    "spill.read",
 ];
 
 /// For the pager's process.
@@ -60,14 +64,35 @@ pub fn arm() {
     fail::cfg_callback(step, die).unwrap();
 }
 
-/// Starts a pager that takes `vm` over, as a supervisor would. It may die on the way.
 fn take_over(vm: &Vm, rung: Rung, kill_at: Option<String>) -> Result<Pager, Error> {
+    take_over_with(vm, DRAM_MIB, rung, kill_at)
+}
+
+/// Starts a pager that takes `vm` over, as a supervisor would. It may die on the way.
+pub fn take_over_with(
+    vm: &Vm,
+    dram_mib: u64,
+    rung: Rung,
+    kill_at: Option<String>,
+) -> Result<Pager, Error> {
     let mut command = Command::new("/proc/self/exe");
+    let is_at = |part| {
+        kill_at
+            .as_ref()
+            .is_some_and(|order| order.starts_with(part))
+    };
+    let needs_couriers = is_at("fetch.");
+    if is_at("aid.") {
+        command.env("FAILPOINTS", "aid.started=sleep(30000)");
+    }
     command.envs(kill_at.map(|order| (KILL_AT, order)));
-    let mut pager = Pager::spawn(command, Objectives::new(DRAM_MIB * MIB))?;
+    let mut pager = Pager::spawn(command, Objectives::new(dram_mib * MIB))?;
     pager.take_over(rung)?;
     vm.try_attach(&mut pager)?;
     pager.resume()?;
+    if needs_couriers {
+        use_couriers(&mut pager)?;
+    }
     Ok(pager)
 }
 
@@ -186,4 +211,27 @@ pub fn a_take_over_that_loses_its_supervisor_ends_within_the_dram_that_is_left()
     vm.fill(0..80 * PAGES_PER_MIB, Data::Text(1));
     assert!(vm.memory.kernel_bytes().unwrap() <= 40 * MIB + GRACE_BYTES);
     vm.verify(0..80 * PAGES_PER_MIB, Data::Text(1));
+}
+
+/// Runs `work` under pagers that each die at the next of `steps`, and returns the one that lives.
+pub fn kill_at_each(vm: &Vm, dram_mib: u64, steps: &[&str], work: impl FnOnce() + Send) -> Pager {
+    thread::scope(|scope| {
+        let mut work = Some(work);
+        for step in steps {
+            let (order, since) = (Some(format!("{step} 1")), Instant::now());
+            work.take().map(|work| scope.spawn(work));
+            let attached = take_over_with(vm, dram_mib, Rung::Within, order);
+            let end = attached.and_then(|mut pager| -> Result<(), _> {
+                loop {
+                    pager.status()?;
+                    assert!(since.elapsed().as_secs() < 60, "{step} was never reached");
+                    thread::sleep(Duration::from_millis(2));
+                }
+            });
+            let is_killed =
+                matches!(&end, Err(Error::Lost { death, .. }) if *death == Death::Killed);
+            assert!(is_killed, "{step}: {end:?}");
+        }
+        take_over_with(vm, dram_mib, Rung::Within, None).unwrap()
+    })
 }

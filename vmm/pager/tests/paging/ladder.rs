@@ -174,7 +174,9 @@ pub fn a_lowered_purchase_is_followed() {
         before.wants_visit && before.used_bytes > 148 * MIB,
         "it did not wait for the ring: {before:#?}"
     );
-    let after = pager.visit(100).unwrap();
+    // The first visits may find bloat.
+    let mut visits = std::iter::repeat_with(|| pager.visit(100).unwrap()).take(100);
+    let after = visits.find(|it| it.vms[0].compressed_bytes > 0).unwrap();
     let compressed =
         after.vms[0].compressed_original_bytes - before.vms[0].compressed_original_bytes;
     assert!(

@@ -1,6 +1,7 @@
 //! The pager against the real kernel interface, with threads in place of vCPUs.
 
 mod back_ends;
+mod huge;
 mod kernel;
 mod kills;
 mod ladder;
@@ -8,6 +9,7 @@ mod pins;
 mod races;
 mod rig;
 mod secrecy;
+mod size;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -27,7 +29,12 @@ fn main() -> ExitCode {
         kills::arm();
         return bellows_pager::main();
     }
+    // This process is the VMM, and is set up as one.
+    let has_huge_pages = bellows_pager::huge_pages().is_ok();
     nix::sys::prctl::set_thp_disable(true).unwrap();
+    if has_huge_pages {
+        bellows_process::huge::allow().unwrap();
+    }
     // A failed assertion can leave threads waiting for pages for ever, so it ends the process.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -61,6 +68,7 @@ fn main() -> ExitCode {
         races::discarded_pages_read_as_zeros,
         races::an_empty_promise_to_discard_stays_on_the_books,
         races::no_write_is_lost_to_eviction_or_discards,
+        races::nor_when_couriers_install,
         races::no_write_or_discard_is_lost_to_a_scan,
         races::nor_to_a_scan_that_is_offloaded,
         races::a_page_lent_between_its_punch_and_its_event_reads_as_zeros,
@@ -81,6 +89,20 @@ fn main() -> ExitCode {
         kernel::copies_that_do_part_or_nothing_are_completed,
         kernel::a_balloon_and_a_storm_of_faults_both_make_progress,
         kernel::a_copy_of_all_memory_is_whole_and_within_the_limit,
+        kernel::no_fault_waits_for_the_disk_of_another,
+        huge::what_fits_is_on_huge_pages_from_its_first_touch,
+        huge::bloat_is_given_back_before_anything_is_compressed,
+        huge::a_hot_set_that_was_evicted_is_joined_again_at_the_limit,
+        huge::one_hot_page_does_not_keep_its_frame_in_ram,
+        huge::a_frame_with_a_pinned_page_stays_whole_until_it_is_let_go,
+        huge::what_a_discard_leaves_of_a_frame_is_evicted_whole,
+        huge::a_back_end_finds_only_small_pages,
+        huge::a_pager_that_cannot_split_takes_no_vm_that_may_have_them,
+        huge::a_kill_at_each_step_of_filling_splitting_and_joining_loses_no_byte,
+        size::metadata_comes_and_goes_with_the_memory_that_is_touched,
+        size::a_guest_whose_metadata_outgrows_its_dram_waits_for_more,
+        size::a_kill_while_a_stretch_comes_or_goes_loses_no_byte,
+        size::a_new_pager_serves_faults_before_it_has_its_books,
         secrecy::the_pager_is_confined_and_cannot_be_dumped,
         secrecy::the_pagers_stack_cannot_be_swapped,
         secrecy::the_spill_file_is_private_nameless_and_encrypted,
@@ -109,6 +131,11 @@ fn main() -> ExitCode {
             }
             if name.starts_with("pins::")
                 && let Err(why) = rig::spawn_pager(0).pin_test()
+            {
+                return Ok(Completion::ignored_with(why));
+            }
+            if name.starts_with("huge::")
+                && let Some(why) = huge::obstacle()
             {
                 return Ok(Completion::ignored_with(why));
             }

@@ -16,7 +16,7 @@ use crate::rig::*;
 const M: u32 = PAGES_PER_MIB;
 
 /// Has pipes hold `pages` for as long as they are open.
-fn pin(vm: &Vm, pages: Range<u32>) -> Vec<PipeReader> {
+pub fn pin(vm: &Vm, pages: Range<u32>) -> Vec<PipeReader> {
     let pipe_for = |first: u32| {
         let (reader, writer) = std::io::pipe().unwrap();
         fcntl(&writer, FcntlArg::F_SETPIPE_SZ(1 << 20)).unwrap();
@@ -30,7 +30,7 @@ fn pin(vm: &Vm, pages: Range<u32>) -> Vec<PipeReader> {
     pages.clone().step_by(M as usize).map(pipe_for).collect()
 }
 
-fn await_pinned(pager: &mut Pager, pages: u32) {
+pub fn await_pinned(pager: &mut Pager, pages: u32) {
     wait_for(pager, "the pins are counted", |status| {
         let pinned = status.vms.iter().map(|vm| vm.pinned_bytes).sum::<u64>();
         pinned == u64::from(pages) * 4096
@@ -41,11 +41,13 @@ pub fn a_pinned_page_stays_until_it_is_let_go() {
     // Text leaves for the store, and noise for the spill file.
     for data in [Data::Text(1), Data::Noise(1)] {
         let (other, vm) = (Vm::new("other", 64), Vm::new("vm", 256));
-        let mut pager = spawn_pager(40);
+        // With no DRAM to spare, the first touches get small pages.
+        let mut pager = spawn_pager(8);
         other.attach(&mut pager);
         vm.attach(&mut pager);
         other.fill(0..M, data);
         vm.fill(0..M, data);
+        pager.set_objectives(Objectives::new(40 * MIB)).unwrap();
         let mut pipes = pin(&vm, 10..30);
         vm.fill(M..100 * M, data);
         await_pinned(&mut pager, 20);

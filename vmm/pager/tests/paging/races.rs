@@ -110,7 +110,17 @@ pub fn storm(vm: &Vm, meanwhile: impl FnOnce()) -> u32 {
 }
 
 pub fn no_write_is_lost_to_eviction_or_discards() {
-    let (vm, mut pager) = (Vm::new("vm", 128), spawn_pager(34));
+    weather_a_storm(spawn_pager(34));
+}
+
+pub fn nor_when_couriers_install() {
+    let mut pager = spawn_pager(34);
+    use_couriers(&mut pager).unwrap();
+    weather_a_storm(pager);
+}
+
+fn weather_a_storm(mut pager: Pager) {
+    let vm = Vm::new("vm", 128);
     vm.attach(&mut pager);
     storm(&vm, || {
         while pager.status().unwrap().vms[0].promoted_pages < 80_000 {

@@ -11,9 +11,10 @@ use std::time::{Duration, Instant};
 
 use bellows_pager::{AddressSpace, BlockStatus, GuestMemory, Pager, VmOptions, VmUsage};
 use bellows_policy::Objectives;
-use memmap2::{MmapRaw, UncheckedAdvice};
+use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::resource::{Resource, setrlimit};
+use rustix::mm::{MapFlags, ProtFlags, mmap};
 
 pub const MIB: u64 = 1 << 20;
 pub const PAGES_PER_MIB: u32 = 256;
@@ -58,6 +59,23 @@ pub fn words(map: &MmapRaw, page: u32) -> &[AtomicU64] {
     unsafe { std::slice::from_raw_parts(map.as_ptr().add(page as usize * 4096).cast(), WORDS) }
 }
 
+/// A kernel that has huge pages for anonymous memory puts that where they fit.
+fn map_aligned(file: &File) -> MmapRaw {
+    let len = file.metadata().unwrap().len().try_into().unwrap();
+    let map = MmapRaw::from(
+        MmapOptions::new()
+            .len(len)
+            .no_reserve_swap()
+            .map_anon()
+            .unwrap(),
+    );
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let flags = MapFlags::SHARED | MapFlags::FIXED;
+    // SAFETY: it replaces a mapping that nothing has borrowed yet.
+    unsafe { mmap(map.as_mut_ptr().cast(), len, access, flags, file, 0) }.unwrap();
+    map
+}
+
 pub struct Vm {
     pub name: &'static str,
     pub memory: GuestMemory,
@@ -70,7 +88,7 @@ impl Vm {
     pub fn new(name: &'static str, mib: u64) -> Self {
         let memory =
             GuestMemory::create(name, mib * MIB, env!("CARGO_TARGET_TMPDIR").as_ref()).unwrap();
-        let map = MmapRaw::map_raw(memory.ram()).unwrap();
+        let map = map_aligned(memory.ram());
         let space = AddressSpace::new(std::process::id(), userfaultfd().unwrap()).unwrap();
         Self {
             name,
@@ -176,6 +194,18 @@ pub fn spawn_pager(dram_mib: u64) -> Pager {
         Objectives::new(dram_mib * MIB),
     )
     .unwrap()
+}
+
+/// A pager whose calls go wrong as `failures` says, in the syntax of the `fail` crate.
+pub fn troubled_pager(dram_mib: u64, failures: &str) -> Pager {
+    let mut command = Command::new("/proc/self/exe");
+    command.env("FAILPOINTS", failures);
+    Pager::spawn(command, Objectives::new(dram_mib * MIB)).unwrap()
+}
+
+/// Has a pager use its couriers as it does on a host with many cores.
+pub fn use_couriers(pager: &mut Pager) -> Result<(), bellows_pager::Error> {
+    pager.offload_to(&nix::sched::sched_getaffinity(nix::unistd::Pid::this()).unwrap())
 }
 
 /// Makes the pager's writes fail beyond `limit` bytes of any file on disk.

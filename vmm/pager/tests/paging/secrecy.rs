@@ -139,7 +139,13 @@ pub fn the_spill_file_keeps_to_its_quota_and_reuses_its_space() {
 /// The fixture has one spilled page and its key. It is never regenerated.
 pub fn notes_and_a_spill_file_of_version_1_open() {
     let mut vm = Vm::new("vm", 1);
-    let [ram, table, arena, notes, spill, _] = descriptors(&vm);
+    let [ram, _, _, notes, spill, _] = descriptors(&vm);
+    // These go with a store of version 2.
+    let [table, arena] = [4096, 226 * MIB + 8192].map(|len| {
+        let file = rustix::fs::memfd_create("store", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+        rustix::fs::ftruncate(&file, len).unwrap();
+        file
+    });
     let files = [table, notes, spill].map(File::from);
     let (mut writer, key) = std::os::unix::net::UnixStream::pair().unwrap();
     for line in include_str!("fixtures/version-1.txt").lines() {

@@ -17,6 +17,7 @@ use super::launcher::{PagerLauncher, PagerLifetime, Program};
 use super::shared::{Member, Shared, Summary, vm_of};
 use super::supervisor::{Order, PagerSupervisor};
 use super::totals;
+use crate::bell::Bell;
 
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a status tells of what a keeper has refused or failed at.
@@ -26,6 +27,8 @@ const CONCERN_SHOWN: Duration = Duration::from_secs(60);
 pub struct Block {
     shared: Arc<Mutex<Shared>>,
     orders: Option<Sender<Order>>,
+    doorbell: Arc<Bell>,
+    launcher: Arc<PagerLauncher>,
     supervisor: Option<JoinHandle<()>>,
     /// The cgroup, or why there is none.
     cgroup: Result<Arc<Cgroup>, String>,
@@ -83,16 +86,19 @@ impl Block {
         let mut block = Self {
             shared: Arc::default(),
             orders: Some(orders),
+            doorbell: Arc::new(Bell::new()?),
+            launcher: Arc::clone(&launcher),
             supervisor: None,
             cgroup,
         };
         block.set_objectives(objectives);
         let shared = Arc::clone(&block.shared);
         let mut supervisor =
-            PagerSupervisor::new(launcher, objectives, block.cgroup.clone().ok(), shared);
+            PagerSupervisor::new(launcher, objectives, block.cgroup.clone().ok(), shared)?;
         begin(&mut supervisor)?;
         let thread = thread::Builder::new().name("block".into());
-        block.supervisor = Some(thread.spawn(move || supervisor.run(&inbox))?);
+        let doorbell = Arc::clone(&block.doorbell);
+        block.supervisor = Some(thread.spawn(move || supervisor.run(&inbox, &doorbell))?);
         Ok(block)
     }
 
@@ -215,7 +221,9 @@ impl Block {
         if self.concern(vm).as_ref() != Some(&concern) {
             tracing::warn!(vm, "{concern}");
         }
-        (self.shared.lock().concerns).insert(vm.to_owned(), (concern, Instant::now()));
+        let mut shared = self.shared.lock();
+        (shared.concerns).insert(vm.to_owned(), (concern, Instant::now()));
+        shared.ring_listeners();
     }
 
     /// The latest of those, if it is recent.
@@ -239,6 +247,16 @@ impl Block {
         let (pending, done) = mpsc::channel();
         self.order(Order::Refresh(pending));
         let _ = done.recv_timeout(REFRESH_TIMEOUT);
+    }
+
+    /// Has `bell` rung whenever the figures may have changed.
+    pub(crate) fn listen(&self, bell: &Arc<Bell>) {
+        self.shared.lock().listeners.push(Arc::downgrade(bell));
+    }
+
+    /// Says that one of its VMs has changed its state.
+    pub(crate) fn tell_news(&self) {
+        self.launcher.news.tell();
     }
 
     /// The block's latest figures.
@@ -285,12 +303,14 @@ impl Block {
     fn order(&self, order: Order) {
         // The supervisor runs for as long as there is a sender.
         let _ = self.orders.as_ref().map(|orders| orders.send(order));
+        self.doorbell.ring();
     }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
         self.orders = None;
+        self.doorbell.ring();
         // The supervisor may be waiting on a pager that is stuck.
         let mut shared = self.shared.lock();
         shared.closing = true;

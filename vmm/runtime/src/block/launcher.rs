@@ -17,6 +17,7 @@ use bellows_process::PidFd;
 use bellows_process::cgroup::Cgroup;
 use parking_lot::Mutex;
 
+use crate::bell::News;
 use crate::cores::Cores;
 
 /// An executable that stays the same whatever becomes of its path.
@@ -59,6 +60,8 @@ pub struct PagerLauncher {
     offload_cpus: Option<Cores>,
     /// How many VMs share the cost of this process.
     pub running_vms: AtomicU64,
+    /// Of all of its blocks and their VMs.
+    pub news: News,
 }
 
 impl PagerLauncher {
@@ -71,6 +74,7 @@ impl PagerLauncher {
             lifetime,
             offload_cpus,
             running_vms: AtomicU64::new(1),
+            news: News::default(),
         }))
     }
 

@@ -2,13 +2,15 @@
 #![expect(missing_docs, reason = "the fields are named as in a status")]
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use bellows_pager::{AddressSpace, BackEnd, GuestMemory, VmOptions, VmUsage, Work};
 use bellows_policy::tuning::STORE_HEAP_BYTES;
 use bellows_policy::{Objectives, PAGE_BYTES, Rung};
 use bellows_process::PidFd;
+
+use crate::bell::Bell;
 
 /// Parts a VM's name from the number of a bank. No VM's name has it.
 const BANK_MARK: char = '+';
@@ -83,4 +85,12 @@ pub struct Shared {
     pub held_bytes: u64,
     /// No more pagers are wanted.
     pub closing: bool,
+    /// Rung whenever the figures may have changed.
+    pub(crate) listeners: Vec<Weak<Bell>>,
+}
+
+impl Shared {
+    pub(crate) fn ring_listeners(&mut self) {
+        (self.listeners).retain(|bell| bell.upgrade().inspect(|bell| bell.ring()).is_some());
+    }
 }

@@ -1,9 +1,10 @@
 //! The thread that talks to a block's pager, and replaces it when it dies.
 
 use std::collections::{HashMap, HashSet};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{Receiver, Sender, TryRecvError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -15,9 +16,13 @@ use parking_lot::Mutex;
 use super::figures::{Earlier, carry_over};
 use super::launcher::{PagerLauncher, Program};
 use super::shared::{Member, Shared, heap_bytes, vm_of};
+use crate::bell::{self, Bell};
 use crate::footprint::Footprint;
 
+/// The least time between two readings of a pager's status, unless an order comes.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// The most, for a pager that has no news.
+const HEARTBEAT: Duration = Duration::from_secs(10);
 const OVERHEAD_INTERVAL: Duration = Duration::from_millis(500);
 /// How often a running VM that the pager has refused is offered again.
 const OFFER_INTERVAL: Duration = Duration::from_secs(1);
@@ -58,6 +63,8 @@ pub struct PagerSupervisor {
     shared: Arc<Mutex<Shared>>,
     /// Absent between two pagers.
     pager: Option<Pager>,
+    /// The pager rings it when its status has changed.
+    bell: Bell,
     objectives: Objectives,
     /// The DRAM that refused VMs hold. The pager was last told the objectives less that.
     withheld_bytes: u64,
@@ -85,12 +92,13 @@ impl PagerSupervisor {
         objectives: Objectives,
         cgroup: Option<Arc<Cgroup>>,
         shared: Arc<Mutex<Shared>>,
-    ) -> Self {
-        Self {
+    ) -> Result<Self> {
+        Ok(Self {
             launcher,
             cgroup,
             shared,
             pager: None,
+            bell: Bell::new()?,
             objectives,
             withheld_bytes: 0,
             set_aside_bytes: 0,
@@ -104,7 +112,7 @@ impl PagerSupervisor {
             serving_since: None,
             deaths: CrashLoop::default(),
             retry_at: Instant::now(),
-        }
+        })
     }
 
     /// Starts a pager of the present program, which takes over all members.
@@ -142,18 +150,18 @@ impl PagerSupervisor {
         self.complete(pager)
     }
 
-    pub fn run(mut self, inbox: &Receiver<Order>) {
+    /// `doorbell` rings after each order, and when the last sender has gone.
+    pub(crate) fn run(mut self, inbox: &Receiver<Order>, doorbell: &Bell) {
         loop {
-            let wait = match self.pager {
-                Some(_) => POLL_INTERVAL,
-                None => self.retry_at.saturating_duration_since(Instant::now()),
-            };
-            let order = match inbox.recv_timeout(wait) {
-                Ok(order) => Some(order),
-                Err(RecvTimeoutError::Timeout) => None,
-                Err(RecvTimeoutError::Disconnected) => return self.drop_pager(),
-            };
-            if let Err(error) = self.obey(order) {
+            let (mut order, mut is_news) = (inbox.try_recv(), true);
+            if matches!(order, Err(TryRecvError::Empty)) {
+                is_news = self.await_news(doorbell);
+                order = inbox.try_recv();
+            }
+            if matches!(order, Err(TryRecvError::Disconnected)) {
+                return self.drop_pager();
+            }
+            if let Err(error) = self.obey(order.ok()) {
                 self.record_death(&error);
             }
             let lived = self.serving_since.map(|since| since.elapsed());
@@ -162,7 +170,33 @@ impl PagerSupervisor {
             let last = shared.last_death.as_deref().unwrap_or_default();
             shared.trouble =
                 verdict.map(|count| format!("{count} pagers in a row have died; last, {last}"));
+            if is_news {
+                shared.ring_listeners();
+                self.launcher.news.tell();
+            }
         }
+    }
+
+    /// Waits for an order, the pager's death or its news. False if only a heartbeat is due.
+    fn await_news(&self, doorbell: &Bell) -> bool {
+        let Some(pager) = &self.pager else {
+            let wait = self.retry_at.saturating_duration_since(Instant::now());
+            bell::wait([doorbell.as_fd()], wait);
+            doorbell.take();
+            return true;
+        };
+        let urgent = [doorbell.as_fd(), pager.process().as_fd()];
+        // These end with time, and not with any event.
+        let is_unsettled = self.withheld_bytes > 0 || self.shared.lock().trouble.is_some();
+        let (since, all) = (
+            Instant::now(),
+            urgent.into_iter().chain([self.bell.as_fd()]),
+        );
+        let is_news = is_unsettled || bell::wait(all, HEARTBEAT);
+        // A busy pager always has news.
+        bell::wait(urgent, POLL_INTERVAL.saturating_sub(since.elapsed()));
+        doorbell.take();
+        is_news
     }
 
     /// Carries out an order and updates the figures. An error means that the pager is of no use.
@@ -324,8 +358,9 @@ impl PagerSupervisor {
         }
         self.send_objectives()?;
         if let Some(pager) = &mut self.pager {
-            self.launcher.offload(pager)?;
             pager.resume()?;
+            self.launcher.offload(pager)?;
+            pager.notify(self.bell.as_fd())?;
             self.shared.lock().summary.pager_pid = pager.pid();
         }
         self.serving_since = Some(Instant::now());
@@ -334,7 +369,7 @@ impl PagerSupervisor {
 
     /// A VM's DRAM, which cannot grow while it has no pager.
     fn dram_of(&self, name: &str) -> u64 {
-        let held = self.members.get(name).map(|vm| vm.memory.kernel_bytes());
+        let held = self.members.get(name).map(|vm| vm.memory.attached_bytes());
         held.and_then(Result::ok).unwrap_or(0)
     }
 
@@ -433,6 +468,7 @@ impl PagerSupervisor {
         let Some(pager) = &mut self.pager else {
             return Ok(());
         };
+        self.bell.take();
         let (pid, status) = (pager.pid(), pager.status()?);
         if (self.measured_at).is_none_or(|at| at.elapsed() >= OVERHEAD_INTERVAL) {
             self.measured_at = Some(Instant::now());

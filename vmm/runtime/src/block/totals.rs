@@ -11,6 +11,7 @@ pub fn add(total: VmUsage, bank: &VmUsage) -> VmUsage {
     let mut total = carry_over(bank, total);
     total.used_bytes += bank.used_bytes;
     total.resident_bytes += bank.resident_bytes;
+    total.huge_bytes += bank.huge_bytes;
     total.pinned_bytes += bank.pinned_bytes;
     total.compressed_bytes += bank.compressed_bytes;
     total.compressed_original_bytes += bank.compressed_original_bytes;

@@ -4,6 +4,7 @@
 //! blocks or is logged, and what the guest claims steers only its own balloon.
 
 use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
@@ -22,6 +23,12 @@ pub struct Agent {
     latest: Option<(Report, Instant)>,
     limit: CacheLimit,
     keep_free_bytes: u64,
+}
+
+impl AsFd for Agent {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.port.as_fd()
+    }
 }
 
 impl Agent {

@@ -2,14 +2,13 @@
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, ensure};
 use bellows_api::{State, VmStatus};
 
 use super::console::Console;
+use super::pace::Wishes;
 use super::status::{STATE_POLL, StatusReader, record_block, record_usage};
 use super::supervisor::{Parts, Supervisor};
 use crate::block::handle::Block;
@@ -20,9 +19,7 @@ pub struct Vm {
     status: StatusReader,
     console: Arc<Console>,
     console_input: UnixStream,
-    paused: Arc<AtomicBool>,
-    /// Dropped to make the supervisor stop.
-    keep_running: Option<Sender<()>>,
+    wishes: Arc<Wishes>,
     supervisor: Option<JoinHandle<()>>,
     outlives: bool,
 }
@@ -44,19 +41,18 @@ impl Vm {
         status.cgroup = (block.cgroup().ok()).map(|it| it.path().display().to_string());
         status.cgroup_reason = block.cgroup().err().map(str::to_owned);
         let status = StatusReader::new(status);
-        let paused = Arc::new(AtomicBool::new(parts.run_state.read().paused));
+        let wishes = Arc::new(Wishes::new(parts.run_state.read().paused)?);
+        block.listen(&wishes.news);
         let console = Arc::clone(&parts.console);
-        let supervisor = Supervisor::new(parts, block, member, status.clone(), Arc::clone(&paused));
-        let (keep_running, stop) = mpsc::channel();
+        let supervisor = Supervisor::new(parts, block, member, status.clone(), Arc::clone(&wishes));
         let supervisor = thread::Builder::new()
             .name("vm-supervisor".into())
-            .spawn(move || supervisor.run(&stop))?;
+            .spawn(move || supervisor.run())?;
         Ok(Self {
             status,
             console,
             console_input,
-            paused,
-            keep_running: Some(keep_running),
+            wishes,
             supervisor: Some(supervisor),
             outlives: false,
         })
@@ -82,7 +78,7 @@ impl Vm {
 
     /// Asks for the vCPUs to stop or to go on, and returns what was asked for before.
     pub fn set_paused(&self, paused: bool) -> bool {
-        self.paused.swap(paused, Ordering::Relaxed)
+        self.wishes.set_paused(paused)
     }
 
     /// A handle on the status, which outlives the VM.
@@ -102,7 +98,7 @@ impl Vm {
 
     /// Pulls the plug, and returns once the VMM is gone and the status is final.
     pub fn stop(&mut self) {
-        self.keep_running = None;
+        self.wishes.stop();
         if (self.supervisor.take()).is_some_and(|thread| thread.join().is_err()) {
             let mut status = self.status.0.lock();
             status.state = State::Failed;
@@ -113,9 +109,7 @@ impl Vm {
 
 impl Drop for Vm {
     fn drop(&mut self) {
-        if self.outlives {
-            std::mem::forget(self.keep_running.take());
-        } else {
+        if !self.outlives {
             self.stop();
         }
     }

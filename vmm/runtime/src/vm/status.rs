@@ -16,12 +16,12 @@ const STATE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A VM's latest status. Reading it never waits on a VMM or a pager.
 #[derive(Clone)]
-pub struct StatusReader(pub(super) Arc<Mutex<VmStatus>>);
+pub struct StatusReader(pub(super) Arc<Mutex<VmStatus>>, Arc<Mutex<Option<Instant>>>);
 
 impl StatusReader {
     /// A status that nothing updates yet.
     pub fn new(status: VmStatus) -> Self {
-        Self(Arc::new(Mutex::new(status)))
+        Self(Arc::new(Mutex::new(status)), Arc::default())
     }
 
     /// The state alone.
@@ -45,7 +45,21 @@ impl StatusReader {
 
     /// A copy of the status.
     pub fn read(&self) -> VmStatus {
-        self.0.lock().clone()
+        let shared = self.0.lock();
+        let mut status = shared.clone();
+        // The supervisor of a VM at rest seldom publishes.
+        let since = self.1.lock().filter(|_| !status.state.has_ended());
+        status.uptime_seconds += since.map_or(0.0, |since| since.elapsed().as_secs_f64());
+        status
+    }
+
+    /// Replaces the status, and returns the state that it had.
+    pub(super) fn publish(&self, status: &VmStatus) -> State {
+        let mut shared = self.0.lock();
+        let before = shared.state;
+        shared.clone_from(status);
+        *self.1.lock() = Some(Instant::now());
+        before
     }
 }
 
@@ -96,6 +110,7 @@ pub fn record_usage(status: &mut VmStatus, usage: &VmUsage) {
     status.used_bytes = usage.used_bytes;
     status.peak_used_bytes = usage.peak_used_bytes;
     status.resident_bytes = usage.resident_bytes;
+    status.huge_bytes = usage.huge_bytes;
     status.pinned_bytes = usage.pinned_bytes;
     status.compressed_bytes = usage.compressed_bytes;
     // A migration or a snapshot turns every untouched page into one of zeros, which is no saving.

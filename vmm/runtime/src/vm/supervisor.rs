@@ -3,9 +3,9 @@
 //! A tick reads the block's cached status and polls a monitor that never blocks, so neither a
 //! stalled VMM nor a stalled pager can hold up the status or a stop.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
+use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -17,6 +17,7 @@ use bellows_policy::{BalloonController, BalloonReport, Hindrance};
 use super::agent::Agent;
 use super::console::Console;
 use super::host_cache::HostCache;
+use super::pace::{Pace, TICK, Wishes};
 use super::run_state::{self, RunState, RunStateFile};
 use super::status::{StatusReader, kernel_table_bytes, record_block, record_usage};
 use super::vhost_user::Review;
@@ -24,9 +25,10 @@ use crate::block::handle::Block;
 use crate::block::shared::Member;
 use crate::footprint::Footprint;
 
-const TICK: Duration = Duration::from_millis(100);
 const STARTING_TICK: Duration = Duration::from_millis(10);
 const START_TIMEOUT: Duration = Duration::from_secs(60);
+/// How often the overhead of a VMM at rest is measured.
+const MEASURE_AT_REST: Duration = Duration::from_secs(10);
 /// A request that has waited this long is mentioned in the status.
 const SLOW_REPLY: Duration = Duration::from_secs(5);
 /// How long the status tells of an error of the monitor.
@@ -76,8 +78,11 @@ pub struct Supervisor {
     stood_at: Option<Instant>,
     status: VmStatus,
     published: StatusReader,
-    /// The operator wants the VM paused.
-    paused: Arc<AtomicBool>,
+    wishes: Arc<Wishes>,
+    pace: Pace,
+    /// Its block wants none of its memory.
+    is_unpressed: bool,
+    measured_at: Option<Instant>,
 }
 
 impl Supervisor {
@@ -86,7 +91,7 @@ impl Supervisor {
         block: Arc<Block>,
         member: Option<Member>,
         published: StatusReader,
-        paused: Arc<AtomicBool>,
+        wishes: Arc<Wishes>,
     ) -> Self {
         let (status, known) = (published.read(), parts.run_state.read());
         let (target, uptime) = (known.balloon_target_bytes, run_state::now() - known.started);
@@ -111,20 +116,24 @@ impl Supervisor {
                 running: status.state == State::Running,
                 balloon_bytes: target,
                 remaps_served: 0,
+                only_listens: false,
             },
             run_state: parts.run_state,
             rebooted_at: None,
             stood_at: None,
             status,
             published,
-            paused,
+            wishes,
+            pace: Pace::new(),
+            is_unpressed: false,
+            measured_at: None,
         }
     }
 
-    /// Runs until the guest ends, something fails or `stop` hangs up. The final state is published
+    /// Runs until the guest ends, something fails or it is stopped. The final state is published
     /// only after the VMM is gone.
-    pub fn run(mut self, stop: &Receiver<()>) {
-        let outcome = self.supervise(stop);
+    pub fn run(mut self) {
+        let outcome = self.supervise();
         if outcome.is_ok() {
             self.block.refresh();
             if let Ok(Some(usage)) = self.block.usage(&self.status.name) {
@@ -147,7 +156,7 @@ impl Supervisor {
         self.publish();
     }
 
-    fn supervise(&mut self, stop: &Receiver<()>) -> Result<&'static str> {
+    fn supervise(&mut self) -> Result<&'static str> {
         loop {
             let vmm = self.status.vmm.unwrap_or_default();
             let end = match self.tick() {
@@ -162,14 +171,32 @@ impl Supervisor {
             }
             self.check_panic(end)?;
             self.publish();
-            let tick = match self.status.state {
-                State::Starting => STARTING_TICK,
-                _ => TICK,
-            };
-            if stop.recv_timeout(tick) != Err(RecvTimeoutError::Timeout) {
+            match (self.monitor.socket(), self.status.state) {
+                (Some(monitor), _) if self.is_at_rest() => {
+                    let sources = [monitor, self.agent.as_fd(), self.process.as_fd()];
+                    self.pace.rest(&self.wishes, sources);
+                }
+                (_, State::Starting) => self.pace.keep_up(&self.wishes, STARTING_TICK),
+                _ => self.pace.keep_up(&self.wishes, TICK),
+            }
+            self.wanted.only_listens = self.pace.only_listens;
+            if self.wishes.is_stopped() {
                 return Ok("stopped on request");
             }
         }
+    }
+
+    /// Whether only an event can give the next tick something to do.
+    fn is_at_rest(&self) -> bool {
+        let (seen, status) = (&self.seen, &self.status);
+        let is_settling = |since: Duration| since < PANIC_WINDOW;
+        self.is_unpressed
+            && (status.state != State::Starting && !status.blocked)
+            && (seen.running == self.wanted.running && seen.unanswered_for < TICK)
+            && (status.balloon_bytes == 0 && status.balloon_target_bytes == 0)
+            && (seen.reboots <= status.reboots && self.monitor_error.is_none())
+            && !is_settling(self.uptime())
+            && !self.rebooted_at.is_some_and(|at| is_settling(at.elapsed()))
     }
 
     fn uptime(&self) -> Duration {
@@ -178,7 +205,9 @@ impl Supervisor {
 
     fn publish(&mut self) {
         self.status.uptime_seconds = self.uptime().as_secs_f64();
-        self.published.0.lock().clone_from(&self.status);
+        if self.published.publish(&self.status) != self.status.state {
+            self.block.tell_news();
+        }
     }
 
     /// A guest that has started needs only its pager, so it outlives an error of its monitor.
@@ -272,6 +301,7 @@ impl Supervisor {
             self.steer(&seen, &usage);
         }
         // Sends the new wishes now instead of a tick later.
+        self.wanted.only_listens |= self.is_at_rest() && self.monitor.socket().is_some();
         Ok(self.observe()?.end)
     }
 
@@ -296,7 +326,7 @@ impl Supervisor {
     }
 
     fn steer(&mut self, seen: &Observation, usage: &VmUsage) {
-        let pausing = self.paused.load(Ordering::Relaxed);
+        let pausing = self.wishes.is_paused();
         let wrapped = self.status.wrapped;
         // A wrapped guest that is blocked only waits in its fault.
         self.wanted.running = wrapped || (usage.blocked.is_none() && !pausing);
@@ -351,8 +381,16 @@ impl Supervisor {
         status.balloon_target_bytes = shared.map_or(own, |terms| terms.target_bytes(own));
         status.host_cache_bytes = self.host_cache.bytes();
         self.agent.limit_cache(status, usage.pressure);
-        if let Some(vmm) = Footprint::of(self.process.pid()) {
-            status.vmm_overhead_bytes = vmm.private + vmm.code;
+        self.is_unpressed = usage.pressure.shortfall_bytes == 0;
+        if !wrapped {
+            self.host_cache.note_disks_are_final();
+        }
+        let is_due = |at: Instant| !self.is_at_rest() || at.elapsed() >= MEASURE_AT_REST;
+        if (!self.pace.only_listens && self.measured_at.is_none_or(is_due))
+            && let Some(vmm) = Footprint::of(self.process.pid())
+        {
+            self.measured_at = Some(Instant::now());
+            self.status.vmm_overhead_bytes = vmm.private + vmm.code;
         }
     }
 

@@ -9,7 +9,7 @@ use std::os::unix::process::CommandExt;
 use anyhow::{Context, Result, bail};
 use bellows_api::{DIRECT_IO, NewVm};
 use bellows_drivers::{Line, Plan, Rewritten};
-use bellows_process::{channel, child, rights};
+use bellows_process::{channel, child, huge, rights};
 use rustix::io::fcntl_dupfd_cloexec;
 
 use super::guard;
@@ -84,7 +84,11 @@ pub fn exec(
     let handles: Vec<_> = ours.iter().map(OwnedFd::as_fd).collect();
     channel::send(&tracer, &briefing, &handles)?;
     protocol::hear(&tracer, "the tracer")?;
+    let huge_pages = bellows_pager::huge_pages();
     child::prepare_for_guest_memory()?;
+    if huge_pages.is_ok() {
+        huge::allow()?;
+    }
     guard::install(line.kind, direct_io)?;
     Err(command.exec()).with_context(|| format!("cannot start {:?}", command.get_program()))
 }

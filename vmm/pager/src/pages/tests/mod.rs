@@ -10,7 +10,7 @@ use bellows_policy::Place;
 
 use self::model::{FIXED_BYTES, Rig, ZEROS};
 use super::states::State::{self, *};
-use super::states::{OldCopy, PageStates, Picks, Seeking};
+use super::states::{Destination, OldCopy, PageStates, Picks, Seeking};
 use super::table::PageTable;
 
 const STATES: [State; 8] = [
@@ -59,6 +59,7 @@ fn a_page_that_appears_in_the_place_of_an_evicted_one_is_reported() {
 fn a_recheck_delays_the_spill_only_of_pages_that_were_touched() {
     let mut rig = Rig::new(0);
     let (states, table) = (&mut rig.states, &mut rig.table);
+    states.add_stretch(table, 0);
     states.install(table, 0..8, OldCopy::Dropped);
     let (passed_over, touched) = ([1, 3], [2, 3]);
     for page in 0..8 {
@@ -113,13 +114,13 @@ fn a_move_from_the_wrong_state_panics_and_changes_nothing() {
         }),
         ("pin", &[Leaving, Resident], |it, table| it.pin(table, 0)),
         ("copy", &[Leaving], |it, table| {
-            it.begin_copying(&Picks::from_iter([table.id(0)]))
+            it.begin_copying(&Picks::from_iter([table.id(0)]), Destination::Store)
         }),
         ("store", &[Leaving], |it, table| {
             _ = it.store(table, 0..1, &[Encoded::default()])
         }),
         ("spill", &[Leaving, Stored], |it, table| {
-            _ = it.spill(table, &[0], &mut [ZEROS])
+            _ = it.begin_spill(table, &[0], &mut [ZEROS])
         }),
         // The page that is leaving has no copy yet.
         ("evict", &[], |it, table| {

@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use bellows_compressor::{Codec, Decoder, Encoded, Encoder, Location, PAGE_SIZE, Page};
 use bellows_policy::tuning::WORKER_BATCHES;
-use bellows_policy::{PageId, Place};
+use bellows_policy::{PageId, Place, STRETCH_PAGES};
 use fastrand::Rng;
 
 use crate::guest_memory::GuestMemory;
 use crate::pages::states::State::{self, *};
-use crate::pages::states::{OldCopy, PageStates, Picks, Seeking};
+use crate::pages::states::{Destination, OldCopy, PageStates, Picks, Seeking};
 use crate::pages::table::PageTable;
 use crate::protocol::VmOptions;
-use crate::sys::nodes::{self, ALIGNMENT};
+use crate::sys::nodes;
 use crate::units::{bytes, narrow};
 
 const PAGES: u32 = 48;
@@ -57,8 +57,8 @@ fn take_over(memory: &GuestMemory) -> (PageStates, PageTable) {
     };
     let mut table = PageTable::open(GuestMemory::adopt(copies).unwrap(), &options).unwrap();
     let mut states = PageStates::new(FIXED_BYTES).unwrap();
-    states.attach(&mut table, ALIGNMENT).unwrap();
-    states.adopt(&mut table, Place::Fresh).unwrap();
+    states.attach(&mut table, STRETCH_PAGES).unwrap();
+    states.adopt(&mut table, 0..PAGES, Place::Fresh).unwrap();
     (states, table)
 }
 
@@ -120,9 +120,17 @@ impl Rig {
         if !self.states.is_away(self.id(page)) {
             return self.ram(page);
         }
-        let mut out = [ZEROS; 2];
-        let len = if page + 1 < PAGES { 2 } else { 1 };
-        self.table.read(page, &mut out[..len]).unwrap();
+        let mut out = [ZEROS];
+        match self.table.location(page) {
+            Location::Absent => {}
+            Location::Spilled(slot) => {
+                let mut transfer = self.table.spill.begin_read([slot].into_iter());
+                transfer.read(&mut out);
+                self.table.spill.end_read(&transfer);
+                self.table.unseal(page, slot, &mut out[0]).unwrap();
+            }
+            _ => self.table.read_stored(page, &mut out[0]).unwrap(),
+        }
         out[0]
     }
 
@@ -132,6 +140,7 @@ impl Rig {
 
     fn fault(&mut self, page: u32, old_copy: OldCopy) {
         let contents = self.contents(page);
+        self.states.add_stretch(&mut self.table, page);
         self.fill_ram(page, &contents);
         self.states
             .install(&mut self.table, page..page + 1, old_copy);
@@ -160,7 +169,7 @@ impl Rig {
     }
 
     fn pick_oldest(&mut self, place: Place, from: State) -> Option<u32> {
-        let page = self.states.pick_oldest(place)?.0 - ALIGNMENT;
+        let page = self.states.pick_oldest(place)?.0 - STRETCH_PAGES;
         self.moved(page, &[from], Leaving);
         Some(page)
     }
@@ -206,7 +215,7 @@ impl Rig {
         let Some(id) = self.states.pick_candidate(seeking) else {
             return assert!(from == Resident || self.count(from) == 0);
         };
-        let page = id.0 - ALIGNMENT;
+        let page = id.0 - STRETCH_PAGES;
         self.moved(page, &[from], Leaving);
         let wanted = self.states.judge(self.id(page), seeking, touched);
         assert!(!touched || wanted == (seeking == Seeking::Changed));
@@ -246,7 +255,7 @@ impl Rig {
             }
         }
         let ids: Picks = pages.iter().map(|&page| self.id(page)).collect();
-        self.states.begin_copying(&ids);
+        self.states.begin_copying(&ids, Destination::Store);
         self.batches.push_back((self.batch_count, pages, copies));
     }
 
@@ -254,7 +263,7 @@ impl Rig {
         let Some((number, pages, copies)) = self.batches.pop_front() else {
             return;
         };
-        let void = self.states.end_copying();
+        let void = self.states.end_copying(Destination::Store);
         for (slot, &page) in pages.iter().enumerate() {
             let is_good = self.model[page as usize].copied_in == Some(number);
             assert_eq!(void >> slot & 1 == 0, is_good, "the copy of page {page}");
@@ -278,17 +287,26 @@ impl Rig {
         }
     }
 
-    /// Says whether the page got into the spill file, which it must unless that is full.
-    fn spill(&mut self, page: u32) -> bool {
+    /// The page gets into the spill file, unless that is full or the page changes during the write.
+    fn spill(&mut self, page: u32) {
         let (mut contents, full) = ([self.contents(page)], self.count(Spilled) == SPILL_PAGES);
-        let written = self.states.spill(&mut self.table, &[page], &mut contents) == 1;
-        assert_eq!(
-            (written, self.table.spill.trouble().is_some()),
-            (!full, full)
-        );
+        let mut writing = (self.states).begin_spill(&mut self.table, &[page], &mut contents);
+        writing.transfer.write(&contents);
+        match (self.rng.u8(..8), self.state(page)) {
+            (0, _) => self.write(page),
+            (1, _) => self.discard(page),
+            (2, Stored) => self.fault(page, OldCopy::Kept),
+            (_, Stored) if full => {}
+            _ if full => self.moved(page, &[Leaving], Incompressible),
+            _ => self.moved(page, &[Stored, Leaving], Spilled),
+        }
+        (self
+            .states
+            .end_spill(&mut self.table, &writing, &contents, Duration::ZERO))
+        .unwrap();
+        assert_eq!(self.table.spill.trouble().is_some(), full);
         let later = std::time::Instant::now() + Duration::from_secs(60);
         self.table.spill.forget_trouble(later);
-        written
     }
 
     /// A VMM punches a hole before it reports a discard, but a page may be back by then.
@@ -354,17 +372,21 @@ impl Rig {
                 Some(page) => self.evict(page, Stored),
                 None => {}
             },
-            (72..84, Stored) if self.spill(page) => self.moved(page, &[Stored], Spilled),
-            (72..84, _) => match self.pick_oldest(Place::Incompressible, Incompressible) {
-                Some(page) if self.spill(page) => self.evict(page, Spilled),
-                Some(page) => self.reject(page),
-                None => {}
-            },
+            (72..84, Stored) => self.spill(page),
+            (72..84, _) => {
+                let oldest = self.pick_oldest(Place::Incompressible, Incompressible);
+                oldest.into_iter().for_each(|page| self.spill(page));
+            }
             (84..87, _) => match self.states.unpin_oldest() {
-                Some(id) => self.moved(id.0 - ALIGNMENT, &[Pinned], Resident),
+                Some(id) => self.moved(id.0 - STRETCH_PAGES, &[Pinned], Resident),
                 None => assert_eq!(self.count(Pinned), 0),
             },
             (87..94, _) => self.discard(page),
+            (94, Resident) if self.contents(page) == ZEROS => {
+                assert!(self.states.pick(self.id(page)));
+                (self.states.drop_zeros(&mut self.table, page..page + 1)).unwrap();
+                self.moved(page, &[Resident], Absent);
+            }
             (94, _) => _ = self.table.drop_all_kept(),
             (94..97, _) => self.table.compact(&mut self.states.budget).unwrap(),
             (97..99, state) => {
@@ -419,7 +441,8 @@ impl Rig {
         let in_flight: usize = self.batches.iter().map(|batch| batch.1.len()).sum();
         assert_eq!(self.states.pages_in_flight(), in_flight as u64);
 
-        let held = self.memory.kernel_bytes().unwrap() + nodes::bytes_for(PAGES);
+        let nodes = nodes::bytes_for(PAGES) * u64::from(self.table.has_stretch(0));
+        let held = self.memory.kernel_bytes().unwrap() + nodes;
         assert_eq!(self.table.counts().charged_bytes, held);
         assert_eq!(self.states.budget.used(), FIXED_BYTES + held);
         assert!(self.states.budget.peak() >= self.states.budget.used());

@@ -9,7 +9,7 @@ mod traffic;
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -36,39 +36,54 @@ const IDLE_WAIT: Duration = Duration::from_millis(100);
 const BUSY_BYTES: u64 = MIB;
 
 /// A handle on the thread, which ends after it. Nothing here waits for a disk.
-pub struct HostCache(Arc<AtomicU64>);
+pub struct HostCache(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    bytes: AtomicU64,
+    disks_are_final: AtomicBool,
+}
 
 impl HostCache {
     /// Starts to look after the disks of the VMM with this process id.
     pub fn watch(pid: u32) -> io::Result<Self> {
-        let bytes = Arc::<AtomicU64>::default();
-        let shared = Arc::clone(&bytes);
+        let ours = Arc::<Shared>::default();
+        let shared = Arc::clone(&ours);
         let thread = thread::Builder::new().name("host-cache".into());
         thread.spawn(move || keep_small(pid, &shared))?;
-        Ok(Self(bytes))
+        Ok(Self(ours))
     }
 
     /// The latest count.
     pub fn bytes(&self) -> u64 {
-        self.0.load(Ordering::Relaxed)
+        self.0.bytes.load(Ordering::Relaxed)
+    }
+
+    /// The VMM has opened all the disks that it will. If none is cached, the thread ends.
+    pub fn note_disks_are_final(&self) {
+        self.0.disks_are_final.store(true, Ordering::Relaxed);
     }
 }
 
-fn keep_small(pid: u32, bytes: &Arc<AtomicU64>) {
+fn keep_small(pid: u32, shared: &Arc<Shared>) {
     let (mut traffic, mut census) = (Traffic::of(pid), Census::default());
     let started = Instant::now();
     let (mut period_began, mut growth) = (started, 0);
     let (mut disks, mut listed) = (Vec::new(), started);
-    while Arc::strong_count(bytes) > 1 {
+    while Arc::strong_count(shared) > 1 {
         let more = traffic.growth();
         growth += more;
         let period_ended = period_began.elapsed() >= PERIOD;
         if period_ended || growth >= DROP_AFTER_BYTES {
             if listed.elapsed() >= LIST_LASTS {
+                let are_final = shared.disks_are_final.load(Ordering::Relaxed);
                 (disks, listed) = (Disk::all_cached(pid), Instant::now());
+                if are_final && disks.is_empty() {
+                    return;
+                }
             }
             if period_ended {
-                bytes.store(census.advance(&disks, COUNT_BYTES), Ordering::Relaxed);
+                (shared.bytes).store(census.advance(&disks, COUNT_BYTES), Ordering::Relaxed);
                 period_began = Instant::now();
             }
             disks.iter().for_each(Disk::drop_cache);

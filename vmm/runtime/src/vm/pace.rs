@@ -1,0 +1,91 @@
+//! When a VM's supervisor ticks: ten times a second while anything is afoot, and else on events.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use crate::bell::{self, Bell};
+
+pub const TICK: Duration = Duration::from_millis(100);
+/// How often a VMM at rest is asked all the same. The guest's statistics go stale after 5 s.
+const RESTING_TICK: Duration = Duration::from_secs(2);
+
+/// What others want of a supervisor.
+pub struct Wishes {
+    /// The operator wants the VM paused.
+    paused: AtomicBool,
+    stopped: AtomicBool,
+    stop: Bell,
+    /// For the other wish, and for the block's news.
+    pub(crate) news: Arc<Bell>,
+}
+
+impl Wishes {
+    pub fn new(paused: bool) -> io::Result<Self> {
+        Ok(Self {
+            paused: paused.into(),
+            stopped: false.into(),
+            stop: Bell::new()?,
+            news: Arc::new(Bell::new()?),
+        })
+    }
+
+    /// Returns what was wanted before.
+    pub fn set_paused(&self, paused: bool) -> bool {
+        let before = self.paused.swap(paused, Ordering::Relaxed);
+        self.news.ring();
+        before
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.paused.load(Ordering::Relaxed)
+    }
+
+    pub fn stop(&self) {
+        self.stopped.store(true, Ordering::Relaxed);
+        self.stop.ring();
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stopped.load(Ordering::Relaxed)
+    }
+}
+
+pub struct Pace {
+    asked_at: Instant,
+    /// The next tick only takes in what has come, and asks the VMM nothing.
+    pub only_listens: bool,
+}
+
+impl Pace {
+    pub fn new() -> Self {
+        Self {
+            asked_at: Instant::now(),
+            only_listens: false,
+        }
+    }
+
+    /// Waits for the next tick of a VM that is not at rest.
+    pub fn keep_up(&mut self, wishes: &Wishes, tick: Duration) {
+        bell::wait([wishes.stop.as_fd()], tick);
+        wishes.news.take();
+        (self.asked_at, self.only_listens) = (Instant::now(), false);
+    }
+
+    /// The same for one that is, until one of `sources` can be read.
+    pub fn rest(&mut self, wishes: &Wishes, sources: [BorrowedFd<'_>; 3]) {
+        let (since, bells) = (Instant::now(), [wishes.stop.as_fd(), wishes.news.as_fd()]);
+        let left = RESTING_TICK.saturating_sub(self.asked_at.elapsed());
+        bell::wait(sources.into_iter().chain(bells), left);
+        // Only an answer gets a tick at once. A guest could keep the sources readable.
+        if self.only_listens {
+            bell::wait([wishes.stop.as_fd()], TICK.saturating_sub(since.elapsed()));
+        }
+        self.only_listens = !wishes.news.take() && self.asked_at.elapsed() < RESTING_TICK;
+        if !self.only_listens {
+            self.asked_at = Instant::now();
+        }
+    }
+}
