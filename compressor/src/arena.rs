@@ -10,7 +10,7 @@ use crate::class::{Class, SEGMENT_BYTES};
 use crate::entry::Extent;
 use crate::mapping::Mapping;
 use crate::object::{GRANULE, HEADER_BYTES, MAX_SLOT_BYTES, Object, slot_bytes};
-use crate::{PAGE_SIZE, Result};
+use crate::{BALE_PAGES, PAGE_SIZE, Result};
 
 const CLASSES: usize = MAX_SLOT_BYTES / GRANULE;
 
@@ -19,6 +19,8 @@ pub(crate) struct Layout {
     segments: usize,
     pub directory: Range<usize>,
     pub index: Range<usize>,
+    /// Where a bale is decoded. It is empty before version 3.
+    pub desk: Range<usize>,
 }
 
 impl Layout {
@@ -38,15 +40,17 @@ impl Layout {
         } else {
             pieces.next_power_of_two() * 8
         };
+        let index = directory.end..directory.end + index_bytes;
         Self {
             segments,
-            index: directory.end..directory.end + index_bytes,
+            desk: index.end..index.end + usize::from(version >= 3) * BALE_PAGES * PAGE_SIZE,
+            index,
             directory,
         }
     }
 
     pub fn file_bytes(&self) -> u64 {
-        self.index.end as u64
+        self.desk.end as u64
     }
 }
 

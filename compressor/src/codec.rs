@@ -1,6 +1,7 @@
 //! Pages to payloads and back.
 
-use zstd_safe::{CCtx, CParameter, DCtx, DParameter, FrameFormat};
+use zstd_safe::ResetDirective::SessionOnly;
+use zstd_safe::{CCtx, CParameter, DCtx, DParameter, FrameFormat, InBuffer, OutBuffer};
 
 use crate::checksum::Checksum;
 use crate::hardware::{compresso, mxt};
@@ -150,8 +151,13 @@ impl Decoder {
     /// Makes a decoder. It needs no store, so it can work on another thread.
     pub fn new() -> Result<Self> {
         let mut zstd = DCtx::try_create().ok_or(Error::Zstd("out of memory"))?;
-        zstd.set_parameter(DParameter::Format(FrameFormat::Magicless))
-            .map_err(zstd_error)?;
+        // With the second, a frame that comes in parts needs no window beside its output.
+        for parameter in [
+            DParameter::Format(FrameFormat::Magicless),
+            DParameter::StableOutBuffer(true),
+        ] {
+            zstd.set_parameter(parameter).map_err(zstd_error)?;
+        }
         Ok(Self { zstd })
     }
 
@@ -202,6 +208,25 @@ impl Decoder {
     /// Returns whether `payload` filled `out` exactly.
     pub(crate) fn decode_zstd(&mut self, payload: &[u8], out: &mut [u8]) -> bool {
         self.zstd.decompress(out, payload) == Ok(out.len())
+    }
+
+    /// The same, for a payload in `parts`.
+    pub(crate) fn decode_zstd_parts<'a>(
+        &mut self,
+        parts: impl Iterator<Item = &'a [u8]>,
+        out: &mut [u8],
+    ) -> bool {
+        let len = out.len();
+        let (mut out, mut left) = (
+            OutBuffer::around(out),
+            self.zstd.reset(SessionOnly).map(|_| 1),
+        );
+        for mut part in parts.map(InBuffer::around) {
+            while part.pos() < part.src.len() && matches!(left, Ok(1..)) {
+                left = self.zstd.decompress_stream(&mut out, &mut part);
+            }
+        }
+        left == Ok(0) && out.pos() == len
     }
 }
 

@@ -6,7 +6,8 @@
 //! killed one left. `docs/internals/store.md` describes the format.
 //!
 //! Pages that stay can move to a denser tier: [`Store::gather`] a [`Cluster`], have a
-//! [`ClusterEncoder`] encode it, and [`Store::commit`] it.
+//! [`ClusterEncoder`] encode it, and [`Store::commit`] it. A [`Baler`] does the same for
+//! clusters that stay, and compresses many of them together.
 //!
 //! One `Store` at a time may use a pair of files, and nothing else may write to them meanwhile.
 
@@ -29,7 +30,7 @@ mod store;
 mod table;
 
 pub use codec::{Codec, Decoder, Encoded, Encoder};
-pub use cold::{CLUSTER_PAGES, Cluster, ClusterEncoder};
+pub use cold::{Baler, CLUSTER_PAGES, Cluster, ClusterEncoder, SMALL_CLUSTER_PAGES};
 pub use error::{Error, Result};
 pub use files::StoreFiles;
 pub use hardware::{Charge, Scheme};
@@ -40,6 +41,9 @@ pub use table::{STRETCH_PAGES, table_bytes};
 
 /// Bytes in a page.
 pub const PAGE_SIZE: usize = 4096;
+
+/// The most pages in a bale.
+pub const BALE_PAGES: usize = 256;
 
 /// The contents of a page.
 pub type Page = [u8; PAGE_SIZE];

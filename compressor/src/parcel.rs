@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::checksum;
-use crate::cold::{self, CLUSTER_PAGES, Piece};
+use crate::cold::{self, CLUSTER_PAGES, Piece, Role};
 use crate::entry::{Entry, Extent};
 use crate::{Decoder, Error, PAGE_SIZE, Page, PageIndex, Result};
 
@@ -60,7 +60,7 @@ impl Parcel {
         self.cluster_at = None;
     }
 
-    /// Adds a page, unless it is spilled or damaged, or there is no room for it.
+    /// Adds a page, unless it is spilled, baled or damaged, or there is no room for it.
     pub(crate) fn pack(&mut self, shelf: &impl Shelf, page: PageIndex, entry: Entry) -> bool {
         let start = self.packed.len();
         let item = self
@@ -102,7 +102,7 @@ impl Parcel {
                 }
                 let mut id = member.cluster;
                 while id != cold::END {
-                    let (piece, owner) = shelf.piece(id)?;
+                    let (piece, owner) = shelf.piece(id).filter(|it| it.0.role != Role::Stub)?;
                     id = copy(piece.extent, owner)?;
                 }
                 check

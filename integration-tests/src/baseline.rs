@@ -16,8 +16,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use bellows_microvm::{Config, Control, Disk, Launch, Wanted};
 use bellows_workload::Event;
-use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, fallocate, fcntl};
+use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, fallocate, fcntl, openat};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::stat::Mode;
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_string, fsmount,
+    fsopen,
+};
 
 use crate::lines::Lines;
 use crate::link::Link;
@@ -34,11 +39,11 @@ const POLL: Duration = Duration::from_millis(10);
 /// A bare guest that has yet to boot on the built-in VMM alone.
 #[derive(Default)]
 pub struct Baseline {
-    /// What the guest sees, under 3 GiB.
+    /// What the guest sees. The bare handler serves under 3 GiB.
     pub memory: u64,
     /// What it loads pages from, directly.
     pub disk: PathBuf,
-    /// Whether its RAM is in 2 MiB pages from the host's pool.
+    /// Whether its RAM is in 2 MiB pages from its first touch.
     pub huge_pages: bool,
     /// The folder of the cgroup to run in.
     pub cgroup: Option<PathBuf>,
@@ -64,9 +69,10 @@ impl Baseline {
     /// Boots the guest, and returns at the first `wait` of its `steps`.
     pub fn boot(self, host: &Host, steps: &str) -> Result<Vm<Unpaged>> {
         host.require_vmm()?;
-        let mut flags = MFdFlags::MFD_CLOEXEC;
-        flags.set(MFdFlags::MFD_HUGETLB, self.huge_pages);
-        let ram = File::from(memfd_create("baseline", flags)?);
+        let ram = File::from(match self.huge_pages {
+            true => file_on_huge_pages().context("cannot make a tmpfs with huge pages")?,
+            false => memfd_create("baseline", MFdFlags::MFD_CLOEXEC)?,
+        });
         ram.set_len(self.memory)?;
         let ((keyboard, serial), (agent, agent_port)) = (UnixStream::pair()?, UnixStream::pair()?);
         let config = Config {
@@ -107,6 +113,21 @@ impl Baseline {
         vm.await_event(Event::Waiting)?;
         Ok(vm)
     }
+}
+
+/// A file on a tmpfs that is mounted nowhere, so that the host stays as it is.
+fn file_on_huge_pages() -> Result<OwnedFd> {
+    let tmpfs = fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_set_string(&tmpfs, "huge", "always")?;
+    fsconfig_set_string(&tmpfs, "size", "0")?;
+    fsconfig_create(&tmpfs)?;
+    let root = fsmount(
+        &tmpfs,
+        FsMountFlags::FSMOUNT_CLOEXEC,
+        MountAttrFlags::empty(),
+    )?;
+    let flags = OFlag::O_TMPFILE | OFlag::O_RDWR | OFlag::O_CLOEXEC;
+    Ok(openat(root, ".", flags, Mode::S_IRWXU)?)
 }
 
 /// Has a command join `cgroup`.

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use crate::namespace::private_mounts;
 use crate::programs::{output, require};
-use crate::{MIB, PAGE, Skip, scratch};
+use crate::{MIB, PAGE, Skip, SlowDisk, scratch};
 
 /// An ext4 file system on a loop device. Only what this thread starts can see it.
 pub struct SmallDisk {
@@ -23,13 +23,35 @@ impl SmallDisk {
     /// Fails with [`Skip`] where there can be no such mount.
     pub fn mount(bytes: u64) -> Result<Self> {
         let dir = scratch()?;
-        let (image, path) = (dir.path().join("image"), dir.path().join("disk"));
-        File::create(&image)?.set_len(bytes)?;
-        fs::create_dir(&path)?;
+        let image = dir.path().join("image");
+        Self::format(&image, bytes)?;
+        Self::mount_image(&image, dir)
+    }
+
+    /// One on a disk whose reads can be made slow. Its writes do not wait for them.
+    pub fn on_slow_disk(bytes: u64) -> Result<(Self, SlowDisk)> {
+        let dir = scratch()?;
+        let image = dir.path().join("image");
+        Self::format(&image, bytes)?;
+        let slow = SlowDisk::mount(fs::read(image)?)?;
+        let disk = Self::mount_image(&slow.path(), dir)?;
+        let mut find = Command::new("findmnt");
+        let device = output(find.args(["-no", "SOURCE"]).arg(disk.path()))?;
+        output(Command::new(require("losetup")?).args(["--direct-io=on", device.trim()]))?;
+        Ok((disk, slow))
+    }
+
+    fn format(image: &Path, bytes: u64) -> Result<()> {
+        File::create(image)?.set_len(bytes)?;
         let mut format = Command::new(require("mkfs.ext4")?);
-        output(format.args(["-q", "-b", "4096", "-m", "0"]).arg(&image))?;
+        output(format.args(["-q", "-b", "4096", "-m", "0"]).arg(image)).map(drop)
+    }
+
+    fn mount_image(image: &Path, dir: TempDir) -> Result<Self> {
+        let path = dir.path().join("disk");
+        fs::create_dir(&path)?;
         private_mounts()?;
-        output(Command::new("mount").arg("-oloop").args([&image, &path]))
+        output(Command::new("mount").arg("-oloop").args([image, &path]))
             .map_err(|error| Skip(format!("cannot mount a loop device: {error}")))?;
         ensure!(path.metadata()?.dev() != dir.path().metadata()?.dev());
         Ok(Self { path, _dir: dir })

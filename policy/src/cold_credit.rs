@@ -24,7 +24,17 @@ impl ColdCredit {
 
     /// Whether a cluster may be started. `now` counts from any fixed instant.
     pub fn covers_a_cluster(&self, now: Duration) -> bool {
-        self.faults >= FAULTS_PER_CLUSTER || now >= self.rested_at
+        self.is_earned() || now >= self.rested_at
+    }
+
+    /// Whether faults have paid for one.
+    pub fn is_earned(&self) -> bool {
+        self.faults >= FAULTS_PER_CLUSTER
+    }
+
+    /// How long it is until one may be started with no faults.
+    pub fn rest_left(&self, now: Duration) -> Duration {
+        self.rested_at.saturating_sub(now)
     }
 
     /// Notes that one is done, and how long it `took`.

@@ -101,6 +101,16 @@ pub const SWEEP_CLUSTERS: usize = 2;
 pub const SWEEP_REST: Duration = Duration::from_millis(500);
 /// What each page adds to the pause after such a search, so that large guests cost no more CPU.
 pub const SWEEP_REST_PER_PAGE: Duration = Duration::from_micros(2);
+/// A page that has been away for this long goes into a full cluster, whether or not DRAM is short.
+pub const CLUSTER_AGE: Duration = Duration::from_secs(60);
+/// The same for a bale.
+pub const BALE_AGE: Duration = Duration::from_secs(300);
+/// A search for such pages that has found too few rests this many times as long as others do.
+pub const RIPE_SWEEP_REST: u32 = 40;
+/// A store with fewer pages in clusters would save less in bales than decoding them takes.
+pub const BALE_WORTH_PAGES: u64 = 16384;
+/// The baler rests this many times as long as it has worked.
+pub const BALE_REST: u32 = 3;
 /// Clusters are rewritten while more than one part in this many of the store is stale.
 pub const STALE_SHARE: u64 = 64;
 /// A guest is not kept waiting for a cluster that takes longer than this to encode.

@@ -10,36 +10,43 @@ use crate::{Codec, Error, PAGE_SIZE, PageIndex, Result, narrow};
 
 const WORD_BYTES: usize = 8;
 
+/// What a piece is the first of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// Nothing: another piece leads to it.
+    Sequel,
+    Cluster,
+    /// A cluster whose pages are in a bale. It has no other piece.
+    Stub,
+    Bale,
+}
+
+/// A word is a compressed page's entry, whose codec field has the role.
+const ROLES: [(Role, Codec); 4] = [
+    (Role::Sequel, Codec::Lz4),
+    (Role::Cluster, Codec::Zstd),
+    (Role::Stub, Codec::Mxt),
+    (Role::Bale, Codec::Compresso),
+];
+
 #[derive(Clone, Copy)]
 pub(crate) struct Piece {
-    /// It is the first of its cluster.
-    pub is_head: bool,
+    pub role: Role,
     pub extent: Extent,
 }
 
 impl Piece {
-    /// A word is a compressed page's entry, whose codec field says whether it is a head.
     fn pack(self) -> u64 {
-        let codec = if self.is_head {
-            Codec::Zstd
-        } else {
-            Codec::Lz4
-        };
-        Entry::Compressed {
-            codec,
-            extent: self.extent,
-        }
-        .pack(PageIndex(0))
+        let (codec, extent) = (ROLES[self.role as usize].1, self.extent);
+        Entry::Compressed { codec, extent }.pack(PageIndex(0))
     }
 
     pub fn unpack(word: u64) -> Option<Self> {
-        match Entry::unpack(word, PageIndex(0)) {
-            Ok(Entry::Compressed { codec, extent }) => Some(Self {
-                is_head: codec == Codec::Zstd,
-                extent,
-            }),
-            _ => None,
-        }
+        let Ok(Entry::Compressed { codec, extent }) = Entry::unpack(word, PageIndex(0)) else {
+            return None;
+        };
+        let (role, _) = *ROLES.iter().find(|(_, its)| *its == codec)?;
+        Some(Self { role, extent })
     }
 }
 

@@ -6,9 +6,36 @@ use crate::Page;
 /// Pages in a full cluster.
 pub const CLUSTER_PAGES: usize = 16;
 
+/// Pages in a small one, which takes little longer to decode than a page by itself.
+pub const SMALL_CLUSTER_PAGES: usize = 4;
+
 const FILTERS: usize = 4;
 const TAGS: usize = FILTERS + CLUSTER_PAGES;
 const USERS: usize = TAGS + 2 * CLUSTER_PAGES;
+
+/// Where a cluster's filtered pages are in a bale. It follows the head of a stub.
+#[derive(Clone, Copy)]
+pub(super) struct Link {
+    pub bale: u32,
+    pub first: u32,
+}
+
+impl Link {
+    pub const BYTES: usize = 8;
+
+    pub fn read(stub: &[u8]) -> Option<Self> {
+        let (words, _) = stub
+            .get(Head::BYTES..Head::BYTES + Self::BYTES)?
+            .as_chunks();
+        let [bale, first] = [0, 1].map(|word| u32::from_le_bytes(words[word]));
+        Some(Self { bale, first })
+    }
+
+    pub fn write(self, stub: &mut [u8]) {
+        let words = [self.bale, self.first].map(u32::to_le_bytes);
+        stub[Head::BYTES..][..Self::BYTES].copy_from_slice(words.as_flattened());
+    }
+}
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Head {
@@ -21,6 +48,7 @@ pub(super) struct Head {
     pub tags: [u16; CLUSTER_PAGES],
     /// How many table entries name each member.
     pub users: [u16; CLUSTER_PAGES],
+    pub link: Option<Link>,
 }
 
 impl Head {
@@ -39,6 +67,7 @@ impl Head {
             filters: std::array::from_fn(|position| bytes[FILTERS + position]),
             tags: std::array::from_fn(|position| word(TAGS + 2 * position)),
             users: std::array::from_fn(|position| word(USERS + 2 * position)),
+            link: None,
         };
         (head.present != 0).then_some(head)
     }
@@ -68,12 +97,25 @@ impl Head {
         filter::undo(self.filters[position], &payload[rank], out);
     }
 
+    pub fn is_small(&self) -> bool {
+        self.count() <= SMALL_CLUSTER_PAGES && self.link.is_none()
+    }
+
+    /// How many table entries name it, if it is small.
+    pub fn small_pages(&self) -> u64 {
+        let users = self.users.iter().map(|&users| u64::from(users));
+        u64::from(self.is_small()) * users.sum::<u64>()
+    }
+
     pub fn in_use(&self) -> usize {
         self.users.iter().filter(|&&users| users > 0).count()
     }
 
-    /// The unused members' share of the cluster, taking all members for equal.
+    /// The unused members' share of the cluster, taking all members for equal. A bale counts its own.
     pub fn stale_bytes(&self) -> u64 {
+        if self.link.is_some() {
+            return 0;
+        }
         (usize::from(self.len) * self.count().saturating_sub(self.in_use()) / self.count()) as u64
     }
 }

@@ -3,7 +3,7 @@
 use zstd_safe::{CCtx, CParameter};
 
 use super::filter;
-use super::head::{CLUSTER_PAGES, Head};
+use super::head::{CLUSTER_PAGES, Head, SMALL_CLUSTER_PAGES};
 use crate::codec::{zstd_context, zstd_error};
 use crate::object::MAX_PAYLOAD_BYTES;
 use crate::{PAGE_SIZE, Page, Result, narrow};
@@ -22,6 +22,8 @@ pub struct Cluster {
     /// The cluster that this is a new version of, and the positions carried over from it.
     pub(crate) replaces: Option<u32>,
     kept: u16,
+    /// How many pages it takes.
+    capacity: usize,
     /// Which gathering of its store this is.
     pub(crate) ticket: u64,
     encoded: Vec<u8>,
@@ -34,6 +36,7 @@ impl Default for Cluster {
             head: Head::default(),
             replaces: None,
             kept: 0,
+            capacity: CLUSTER_PAGES,
             ticket: 0,
             encoded: vec![0; MAX_CLUSTER_BYTES],
         }
@@ -55,6 +58,19 @@ impl Cluster {
         self.len() == 0
     }
 
+    /// Has it gathered as a small cluster from now on, or as a full one.
+    pub fn set_small(&mut self, small: bool) {
+        self.capacity = if small {
+            SMALL_CLUSTER_PAGES
+        } else {
+            CLUSTER_PAGES
+        };
+    }
+
+    pub(crate) fn is_small(&self) -> bool {
+        self.capacity < CLUSTER_PAGES
+    }
+
     pub(crate) fn clear(&mut self) {
         (self.head, self.replaces, self.kept) = (Head::default(), None, 0);
     }
@@ -71,7 +87,7 @@ impl Cluster {
 
     pub(crate) fn free_position(&self) -> Option<usize> {
         Some(self.head.present.trailing_ones() as usize)
-            .filter(|&position| position < CLUSTER_PAGES)
+            .filter(|&position| position < self.capacity)
     }
 
     /// Takes in the page that has been read into a free position.

@@ -4,6 +4,8 @@
 //! id of its first piece, and the directory turns ids into places, so a piece moves, and a cluster
 //! is rewritten, by changing one word. Which members are in use is worked out again on opening.
 
+mod baler;
+mod bales;
 mod directory;
 mod filter;
 mod head;
@@ -14,9 +16,11 @@ use std::fs::File;
 
 use fail::fail_point;
 
-pub(crate) use self::directory::{Directory, Piece};
-pub use self::head::CLUSTER_PAGES;
-use self::head::Head;
+pub use self::baler::Baler;
+use self::bales::Bales;
+pub(crate) use self::directory::{Directory, Piece, Role};
+pub use self::head::{CLUSTER_PAGES, SMALL_CLUSTER_PAGES};
+use self::head::{Head, Link};
 use self::index::Index;
 pub use self::job::{Cluster, ClusterEncoder};
 use self::job::{MAX_CLUSTER_BYTES, MAX_PIECES};
@@ -60,10 +64,13 @@ pub(crate) struct Cold {
     /// The latest first. With two, a duplicate from elsewhere does not break up a sequential read.
     decoded: [Decoded; 2],
     joined: Vec<u8>,
+    bales: Bales,
+    /// Table entries that name members of small clusters.
+    pub small_pages: u64,
     /// The size of all clusters.
-    pub payload_bytes: u64,
+    payload_bytes: u64,
     /// The share of that which belongs to members that no page uses.
-    pub stale_bytes: u64,
+    stale_bytes: u64,
     /// Where the search for a cluster to rewrite goes on.
     cursor: u32,
 }
@@ -79,6 +86,8 @@ impl Cold {
             index: Index::new(file, layout.index.clone())?,
             decoded: [empty(), empty()],
             joined: Vec::with_capacity(MAX_CLUSTER_BYTES),
+            bales: Bales::new(file, layout.desk.clone())?,
+            small_pages: 0,
             payload_bytes: 0,
             stale_bytes: 0,
             cursor: 0,
@@ -100,7 +109,11 @@ impl Cold {
             let mut head = self.head_with(arena, member).ok_or_else(damaged)?;
             if !reached[member.cluster as usize] {
                 let pieces = self.chain(arena, member.cluster).ok_or_else(damaged)?;
-                for (id, _) in pieces.into_iter().flatten() {
+                let baled = head
+                    .link
+                    .map(|link| self.recover_stub(arena, member.cluster, link));
+                let baled = baled.unwrap_or(Some(Vec::new())).ok_or_else(damaged)?;
+                for (id, _) in pieces.into_iter().flatten().chain(baled) {
                     reached[id as usize] = true;
                 }
                 head.users = [0; CLUSTER_PAGES];
@@ -120,14 +133,23 @@ impl Cold {
         self.trim()
     }
 
-    /// What the kernel holds for the directory and the index.
+    pub fn payload_bytes(&self) -> u64 {
+        self.payload_bytes + self.bales.payload_bytes
+    }
+
+    pub fn stale_bytes(&self) -> u64 {
+        self.stale_bytes + self.bales.stale_bytes
+    }
+
+    /// What the kernel holds for the directory, the index and the desk.
     pub fn backed_bytes(&self) -> usize {
-        self.directory.backed_bytes() + self.index.backed_bytes()
+        self.directory.backed_bytes() + self.index.backed_bytes() + self.bales.backed_bytes()
     }
 
     /// Returns the memory of the directory's unused end, and of the index if there are no clusters.
     pub fn trim(&mut self) -> Result<()> {
         self.directory.trim()?;
+        self.bales.trim()?;
         if self.directory.len() == 0 {
             self.index.clear()
         } else {
@@ -144,9 +166,21 @@ impl Cold {
     }
 
     fn head(&self, arena: &Arena, cluster: u32) -> Option<Head> {
-        self.object(arena, cluster)
-            .filter(|(piece, _)| piece.is_head)
-            .and_then(|(_, object)| Head::read(object.payload))
+        let (piece, object) = self.object(arena, cluster)?;
+        let link = match piece.role {
+            Role::Cluster => None,
+            Role::Stub => Some(Link::read(object.payload)?),
+            Role::Sequel | Role::Bale => return None,
+        };
+        Head::read(object.payload).map(|head| Head { link, ..head })
+    }
+
+    pub fn is_small(&self, arena: &Arena, cluster: u32) -> bool {
+        (self.head(arena, cluster)).is_some_and(|head| head.is_small())
+    }
+
+    pub fn is_baled(&self, cluster: u32) -> bool {
+        (self.directory.get(cluster)).is_some_and(|piece| piece.role == Role::Stub)
     }
 
     fn head_with(&self, arena: &Arena, member: Member) -> Option<Head> {
@@ -171,7 +205,7 @@ impl Cold {
         for (position, slot) in pieces.iter_mut().enumerate() {
             let (piece, object) = self
                 .object(arena, id)
-                .filter(|(piece, _)| piece.is_head == (position == 0))?;
+                .filter(|(piece, _)| (piece.role == Role::Sequel) == (position > 0))?;
             (*slot, id) = (Some((id, piece)), object.checksum);
             if id == END {
                 return Some(pieces);
@@ -191,29 +225,34 @@ impl Cold {
         let Some(head) = self.head_with(arena, member) else {
             return false;
         };
-        if self.decoded[0].cluster != member.cluster {
+        let pages = self.decode(arena, decoder, member.cluster, &head);
+        (pages.map(|pages| head.unfilter(pages, member.position, out))).is_some()
+    }
+
+    /// A cluster's pages, with their filters not yet undone.
+    fn decode(
+        &mut self,
+        arena: &Arena,
+        decoder: &mut Decoder,
+        cluster: u32,
+        head: &Head,
+    ) -> Option<&[Page]> {
+        if let Some(link) = head.link {
+            return self.unbale(arena, decoder, link, head.count());
+        }
+        if self.decoded[0].cluster != cluster {
             self.decoded.swap(0, 1);
         }
-        if self.decoded[0].cluster != member.cluster {
+        if self.decoded[0].cluster != cluster {
             self.decoded[0].cluster = END;
-            let Some(pieces) = self.chain(arena, member.cluster) else {
-                return false;
-            };
             self.joined.clear();
-            for (_, piece) in pieces.into_iter().flatten() {
-                self.joined.extend(
-                    arena
-                        .get(piece.extent)
-                        .map_or(&[][..], |object| object.payload),
-                );
+            for (_, piece) in self.chain(arena, cluster)?.into_iter().flatten() {
+                self.joined.extend(arena.get(piece.extent)?.payload);
             }
-            if !decode(&self.joined, decoder, &mut self.decoded[0].pages) {
-                return false;
-            }
-            self.decoded[0].cluster = member.cluster;
+            decode(&self.joined, decoder, &mut self.decoded[0].pages).then_some(())?;
+            self.decoded[0].cluster = cluster;
         }
-        head.unfilter(&self.decoded[0].pages, member.position, out);
-        true
+        Some(&self.decoded[0].pages[..head.count()])
     }
 
     /// Adds or removes a user of a member. Says whether the cluster still has any.
@@ -222,7 +261,13 @@ impl Cold {
             return true;
         };
         self.stale_bytes = self.stale_bytes.saturating_sub(head.stale_bytes());
+        self.small_pages = self.small_pages.saturating_sub(head.small_pages());
+        let in_use = head.in_use();
         head.users[member.position] = head.users[member.position].saturating_add_signed(change);
+        if let Some(link) = head.link {
+            self.bales.note_use(link, in_use, head.in_use());
+        }
+        self.small_pages += head.small_pages();
         self.stale_bytes += head.stale_bytes();
         self.set_head(arena, member.cluster, &head);
         head.in_use() > 0
@@ -245,13 +290,18 @@ impl Cold {
         self.free_pieces(arena, pieces);
     }
 
-    /// Takes a cluster out of the figures and the cache, and returns its pieces.
+    /// Takes a cluster out of the figures and the cache, and returns its pieces. Those of a bale that
+    /// only it needed follow.
     fn retire(
         &mut self,
         arena: &Arena,
         cluster: u32,
     ) -> impl Iterator<Item = (u32, Piece)> + use<> {
+        let mut baled = None;
         if let Some(head) = self.head(arena, cluster) {
+            let bale = self.bales.forget(cluster, &head);
+            baled = bale.and_then(|bale| self.bale_pieces(arena, bale));
+            self.small_pages = self.small_pages.saturating_sub(head.small_pages());
             self.payload_bytes = self.payload_bytes.saturating_sub(head.len.into());
             self.stale_bytes = self.stale_bytes.saturating_sub(head.stale_bytes());
         }
@@ -259,7 +309,29 @@ impl Cold {
             .iter_mut()
             .filter(|decoded| decoded.cluster == cluster)
             .for_each(|decoded| decoded.cluster = END);
-        self.chain(arena, cluster).into_iter().flatten().flatten()
+        let own = self.chain(arena, cluster).into_iter().flatten().flatten();
+        own.chain(baled.into_iter().flatten())
+    }
+
+    /// Writes a piece that leads to `next`, for the caller to publish. A segment is free for it.
+    fn insert(&self, arena: &mut Arena, id: u32, role: Role, next: u32, payload: &[u8]) -> Piece {
+        let object = Object {
+            owner: self.directory.owner(id),
+            checksum: next,
+            payload,
+        };
+        let extent = arena.insert(&object).expect("the caller has checked");
+        Piece { role, extent }
+    }
+
+    /// Publishes a new first piece for a cluster, and only then frees what that had.
+    fn replace(&mut self, arena: &mut Arena, cluster: u32, piece: Piece) {
+        let mut old_pieces = self.retire(arena, cluster);
+        self.directory.publish(cluster, piece);
+        if let Some((_, old_head)) = old_pieces.next() {
+            arena.free(old_head.extent);
+        }
+        self.free_pieces(arena, old_pieces);
     }
 
     fn free_pieces(&mut self, arena: &mut Arena, pieces: impl Iterator<Item = (u32, Piece)>) {
@@ -269,7 +341,8 @@ impl Cold {
         }
     }
 
-    /// A member that holds exactly `contents`, whose checksum is given, if one is known.
+    /// A member that holds exactly `contents`, whose checksum is given, if one is known. A bale
+    /// would take too long to compare with.
     pub fn find(
         &mut self,
         arena: &Arena,
@@ -280,20 +353,25 @@ impl Cold {
         let member = self.index.get(checksum)?;
         let head = self.head(arena, member.cluster)?;
         let likely = head.tags[member.position] == Head::tag(checksum)
-            && head.users[member.position] < u16::MAX;
+            && head.users[member.position] < u16::MAX
+            && head.link.is_none();
         let mut found = [0; PAGE_SIZE];
         (likely && self.read(arena, decoder, member, &mut found) && found == *contents)
             .then_some(member)
     }
 
-    /// Of the next few clusters, the one that would gain the most pages by being rewritten.
+    /// Of the next few clusters, the one that would gain the most pages by being rewritten. Those of
+    /// a worn bale come first.
     fn next_stale(&mut self, arena: &Arena) -> Option<(u32, Head)> {
+        if let Some(stub) = self.bales.next_to_unbale() {
+            return Some((stub, self.head(arena, stub)?));
+        }
         let (start, len) = (self.cursor, self.directory.len());
         let count = len.min(STALE_SEARCH);
         self.cursor = (start + count).checked_rem(len)?;
         (start..start + count)
             .map(|id| id % len)
-            .filter(|&id| self.directory.get(id).is_some_and(|piece| piece.is_head))
+            .filter(|&id| (self.directory.get(id)).is_some_and(|it| it.role == Role::Cluster))
             .filter_map(|id| Some((id, self.head(arena, id)?)))
             .max_by_key(|(_, head)| head.count().saturating_sub(head.in_use()))
             .filter(|(_, head)| head.stale_bytes() > 0)
@@ -337,29 +415,22 @@ impl Cold {
                 .filter(|_| position == 0)
                 .map(|(cluster, _)| *cluster);
             let id = replaced.unwrap_or_else(|| self.directory.take());
-            let object = Object {
-                owner: self.directory.owner(id),
-                checksum: next,
-                payload,
+            let role = if position == 0 {
+                Role::Cluster
+            } else {
+                Role::Sequel
             };
-            let extent = arena
-                .insert(&object)
-                .expect("a cluster's pieces are of two classes, and two segments are free");
-            let mut old_pieces = replaced
-                .map(|cluster| self.retire(arena, cluster))
-                .into_iter()
-                .flatten();
-            let is_head = position == 0;
-            self.directory.publish(id, Piece { is_head, extent });
-            fail_point!("recompress.piece");
-            if let Some((_, old_head)) = old_pieces.next() {
-                arena.free(old_head.extent);
+            let piece = self.insert(arena, id, role, next, payload);
+            match replaced {
+                Some(cluster) => self.replace(arena, cluster, piece),
+                None => self.directory.publish(id, piece),
             }
-            self.free_pieces(arena, old_pieces);
+            fail_point!("recompress.piece");
             next = id;
         }
         self.payload_bytes += u64::from(head.len);
         self.stale_bytes += head.stale_bytes();
+        self.small_pages += head.small_pages();
         Some(next)
     }
 

@@ -176,8 +176,8 @@ impl Store {
         Usage {
             table_bytes: self.table.backed_bytes(),
             arena_bytes: (self.arena.backed_bytes() + self.cold.backed_bytes()) as u64,
-            payload_bytes: self.counts.payload_bytes + self.cold.payload_bytes,
-            stale_bytes: self.cold.stale_bytes,
+            payload_bytes: self.counts.payload_bytes + self.cold.payload_bytes(),
+            stale_bytes: self.cold.stale_bytes(),
             reclaimable_bytes: self.arena.reclaimable_bytes(),
             ..self.counts
         }
@@ -268,7 +268,7 @@ impl Store {
     }
 
     /// Adds a copy of a page to `parcel`. An absent one unpacks as zeros. False if the parcel is full,
-    /// for a spilled page, and for damage, which [`Self::read`] reports.
+    /// for a page that is spilled or in a bale, and for damage, which [`Self::read`] reports.
     pub fn pack(&self, page: PageIndex, parcel: &mut Parcel) -> bool {
         (self.table.get(page)).is_ok_and(|entry| parcel.pack(self, page, entry))
     }
@@ -361,11 +361,9 @@ impl Store {
         if let Ok(old) = old {
             self.zero_pages = (self.zero_pages).saturating_sub((old == Entry::ZEROS).into());
             self.counts.count(old, u64::saturating_sub);
+            self.pending.cancel(page);
             match old {
-                Entry::Compressed { extent, .. } => {
-                    self.pending.cancel(page);
-                    self.arena.free(extent);
-                }
+                Entry::Compressed { extent, .. } => self.arena.free(extent),
                 Entry::Cold { member, .. } => self.cold.remove_user(&mut self.arena, member),
                 _ => {}
             }

@@ -55,6 +55,19 @@ fn cold_pages() -> [Page; 6] {
 }
 
 #[test]
+fn version_3_opens() {
+    let mut store = open(include_str!("fixtures/version-3.txt"));
+    assert!(store.stretches().eq([0..2048, 4096..5000]));
+    for (page, contents) in (0..).zip(cold_pages()) {
+        assert!(store.is_baled(PageIndex(page)));
+        assert_eq!(read(&mut store, page).unwrap(), contents);
+    }
+    assert_eq!(read(&mut store, 4998).unwrap(), noise(6, 100));
+    assert_eq!(read(&mut store, 4999).unwrap(), noise(7, 100));
+    assert_eq!((store.usage().cold_pages, store.loose_pages()), (7, 2));
+}
+
+#[test]
 fn version_2_opens() {
     let mut store = open(include_str!("fixtures/version-2.txt"));
     assert_eq!(store.usage().cold_pages, 6);

@@ -18,8 +18,8 @@ mod space;
 use std::os::unix::fs::MetadataExt;
 
 use bellows_compressor::{
-    Cluster, ClusterEncoder, Codec, Encoded, Encoder, PAGE_SIZE, Page, PageIndex, Result, Store,
-    StoreFiles,
+    Baler, Cluster, ClusterEncoder, Codec, Encoded, Encoder, PAGE_SIZE, Page, PageIndex, Result,
+    Store, StoreFiles,
 };
 
 fn new_store(pages: u32) -> Store {
@@ -59,6 +59,19 @@ fn densify(store: &mut Store, pages: std::ops::Range<u32>, repack: bool) {
         if pages.peek().is_none() {
             return;
         }
+    }
+}
+
+/// Puts the full clusters of `pages` in bales.
+fn bale(store: &mut Store, pages: std::ops::Range<u32>) {
+    let mut baler = Baler::new().unwrap();
+    loop {
+        store.gather_bale(&mut baler, pages.clone().map(PageIndex));
+        if baler.is_empty() {
+            return;
+        }
+        baler.encode();
+        assert!(store.commit_bale(&baler));
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use bellows_compressor::{Error, Location, SpillSlot};
+use bellows_compressor::{Error, Location, Parcel, Reader, SpillSlot};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -30,6 +30,8 @@ enum Step {
     Compact(usize),
     /// Makes these pages cold. With `true` the last cluster is left for a later step to commit.
     Densify(Range<u32>, bool),
+    /// Commits the last bale, and gathers the next from these pages.
+    Bale(Range<u32>),
     Reopen,
 }
 
@@ -53,6 +55,7 @@ fn step() -> impl Strategy<Value = Step> {
         3 => (range(), 1..=4u64).prop_map(|(pages, quarters)| Step::Remove(pages, quarters)),
         2 => prop_oneof![0..50usize, Just(usize::MAX)].prop_map(Step::Compact),
         3 => (range(), any::<bool>()).prop_map(|(pages, later)| Step::Densify(pages, later)),
+        3 => range().prop_map(Step::Bale),
         2 => Just(Step::Reopen),
     ]
 }
@@ -62,7 +65,7 @@ type Model = BTreeMap<u32, (Location, Box<Page>)>;
 fn apply(
     mut store: Store,
     model: &mut Model,
-    cluster: &mut Cluster,
+    (cluster, baler): &mut (Cluster, Baler),
     step: Step,
     seed: u64,
 ) -> Store {
@@ -114,8 +117,8 @@ fn apply(
             let freed = store.compact(max_moves).unwrap();
             assert_eq!(store.usage().arena_bytes, before.arena_bytes - freed);
             let left = store.usage().reclaimable_bytes;
-            // The rest of what was freed is the cold tier's directory and index.
-            assert!((0..=32 << 10).contains(&(freed + left - before.reclaimable_bytes)));
+            // The rest of what was freed is the cold tier's directory, index and desk.
+            assert!((freed + left - before.reclaimable_bytes) % (1 << 20) <= 32 << 10);
             assert!(max_moves < usize::MAX || left == 0);
         }
         Step::Densify(pages, later) => {
@@ -132,6 +135,7 @@ fn apply(
             };
             while pages.peek().is_some() {
                 commit(&mut store, cluster);
+                cluster.set_small(seed % 5 == 4);
                 store
                     .gather(cluster, &mut pages, !seed.is_multiple_of(3))
                     .unwrap();
@@ -139,6 +143,12 @@ fn apply(
             if !later {
                 commit(&mut store, cluster);
             }
+        }
+        Step::Bale(pages) => {
+            baler.encode();
+            store.commit_bale(baler);
+            assert!(store.usage().arena_bytes <= before.arena_bytes + Baler::MAX_GROWTH_BYTES);
+            store.gather_bale(baler, pages.map(PageIndex).take(80));
         }
         Step::Reopen => {
             store = reopen(store).unwrap();
@@ -155,6 +165,27 @@ fn apply(
 
 fn check(store: &mut Store, model: &Model) {
     let (mut filled, mut compressed, mut spilled, mut zeros) = (0, 0, 0, 0);
+    let (reader, mut parcel) = (Reader::open(store.files()).unwrap(), Parcel::new().unwrap());
+    for page in (0..PAGES).step_by(7).map(PageIndex) {
+        let (location, expected) =
+            (model.get(&page.0)).map_or((Location::Absent, [0; PAGE_SIZE]), |it| (it.0, *it.1));
+        let packs = !matches!(location, Location::Spilled(_)) && !store.is_baled(page);
+        parcel.clear();
+        assert_eq!(
+            [
+                reader.pack(page, &mut parcel),
+                store.pack(page, &mut parcel)
+            ],
+            [packs; 2]
+        );
+        for index in (0..2).filter(|_| packs) {
+            let mut found = [0xa5; PAGE_SIZE];
+            parcel.unpack(index, &mut found).unwrap();
+            assert!(found == expected, "{page:?} differs");
+        }
+    }
+    let loose = (0..PAGES).filter(|&page| store.is_loose(PageIndex(page)));
+    assert_eq!(store.loose_pages(), loose.count() as u64);
     for page in 0..PAGES {
         let Some((location, contents)) = model.get(&page) else {
             assert_eq!(store.location(PageIndex(page)), Location::Absent);
@@ -202,7 +233,7 @@ proptest! {
 
     #[test]
     fn the_store_behaves_as_a_map(steps in prop::collection::vec(step(), 1..50)) {
-        let (mut store, mut model, mut cluster) = (new_store(PAGES), Model::new(), Cluster::default());
+        let (mut store, mut model, mut cluster) = (new_store(PAGES), Model::new(), (Cluster::default(), Baler::new().unwrap()));
         for (seed, step) in (0..).zip(steps) {
             store = apply(store, &mut model, &mut cluster, step, seed);
             check(&mut store, &model);

@@ -108,6 +108,12 @@ impl<'a> Span<'a> {
         }
     }
 
+    /// Zero, which the CPU cannot know until the page's first words have arrived.
+    pub(crate) fn zero_after(&self, index: usize) -> usize {
+        let word = self.pages[index][PROBED_WORD];
+        crate::to_usize(core::hint::black_box(word) ^ word)
+    }
+
     pub(crate) fn check_word(&self, index: usize) -> Result<(), Corruption> {
         let page = &self.pages[index];
         match self.states[index].0 {

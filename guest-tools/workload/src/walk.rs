@@ -27,7 +27,8 @@ worded_enum! {
     Read {
         /// Every byte.
         Page = "page",
-        /// One word, so that nearly all the cost is that of reaching the page.
+        /// One word, so that nearly all the cost is that of reaching the page. Each read waits for the
+        /// last, as in following pointers.
         Word = "word",
     }
 }
@@ -58,6 +59,8 @@ pub struct Walk<'a> {
     hot_cursor: usize,
     rest_cursor: usize,
     since_outside: usize,
+    /// Always zero. It makes each read of a word wait for the last.
+    lag: usize,
 }
 
 impl<'a> Walk<'a> {
@@ -72,6 +75,7 @@ impl<'a> Walk<'a> {
             hot_cursor: 0,
             rest_cursor: 0,
             since_outside: 0,
+            lag: 0,
         }
     }
 
@@ -108,7 +112,9 @@ impl<'a> Walk<'a> {
         if !read_only && self.rng.below(100) < self.pattern.write_percent {
             span.rewrite(index, None)
         } else if self.pattern.read == Read::Word {
-            span.check_word(index)
+            span.check_word(index + self.lag)?;
+            self.lag = span.zero_after(index + self.lag);
+            Ok(())
         } else {
             span.check(index)
         }

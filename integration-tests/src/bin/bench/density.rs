@@ -1,13 +1,19 @@
 //! How much DRAM memory takes in the store.
 
+use std::fs::File;
+use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
-use bellows_integration_tests::{MIB, PAGE, PAGE_LEN, Status, mib, number};
+use anyhow::{Result, anyhow, ensure};
+use bellows_compressor::{
+    Baler, Cluster, ClusterEncoder, Encoded, Encoder, Location, PageIndex, Store, StoreFiles,
+};
+use bellows_integration_tests::{MIB, PAGE, PAGE_LEN, Status, for_each_page, mib};
+use bellows_pager::Format;
 use serde_json::json;
 
-use crate::corpus::{GUESTS, Page, analyze, nonzero_pages};
+use crate::corpus::{GUESTS, Page, nonzero_pages};
 use crate::plot::Bars;
 use crate::rig::{Bench, plan};
 
@@ -19,11 +25,72 @@ fn payload(pages: &[Page], size: impl Fn(&Page) -> Result<usize>) -> Result<u64>
         .sum()
 }
 
+/// What an image takes in each form of the cold tier, from the youngest, with all of its metadata.
+fn forms(image: &Path) -> Result<[u64; 3]> {
+    let all = u32::try_from(image.metadata()?.len() / PAGE)?;
+    let mut store = Store::open(StoreFiles::create("density", all)?)?;
+    let (mut encoder, mut encoded, mut rest) = (Encoder::new()?, Encoded::default(), 0);
+    for_each_page(&File::open(image)?, |offset, page: &mut Page| {
+        encoder.encode_with_first(Format::Auto.codecs(), page, &mut encoded);
+        match encoded.is_incompressible() {
+            true => rest += PAGE,
+            false => store.put(PageIndex((offset / PAGE).try_into()?), &encoded)?,
+        }
+        Ok(())
+    })?;
+    let bytes = |store: &mut Store| {
+        store.compact(usize::MAX)?;
+        anyhow::Ok(store.usage().arena_bytes + rest + bellows_pager::metadata_bytes(all))
+    };
+    let (mut encoder, mut cluster) = (ClusterEncoder::new()?, Cluster::default());
+    let mut cluster_all = |store: &mut Store, small| {
+        let mut pages = (0..all).map(PageIndex);
+        cluster.set_small(small);
+        while pages.len() > 0 {
+            store.gather(&mut cluster, &mut pages, false)?;
+            encoder.encode(&mut cluster);
+            store.commit(&mut cluster, u64::MAX);
+        }
+        bytes(store)
+    };
+    let (small, full) = (
+        cluster_all(&mut store, true)?,
+        cluster_all(&mut store, false)?,
+    );
+    let (mut baler, mut pages) = (Baler::new()?, (0..all).map(PageIndex));
+    while pages.len() > 0 {
+        store.gather_bale(&mut baler, &mut pages);
+        baler.encode();
+        store.commit_bale(&baler);
+    }
+    let baled = bytes(&mut store)?;
+    let mut found = [0; PAGE_LEN];
+    for_each_page(&File::open(image)?, |offset, page: &mut Page| {
+        let index = PageIndex((offset / PAGE).try_into()?);
+        if store.location(index) != Location::Absent {
+            store.read(index, &mut found)?;
+            ensure!(found == *page, "{index:?} does not read back");
+        }
+        Ok(())
+    })?;
+    Ok([small, full, baled])
+}
+
 pub fn run(bench: &Bench) -> Result<()> {
     let mut ratios = [const { Vec::new() }; 3];
-    println!("guest        not zero         lz4      zstd-3     Bellows  over lz4  over zstd-3");
-    for guest in GUESTS {
-        let image = bench.corpus.image(guest)?;
+    let images = GUESTS.map(|guest| bench.corpus.image(guest));
+    let images = images.into_iter().collect::<Result<Vec<_>>>()?;
+    let forms: Result<Vec<_>> = thread::scope(|scope| {
+        let threads: Vec<_> = (images.iter().map(|it| scope.spawn(|| forms(it)))).collect();
+        (threads
+            .into_iter()
+            .map(|it| it.join().expect("it does not panic")))
+        .collect()
+    });
+    println!(
+        "guest        not zero         lz4      zstd-3       bales  over zstd-3: small clusters, full ones, bales"
+    );
+    for ((guest, image), forms) in GUESTS.iter().zip(images).zip(forms?) {
         let pages = nonzero_pages(&image)?;
         let lz4 = payload(&pages, |page| {
             Ok(lz4::block::compress(page, None, false)?.len())
@@ -32,17 +99,16 @@ pub fn run(bench: &Bench) -> Result<()> {
             zstd_safe::compress(&mut [0; 2 * PAGE_LEN][..], page, 3)
                 .map_err(|code| anyhow!(zstd_safe::get_error_name(code)))
         })?;
-        let ours = number(&analyze(&image)?["formats"]["auto"], "dram_bytes")?;
+        let ours = forms[2];
         let bytes = pages.len() as u64 * PAGE;
         println!(
-            "{:<10} {:>10} {:>11} {:>11} {:>11} {:>8.2}x {:>11.2}x",
+            "{:<10} {:>10} {:>11} {:>11} {:>11}  {:.3?}",
             guest.0,
             mib(bytes),
             mib(lz4),
             mib(zstd),
             mib(ours),
-            lz4 as f64 / ours as f64,
-            zstd as f64 / ours as f64
+            forms.map(|bytes| zstd as f64 / bytes as f64)
         );
         for (ratios, size) in ratios.iter_mut().zip([lz4, zstd, ours]) {
             ratios.push(bytes as f64 / size as f64);

@@ -111,11 +111,12 @@ pub fn run(bench: &Bench) -> Result<()> {
     );
     for (name, vm, figures) in &mut cases {
         println!(
-            "{name}:\n  random median {:.1} µs, over bare {}; p99 {:.0} µs\n  \
+            "{name}:\n  random median {:.1} µs, over bare {}; p99 {:.0} µs, over bare {}\n  \
              sequential {:.0} thousand pages a second, over bare {:.1}",
             figures.median,
             figures.median.over(&floor.median),
             figures.p99,
+            figures.p99.over(&floor.p99),
             figures.sequential,
             figures.sequential.over(&floor.sequential)
         );

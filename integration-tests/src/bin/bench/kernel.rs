@@ -3,15 +3,13 @@
 //! This changes the host's swap and cgroups, so it runs in the lab and its times are emulated.
 
 use std::fs;
-use std::hint::black_box;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use bellows_integration_tests::{
     Baseline, Cgroup, Lab, Link, MIB, Unpaged, Vm, bellows_binary, swap_device,
 };
-use memmap2::{Advice, MmapMut};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -74,7 +72,6 @@ pub fn run(bench: &Bench) -> Result<()> {
     outcomes.into_iter().collect::<Result<()>>()?;
     if bench.wants(&"held") {
         println!("Bellows holds {} MiB", held_by_bellows(bench)? / MIB);
-        native_page_sizes()?;
     }
     Ok(())
 }
@@ -140,10 +137,7 @@ fn measure(bench: &Bench, system: System, disk: PathBuf, spare: &Path) -> Result
         System::Zswap => return with_zswap(bench, guest, spare),
         System::Zram => return with_zram(bench, guest),
         System::SmallPages => {}
-        System::HugePages => {
-            swap::set("/proc/sys/vm/nr_hugepages", MEMORY / (2 * MIB))?;
-            guest.huge_pages = true;
-        }
+        System::HugePages => guest.huge_pages = true,
     }
     time(&mut guest.boot(&bench.host, &plan(1 + ROUNDS))?)
 }
@@ -180,33 +174,4 @@ fn with_zram(bench: &Bench, guest: Baseline) -> Result<Figures> {
     let mut figures = time(&mut vm)?;
     figures.held_bytes = Some(fill(&mut vm, |_| Ok(swap::zram_pool()? + FLOOR <= CAP))?);
     Ok(figures)
-}
-
-/// The lab has no real TLB, so that part of the cost is measured in a process of the host.
-fn native_page_sizes() -> Result<()> {
-    const BYTES: usize = 1 << 30;
-    if fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled")?.contains("[never]") {
-        println!("Not measured natively: transparent huge pages are off");
-        return Ok(());
-    }
-    let map = |advice| {
-        let mut memory = MmapMut::map_anon(BYTES)?;
-        memory.advise(advice)?;
-        memory.fill(1);
-        anyhow::Ok(memory)
-    };
-    // Each address depends on the byte before it, as when a program follows pointers.
-    let chase = |memory: &[u8]| {
-        let started = Instant::now();
-        black_box((0..2_000_000).fold(1_usize, |state, _| {
-            (state + usize::from(memory[(state >> 32) % BYTES])).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-        }));
-        started.elapsed().as_secs_f64()
-    };
-    let (small, huge) = (map(Advice::NoHugePage)?, map(Advice::HugePage)?);
-    let ratios = Sample((0..7).map(|_| chase(&small) / chase(&huge)).collect());
-    println!(
-        "Native, chasing pointers over 1 GiB: 4 KiB pages take {ratios} of the time of 2 MiB pages"
-    );
-    Ok(())
 }

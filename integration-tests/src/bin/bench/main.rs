@@ -10,6 +10,7 @@ mod corpus;
 mod density;
 mod faults;
 mod formats;
+mod idle;
 mod kernel;
 mod lab_job;
 mod page_cache;
@@ -22,6 +23,7 @@ mod stats;
 mod steady;
 mod stock;
 mod swap;
+mod threads;
 mod uniform;
 
 use std::path::PathBuf;
@@ -55,7 +57,7 @@ enum Benchmark {
     Faults,
     /// Loading and faults, with the pin test and without
     Pins,
-    /// A guest that fits, and one with half its footprint, against no pager
+    /// A guest that fits, and one with half its footprint, against huge pages with no pager
     Steady,
     /// Uniform reads under the default format and the fixed ones
     Uniform,
@@ -63,8 +65,14 @@ enum Benchmark {
     Churn,
     /// A guest ten times the size
     Scale,
-    /// One pager for more and more vCPUs
+    /// A guest of 512 GiB that touches 1 GiB
+    Sparse,
+    /// The daemon and pagers of 100 idle guests
+    Idle,
+    /// One pager for more and more vCPUs, against a bare handler for each
     Vcpus,
+    /// One vCPU's faults, while another's wait for a slow spill disk
+    SlowSpill,
     /// A graph job beside three neighbours
     Collocation,
     /// zswap, zram and huge pages, in the lab
@@ -117,7 +125,10 @@ fn main() -> Result<()> {
             Benchmark::Uniform => uniform::run(&bench),
             Benchmark::Churn => density::churn(&bench),
             Benchmark::Scale => scale::run(&bench),
-            Benchmark::Vcpus => scale::vcpus(&bench),
+            Benchmark::Sparse => scale::sparse(&bench),
+            Benchmark::Idle => idle::run(&bench),
+            Benchmark::Vcpus => threads::vcpus(&bench),
+            Benchmark::SlowSpill => threads::slow_spill(&bench),
             Benchmark::Collocation => collocation::run(&bench),
             Benchmark::Kernel => kernel::run(&bench),
             Benchmark::Api => api::run(),

@@ -1,15 +1,18 @@
-//! The same work in a guest of 1.5 GiB and in one of 15 GiB, and on more and more vCPUs.
+//! The same work in a guest of 1.5 GiB and in one of 15 GiB, and a guest of 512 GiB that touches little.
 
+use std::io::IoSliceMut;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use bellows_integration_tests::{MIB, Skip, number};
-use bellows_workload::Event;
+use bellows_integration_tests::{Daemon, MIB, Skip, mib};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::{Pid, Whence, lseek};
+use procfs_core::process::{MemoryMap, MemoryMaps};
 use procfs_core::{FromRead, Meminfo};
 use serde_json::json;
 
-use crate::rig::{Bench, RANDOM, STATUS_DELAY, cpu_time, plan};
+use crate::rig::{Bench, Guest, RANDOM, cpu_time, plan};
 use crate::stats::Sample;
 
 const ROUNDS: usize = 9;
@@ -60,68 +63,71 @@ pub fn run(bench: &Bench) -> Result<()> {
         large.2.over(&small.2)
     );
     for (size, (vm, ..)) in ["1.5", "15"].iter().zip(&mut guests) {
-        let mut waits = Sample::default();
-        for _ in 0..5 {
-            let (victim, since) = (vm.status()?.pager_pid, Instant::now());
-            daemon.kill(victim.context("there is no pager")?)?;
-            daemon.wait_for("a new pager", || Ok(vm.status()?.pager_pid != victim))?;
-            waits.push(since.elapsed().as_secs_f64() * 1e3);
-            thread::sleep(Duration::from_millis(530));
-        }
-        println!("{size} GiB: a killed pager shows as replaced after {waits:.0} ms");
+        kill_pagers(&daemon, vm, &format!("{size} GiB"))?;
     }
     Ok(())
 }
 
-/// Guests that share a block share a pager, as one guest's vCPUs do.
-pub fn vcpus(bench: &Bench) -> Result<()> {
-    const COUNTS: [usize; 4] = [1, 2, 4, 8];
-    const FOOTPRINT: u64 = 256 * MIB;
-    let daemon = bench.daemon()?;
-    daemon
-        .api()
-        .post("/v1/blocks", &json!({"name": "all", "dram": 9 * FOOTPRINT}))?;
-    let mut guests = Vec::new();
-    for index in 0..8 {
-        let request = json!({"name": format!("g{index}"), "memory": FOOTPRINT + 32 * MIB, "block": "all", "format": "lz4"});
-        guests.push(bench.guest(&daemon, request, &plan(FOOTPRINT, &[RANDOM], COUNTS.len()))?);
-        guests[index].advance()?;
+pub fn sparse(bench: &Bench) -> Result<()> {
+    const MEMORY: u64 = 512 << 30;
+    let (daemon, plan) = (bench.daemon()?, plan(1024 * MIB, &[], 0));
+    let request = json!({"name": "sparse", "memory": MEMORY, "dram": 512 * MIB});
+    let (mut ours, mut theirs) = (Sample::default(), Sample::default());
+    for round in 1..=5 {
+        let since = Instant::now();
+        let unpaged = bench.baseline(MEMORY, &plan)?;
+        theirs.push(since.elapsed().as_secs_f64());
+        drop(unpaged);
+        let since = Instant::now();
+        let mut vm = bench.guest(&daemon, request.clone(), &plan)?;
+        ours.push(since.elapsed().as_secs_f64());
+        if round == 5 {
+            println!("512 GiB: the guest runs after {ours} s, and with no pager after {theirs} s");
+            vm.advance()?;
+            let status = vm.settle()?;
+            let [peak, metadata] = [status.peak_used_bytes, status.metadata_bytes].map(mib);
+            println!("With 1 GiB loaded: a peak of {peak}, with {metadata} of metadata");
+            vm.expect_peak_within(512 * MIB)?;
+            kill_pagers(&daemon, &mut vm, "512 GiB")?;
+            vm.finish_workload()?;
+        }
+        drop(vm);
+        daemon.api().delete("/v1/vms/sparse")?;
     }
-    let pager = guests[0].status()?.pager_pid;
-    let figure = |field| number(&daemon.api().get("/v1/blocks/all")?, field);
-    let keep_unused = |bytes| {
-        daemon.api().patch(
-            "/v1/blocks/all",
-            &json!({"keep_unused": bytes, "pages_per_visit": 4096}),
-        )
-    };
-    for count in COUNTS {
-        keep_unused(9 * FOOTPRINT)?;
-        let mut used = 0;
-        daemon.wait_for("compression to end", || {
-            thread::sleep(Duration::from_millis(500));
-            Ok(std::mem::replace(&mut used, figure("used_bytes")?) == used)
-        })?;
-        keep_unused(0)?;
-        let (before, cpu_before) = (figure("compressed_page_accesses")?, cpu_time(pager)?);
-        let started = Instant::now();
-        guests[..count]
-            .iter_mut()
-            .try_for_each(|guest| guest.send(""))?;
-        guests[..count]
-            .iter_mut()
-            .try_for_each(|guest| guest.await_event(Event::Waiting))?;
-        let (seconds, busy) = (
-            started.elapsed().as_secs_f64(),
-            cpu_time(pager)? - cpu_before,
-        );
-        thread::sleep(STATUS_DELAY);
-        let faults = (figure("compressed_page_accesses")? - before) as f64;
-        println!(
-            "{count} vCPUs: {:.0} thousand faults a second, {:.1} µs of the pager's CPU each",
-            faults / seconds / 1e3,
-            busy.as_secs_f64() * 1e6 / faults
-        );
+    Ok(())
+}
+
+/// Times a read of an evicted page, made through the VMM's mapping just after its pager is killed.
+fn kill_pagers(daemon: &Daemon, vm: &mut Guest, name: &str) -> Result<()> {
+    let vmm = vm.status()?.vmm_pid.context("there is no VMM")?;
+    let maps = MemoryMaps::from_file(format!("/proc/{vmm}/maps"))?;
+    let is_ram = |map: &&MemoryMap| format!("{:?}", map.pathname).contains("bellows-ram");
+    let base = maps.iter().filter(is_ram).find(|map| map.offset == 0);
+    let (base, ram) = (base.context("it has no RAM")?.address.0, vm.files()?.ram);
+    let (mut served, mut replaced) = (Sample::default(), Sample::default());
+    for round in 0..5 {
+        // The guest has loaded pages all over this part.
+        let hole = lseek(&ram, (128 + 64 * round) << 20, Whence::SeekHole)?.cast_unsigned();
+        let (base, len) = ((base + hole).try_into()?, 1);
+        let (victim, since) = (vm.status()?.pager_pid, Instant::now());
+        daemon.kill(victim.context("there is no pager")?)?;
+        // A dying pager's other threads could still serve it.
+        thread::sleep(Duration::from_millis(1));
+        let (pid, mut byte) = (Pid::from_raw(vmm.cast_signed()), [0]);
+        process_vm_readv(
+            pid,
+            &mut [IoSliceMut::new(&mut byte)],
+            &[RemoteIoVec { base, len }],
+        )?;
+        served.push(since.elapsed().as_secs_f64() * 1e3);
+        while vm.status()?.pager_pid == victim {
+            thread::sleep(Duration::from_millis(5));
+        }
+        replaced.push(since.elapsed().as_secs_f64() * 1e3);
+        thread::sleep(Duration::from_millis(530));
     }
+    println!(
+        "{name}: after a kill, a fault is served in {served:.0} ms, and the new pager shows in {replaced:.0} ms"
+    );
     Ok(())
 }

@@ -32,6 +32,8 @@ pub(super) struct Block {
     pub cluster_encoder: ClusterEncoder,
     pub couriers: Couriers,
     pub kits: Kits,
+    /// What a baler takes of the budget.
+    pub baling_bytes: u64,
     /// No courier may add pages to RAM, until those have been counted.
     pub is_audit_due: bool,
     pub cold_credit: ColdCredit,
@@ -50,6 +52,7 @@ impl Block {
             cluster_encoder: ClusterEncoder::start(Arc::clone(worker.event()))?,
             couriers: Couriers::start(worker.event())?,
             kits: Kits::new()?,
+            baling_bytes: 0,
             is_audit_due: false,
             cold_credit: ColdCredit::default(),
             split_credit: SplitCredit::default(),
@@ -75,7 +78,7 @@ impl Block {
     }
 
     pub fn staging_bytes(&self) -> u64 {
-        STAGING_BYTES + self.kits.further_bytes()
+        STAGING_BYTES + self.kits.further_bytes() + self.baling_bytes
     }
 
     pub fn is_short_of_room(&self) -> bool {

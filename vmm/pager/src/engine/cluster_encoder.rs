@@ -8,7 +8,7 @@ use bellows_compressor::Cluster;
 use bellows_policy::PageId;
 use nix::sys::eventfd::EventFd;
 
-use super::worker::spawn;
+use super::worker::{Priority, spawn};
 use crate::error::Result;
 use crate::sys::thread_cpu_time;
 
@@ -38,11 +38,16 @@ impl ClusterEncoder {
     pub fn start(finished: Arc<EventFd>) -> Result<Self> {
         let mut encoder = bellows_compressor::ClusterEncoder::new()?;
         // Operators' tools know the thread by this name.
-        let (to_thread, from_thread) = spawn("clusters", finished, move |mut cluster: Cluster| {
-            let before = thread_cpu_time();
-            encoder.encode(&mut cluster);
-            (cluster, thread_cpu_time() - before)
-        })?;
+        let (to_thread, from_thread) = spawn(
+            "clusters",
+            Priority::Normal,
+            finished,
+            move |mut cluster: Cluster| {
+                let before = thread_cpu_time();
+                encoder.encode(&mut cluster);
+                (cluster, thread_cpu_time() - before)
+            },
+        )?;
         Ok(Self {
             to_thread,
             from_thread,

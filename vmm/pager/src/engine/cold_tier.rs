@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use bellows_compressor::{CLUSTER_PAGES, Cluster, PageIndex};
 use bellows_policy::Supply;
-use bellows_policy::tuning::{CLUSTER_TIMEOUT, STALE_SHARE};
+use bellows_policy::tuning::{CLUSTER_AGE, CLUSTER_TIMEOUT, STALE_SHARE};
 
 use super::block::Block;
 use super::cluster_encoder::Job;
@@ -23,16 +23,23 @@ pub(super) enum Motive {
     Short,
     /// Nothing else is left to compress, so a page's age does not matter.
     OutOfRoom,
+    /// They have been away for long, and the CPU time can be spared.
+    Ripe,
 }
 
-fn has_cold_tier(guest: &Guest, now: Instant) -> bool {
-    guest.format == Format::Auto && guest.is_live() && !guest.sweep.is_refused(now)
+pub(super) fn has_cold_tier(guest: &Guest, now: Instant) -> bool {
+    guest.format == Format::Auto && guest.is_live() && !guest.cooling.is_refused(now)
 }
 
 /// Whether it has a cluster's worth of pages in the fast tier.
 fn has_fast_pages(guest: &Guest) -> bool {
     let usage = guest.pages.store().usage();
     usage.compressed_pages - usage.cold_pages >= CLUSTER_PAGES as u64
+}
+
+/// The same, with those in small clusters.
+fn has_loose_pages(guest: &Guest) -> bool {
+    guest.pages.store().loose_pages() >= CLUSTER_PAGES as u64
 }
 
 fn needs_repacking(guest: &Guest) -> bool {
@@ -43,13 +50,13 @@ fn needs_repacking(guest: &Guest) -> bool {
 pub(super) fn can_densify(block: &Block) -> bool {
     let now = block.now();
     (block.cluster_encoder.job()).is_none_or(|job| now - job.since < CLUSTER_TIMEOUT)
-        && (block.guests.iter()).any(|guest| has_cold_tier(guest, now) && has_fast_pages(guest))
+        && (block.guests.iter()).any(|guest| has_cold_tier(guest, now) && has_loose_pages(guest))
 }
 
 /// Whether the cold tier could bring the block closer to `keep_unused`, if the ring let it.
 pub(super) fn wants_allowance(block: &Block, supply: &Supply) -> bool {
     !block.cluster_encoder.has_allowance()
-        && supply.can_densify
+        && (supply.can_densify && block.guests.iter().any(has_fast_pages))
         && block.states.budget.is_short_of_unused(supply)
 }
 
@@ -68,9 +75,34 @@ pub(super) fn step(block: &mut Block, supply: &Supply) -> Progress {
         () if paid && budget.wants_cold_tier(supply) => Motive::Short,
         () if block.cluster_encoder.has_allowance() => Motive::Host,
         () if paid && budget.should_track() => Motive::Stale,
-        () => return Progress::Idle,
+        () => Motive::Ripe,
     };
-    start_cluster(block, motive)
+    match start_cluster(block, motive) {
+        Progress::Idle if motive != Motive::Ripe => start_cluster(block, Motive::Ripe),
+        progress => progress,
+    }
+}
+
+/// When the next cluster of ripe pages may be started, if there may be any. No event says so.
+pub(super) fn due_in(block: &Block) -> Duration {
+    let rest = block.cold_credit.rest_left(block.clock());
+    let is_due = |guest| is_due(guest, Motive::Ripe, block.now());
+    match !rest.is_zero() && block.guests.iter().any(is_due) {
+        true => rest,
+        false => Duration::MAX,
+    }
+}
+
+fn is_due(guest: &Guest, motive: Motive, now: Instant) -> bool {
+    match motive {
+        _ if !has_cold_tier(guest, now) => false,
+        Motive::OutOfRoom => has_loose_pages(guest),
+        Motive::Ripe => !guest.cooling.ripe.is_resting(now) && has_loose_pages(guest),
+        _ if guest.cooling.cold.is_resting(now) => false,
+        Motive::Stale => needs_repacking(guest),
+        Motive::Host => has_fast_pages(guest) || needs_repacking(guest),
+        Motive::Short => has_loose_pages(guest) || needs_repacking(guest),
+    }
 }
 
 fn commit(block: &mut Block, job: Job) -> Progress {
@@ -79,12 +111,12 @@ fn commit(block: &mut Block, job: Job) -> Progress {
     let Some(cluster) = block.cluster_encoder.cluster().filter(|_| fits) else {
         return Progress::Idle;
     };
-    let Guest { pages, sweep, .. } = &mut block.guests[index];
+    let Guest { pages, cooling, .. } = &mut block.guests[index];
     let before = pages.store().usage().cold_pages;
     if !pages.commit(cluster, &mut block.states.budget) {
-        sweep.note_refusal(now);
+        cooling.note_refusal(now);
     }
-    (sweep.age).cooled(pages.store().usage().cold_pages - before, clock);
+    (cooling.age).cooled(pages.store().usage().cold_pages - before, clock);
     block
         .cold_credit
         .spend(clock, now.saturating_duration_since(job.since));
@@ -98,43 +130,58 @@ pub(super) fn start_cluster(block: &mut Block, motive: Motive) -> Progress {
     let (None, Some(cluster)) = (encoder.job(), encoder.cluster()) else {
         return Progress::Idle;
     };
-    let is_due = |guest: &Guest| match motive {
-        _ if !has_cold_tier(guest, now) => false,
-        Motive::OutOfRoom => has_fast_pages(guest),
-        _ if guest.sweep.is_resting(now) => false,
-        Motive::Stale => needs_repacking(guest),
-        Motive::Host | Motive::Short => has_fast_pages(guest) || needs_repacking(guest),
-    };
-    let Some(index) = block.guests.in_turn().find(|&it| is_due(&block.guests[it])) else {
+    let is_resting = motive == Motive::Ripe && !block.cold_credit.rest_left(clock).is_zero();
+    let is_due = |&index: &usize| !is_resting && is_due(&block.guests[index], motive, now);
+    let Some(index) = block.guests.in_turn().find(is_due) else {
         return Progress::Idle;
     };
     let guest = &mut block.guests[index];
-    let (repack, table) = (needs_repacking(guest), &mut guest.pages);
-    let age = match motive {
-        Motive::OutOfRoom => Duration::ZERO,
-        _ => guest.sweep.age.get(),
+    let repack = needs_repacking(guest);
+    // A page that may well come back is quicker to decode from a small cluster. A guest that is short
+    // of DRAM gains more by the room that a full one leaves.
+    let small = !repack
+        && match motive {
+            Motive::Host => true,
+            Motive::Short => !block.cold_credit.is_earned() && has_fast_pages(guest),
+            _ => false,
+        };
+    let Guest {
+        pages: table,
+        cooling,
+        ..
+    } = guest;
+    let (age, sweep) = match motive {
+        Motive::OutOfRoom => (Duration::ZERO, &mut cooling.cold),
+        Motive::Ripe => (cooling.due_after(CLUSTER_AGE), &mut cooling.ripe),
+        _ => (cooling.age.get(), &mut cooling.cold),
     };
     let away_for = |page: PageIndex| block.states.recency().away_for(table.id(page.0), clock);
     let is_cold = |page: PageIndex| {
-        table.store().is_fast(page) && !table.is_kept(page.0) && away_for(page) >= age
+        (away_for(page) >= age && !table.is_kept(page.0))
+            && (table.store().is_fast(page) || !small && table.store().is_loose(page))
     };
-    let mut gathered = false;
-    guest.sweep.skip(|page| table.store().skip_to_stretch(page));
-    if guest.sweep.search(table.len(), is_cold) || repack {
-        let candidates = std::iter::from_fn(|| guest.sweep.next_candidate());
-        match table.gather(cluster, candidates, repack, &mut block.states.budget) {
-            Ok(()) => gathered = !cluster.is_empty(),
-            Err(error) => guest.fail(error),
-        }
+    sweep.skip(|page| table.store().skip_to_stretch(page));
+    let mut gathered = Ok(false);
+    if sweep.search(table.len(), is_cold) || repack {
+        cluster.set_small(small);
+        gathered = (table.gather(
+            cluster,
+            sweep.candidates(),
+            repack,
+            &mut block.states.budget,
+        ))
+        .map(|()| !cluster.is_empty());
     }
-    if gathered {
-        encoder.submit(Job {
-            owner: guest.pages.id(0),
+    let is_gathered = matches!(gathered, Ok(true));
+    sweep.end_step(table.len(), table.described_pages(), is_gathered, now);
+    match gathered {
+        Ok(true) => encoder.submit(Job {
+            owner: table.id(0),
             since: Instant::now(),
             for_host: motive == Motive::Host,
-        });
+        }),
+        Ok(false) => {}
+        Err(error) => guest.fail(error),
     }
-    let (pages, described) = (guest.pages.len(), guest.pages.described_pages());
-    guest.sweep.end_step(pages, described, gathered, now);
     Progress::Made
 }

@@ -222,8 +222,8 @@ fn learn(block: &mut Block, spiller: &mut Spiller, index: usize, found: Found) {
         Location::Filled | Location::Compressed => {
             guest.faults.on_compressed_pages += 1;
             block.states.budget.record_compressed_access();
-            guest.sweep.age.faulted(found.away_for);
-            if found.away_for < guest.sweep.age.get() {
+            guest.cooling.age.faulted(found.away_for);
+            if found.away_for < guest.cooling.age.get() {
                 block.cold_credit.earn();
             }
         }

@@ -8,12 +8,12 @@ use bellows_compressor::Location;
 use bellows_policy::Window;
 
 use super::arrivals::Arrivals;
+use super::cooling::Cooling;
 use super::errand::Load;
 use super::framing::Framing;
 use super::prefetcher::Prefetcher;
 use super::progress::Progress;
 use super::sample::Sample;
-use super::sweep::Sweep;
 use super::waits::{Cause, Waits};
 use crate::mapping::Mapping;
 use crate::pages::table::PageTable;
@@ -31,7 +31,7 @@ pub(crate) struct Guest {
     pub(super) loaded: Vec<Load>,
     pub(super) framing: Framing,
     pub(super) prefetcher: Prefetcher,
-    pub(super) sweep: Sweep,
+    pub(super) cooling: Cooling,
     /// How far its table has been searched for lz4 pages.
     pub(super) recoded_to: u32,
     pub(super) sample: Option<Sample>,
@@ -97,7 +97,7 @@ impl Guest {
             loaded: Vec::new(),
             framing: Framing::default(),
             prefetcher: Prefetcher::default(),
-            sweep: Sweep::default(),
+            cooling: Cooling::new(),
             recoded_to: 0,
             sample: None,
             gone: false,

@@ -195,5 +195,5 @@ pub(super) fn book(block: &mut Block, index: usize, pages: Range<u32>, access: A
     };
     block.states.install(table, pages, old_copy);
     block.work.promoted_pages += table.counts().promoted_pages - promoted;
-    (guest.sweep.age).returned(cold - table.store().usage().cold_pages);
+    (guest.cooling.age).returned(cold - table.store().usage().cold_pages);
 }

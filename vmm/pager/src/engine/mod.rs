@@ -8,10 +8,12 @@
 
 mod aging;
 mod arrivals;
+mod baling;
 mod bloat;
 mod block;
 mod cluster_encoder;
 mod cold_tier;
+mod cooling;
 mod couriers;
 mod errand;
 mod eviction;
@@ -51,6 +53,7 @@ use bellows_policy::tuning::{
 };
 use bellows_policy::{GraceClock, Objectives, PageId, Rung, Step, Supply, Survey};
 
+use self::baling::Baling;
 use self::block::Block;
 use self::cold_tier::Motive;
 use self::couriers::Couriers;
@@ -71,6 +74,7 @@ pub(crate) struct Engine {
     block: Block,
     evictor: Evictor,
     spiller: Spiller,
+    baling: Baling,
     pin_review: PinReview,
     visit: Visit,
     news: News,
@@ -93,6 +97,7 @@ impl Engine {
         Ok(Self {
             evictor: Evictor::new(),
             spiller: Spiller::default(),
+            baling: Baling::start(&block)?,
             pin_review: PinReview::new(),
             visit: Visit::default(),
             news: News::new(),
@@ -179,6 +184,7 @@ impl Engine {
         returns::collect(block, Couriers::wait)?;
         loading::abandon(block, index);
         (block.cluster_encoder).end_job_of(block.guests[index].pages.id(0));
+        self.baling.forget(block.guests[index].pages.id(0));
         block.guests.remove(index, &mut block.states)
     }
 
@@ -258,7 +264,8 @@ impl Engine {
             .max(survey::step(&mut self.block, &mut self.evictor)?)
             .max(aging::age(&mut self.block))
             .max(recoding::step(&mut self.block, &supply))
-            .max(cold_tier::step(&mut self.block, &supply));
+            .max(cold_tier::step(&mut self.block, &supply))
+            .max(self.baling.step(&mut self.block));
         self.end_pass()?;
         self.news.observe(&self.block);
         let wait = std::mem::replace(&mut self.busy_wait, BUSY_WAITS.start);
@@ -267,7 +274,10 @@ impl Engine {
             Progress::Idle => {
                 let now = self.block.now();
                 let join = frames::due_at(&self.block).map_or(Duration::MAX, |at| at - now);
-                (self.news.tick(now).min(join)).min(self.pin_review.due_in(&self.block))
+                (self.news.tick(now).min(join))
+                    .min(self.pin_review.due_in(&self.block))
+                    .min(cold_tier::due_in(&self.block))
+                    .min(self.baling.due_in(now))
             }
             Progress::Busy => {
                 self.busy_wait = (wait * 2).min(BUSY_WAITS.end);

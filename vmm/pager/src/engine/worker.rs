@@ -20,15 +20,25 @@ use crate::sys::pins::{PinTest, Split};
 use crate::sys::ram::Ram;
 use crate::sys::thread_cpu_time;
 
+#[derive(PartialEq)]
+pub(super) enum Priority {
+    Normal,
+    /// It gets the CPU time that nothing else wants.
+    Lowest,
+}
+
 /// Starts a thread that does `work` on each job that it is sent, and then signals `finished`.
 pub(super) fn spawn<J: Send + 'static, R: Send + 'static>(
     name: &str,
+    priority: Priority,
     finished: Arc<EventFd>,
     mut work: impl FnMut(J) -> R + Send + 'static,
 ) -> Result<(SyncSender<J>, Receiver<R>)> {
     let (to_thread, jobs) = sync_channel(WORKER_BATCHES);
     let (results, from_thread) = sync_channel(WORKER_BATCHES);
+    let (started, thread_id) = sync_channel(1);
     let run = move || {
+        let _ = started.send(rustix::thread::gettid());
         for job in jobs {
             if results.send(work(job)).is_ok() {
                 finished.write(1).expect("an eventfd takes 2^64 writes");
@@ -37,6 +47,14 @@ pub(super) fn spawn<J: Send + 'static, R: Send + 'static>(
     };
     let thread = std::thread::Builder::new().name(name.to_owned());
     thread.spawn(run).during("start a thread")?;
+    // The sandbox would not let the thread do this later.
+    if priority == Priority::Lowest {
+        let thread = thread_id
+            .recv()
+            .expect("it is the first thing that it does");
+        rustix::process::setpriority_process(Some(thread), 19)
+            .during("lower a thread's priority")?;
+    }
     Ok((to_thread, from_thread))
 }
 
@@ -204,7 +222,8 @@ impl Worker {
             batch.cpu = before.map_or(Duration::ZERO, |before| thread_cpu_time() - before);
             batch
         };
-        let (to_thread, from_thread) = spawn("encoder", Arc::clone(&event), work)?;
+        let (to_thread, from_thread) =
+            spawn("encoder", Priority::Normal, Arc::clone(&event), work)?;
         Ok(Self {
             to_thread,
             from_thread,

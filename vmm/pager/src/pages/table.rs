@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bellows_compressor::{
-    self as store, Cluster, Codec, Encoded, Location, Page, PageIndex, SpillSlot, Store,
+    self as store, Baler, Cluster, Codec, Encoded, Location, Page, PageIndex, SpillSlot, Store,
 };
 use bellows_policy::tuning::{COMPACTION_MOVES, SPILL_SEARCH_PAGES};
 use bellows_policy::{PageId, STRETCH_PAGES};
@@ -153,6 +153,18 @@ impl PageTable {
     /// Does [`Store::commit`] within the budget. False if the cold tier refused the cluster.
     pub fn commit(&mut self, cluster: &mut Cluster, budget: &mut Budget) -> bool {
         let committed = self.store.commit(cluster, budget.cold_room());
+        self.settle(budget);
+        committed
+    }
+
+    /// Does [`Store::gather_bale`].
+    pub fn gather_bale(&mut self, baler: &mut Baler, candidates: impl Iterator<Item = PageIndex>) {
+        self.store.gather_bale(baler, candidates);
+    }
+
+    /// Does [`Store::commit_bale`], and books what it cost.
+    pub fn commit_bale(&mut self, baler: &Baler, budget: &mut Budget) -> bool {
+        let committed = self.store.commit_bale(baler);
         self.settle(budget);
         committed
     }

@@ -82,6 +82,9 @@ pub fn take_over_with(
             .is_some_and(|order| order.starts_with(part))
     };
     let needs_couriers = is_at("fetch.");
+    if is_at("bale.") {
+        command.env("FAILPOINTS", "cooling.hurry=return");
+    }
     if is_at("aid.") {
         command.env("FAILPOINTS", "aid.started=sleep(30000)");
     }

@@ -427,3 +427,30 @@ pub fn a_spill_error_is_forgotten_once_nothing_needs_the_file() {
     }
     assert_eq!(pager.status().unwrap().vms[0].spilled_bytes, 0);
 }
+
+/// Text whose pages are each unlike any other, and alike in their words.
+fn prose(page: u32) -> impl Iterator<Item = u64> {
+    let mut rng = fastrand::Rng::with_seed(page.into());
+    (0..512).map(move |index| Data::Noise(1).word(0, if index < 64 { rng.usize(..512) } else { 0 }))
+}
+
+pub fn what_stays_away_ends_in_bales_through_a_kill_at_each_step() {
+    let (vm, mut pager) = start(256, 128);
+    for page in 0..100 * M {
+        (vm.words(page).iter().zip(prose(page))).for_each(|(word, it)| word.store(it, Relaxed));
+    }
+    // A block that is out of room makes full clusters at once.
+    pager.set_objectives(Objectives::new(16 * MIB)).unwrap();
+    while pager.visit(4096).unwrap().wants_visit {}
+    wait_for(&mut pager, "it is in clusters", |status| {
+        status.vms[0].cold_original_bytes > 72 * MIB
+    });
+    drop(pager);
+    let steps = ["bale.piece", "bale.written", "bale.linked", "bale.linked"];
+    let mut pager = crate::kills::kill_at_each(&vm, 128, &steps, || ());
+    for page in 0..100 * M {
+        let words = vm.words(page).iter().map(|word| word.load(Relaxed));
+        assert!(words.eq(prose(page)), "page {page}");
+    }
+    assert!(settle(&mut pager).peak_used_bytes <= 128 * MIB);
+}

@@ -59,6 +59,7 @@ fn main() -> ExitCode {
         ladder::a_lowered_purchase_is_followed,
         ladder::keep_unused_is_met_as_far_as_it_can_be_and_raises_no_fault,
         ladder::what_stays_cold_is_made_denser_until_the_guest_fits,
+        ladder::what_stays_away_ends_in_bales_through_a_kill_at_each_step,
         ladder::strides_are_prefetched_and_random_faults_are_not,
         ladder::a_scan_that_only_reads_leaves_the_store_as_it_is,
         ladder::a_page_that_changes_while_its_old_copy_is_kept_leaves_with_its_new_bytes,
