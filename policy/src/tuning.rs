@@ -41,6 +41,14 @@ pub const LEND_RECENT_PAGES: usize = BATCH_PAGES / 4;
 /// Windows that are not lent after a write to one that was. A write to a lent page is a fault.
 pub const LEND_BAN_WINDOWS: u32 = 256;
 
+/// For this long after a fault on a page by itself, the next is expected, and would wait for any step
+/// of background work. So steps are short meanwhile.
+pub const HURRY_TIME: Duration = Duration::from_millis(1);
+/// The pages that are armed or punched in such a step. Scattered ones take a system call each.
+pub const HURRIED_PAGES: usize = 8;
+/// The objects that it moves in compaction.
+pub const HURRIED_MOVES: usize = 32;
+
 /// Pages armed in one step: more than a batch, so that arming keeps ahead of eviction.
 pub const ARM_PAGES: usize = 4 * BATCH_PAGES;
 /// Huge pages armed in one step. Each is armed as a whole.

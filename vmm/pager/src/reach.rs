@@ -5,6 +5,7 @@ use std::ops::Range;
 use bellows_compressor::Page;
 use bellows_policy::FRAME_PAGES;
 use fail::fail_point;
+use nix::errno::Errno;
 
 use crate::region::Region;
 use crate::sys::huge::FRAME_BYTES;
@@ -13,6 +14,16 @@ use crate::sys::uffd::{Access, HostRange, Refusal, Uffd};
 
 /// How often a huge page is tried for while the guest holds one of its parts for a moment.
 const COLLAPSE_TRIES: usize = 3;
+
+/// What came of a try for huge pages.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Joined {
+    All,
+    /// Something held one of their parts.
+    NotNow,
+    /// The host has none to give.
+    NoMemory,
+}
 
 /// Takes page numbers. A range of pages must lie in one [region](Self::region).
 pub(crate) struct Reach {
@@ -75,24 +86,34 @@ impl Reach {
         Ok(())
     }
 
-    /// Makes huge pages of `frames`, which each have a page in RAM, and says whether it could.
+    /// Does the slow part of [`Self::join`] for a whole frame, and wakes nobody: its pages become one,
+    /// though the VMM maps it in parts.
+    pub fn prepare_to_join(&self, frame: Range<u32>) {
+        let _ = self.tracker.collapse(self.host_range(frame));
+    }
+
+    /// Makes huge pages of `frames`, which each have a page in RAM, as far as it can.
     ///
     /// The kernel does that only for addresses that no userfaultfd watches. So `open`, which includes
     /// them, is unregistered meanwhile. None of its pages may have contents that are not in RAM, and
     /// none may be protected or installed until this returns. Its holes may have been filled by then.
-    pub fn join(&self, frames: Range<u32>, open: Range<u32>) -> Result<bool, Refusal> {
+    pub fn join(&self, frames: Range<u32>, open: Range<u32>) -> Result<Joined, Refusal> {
         let (frames, open) = (self.host_range(frames), self.host_range(open));
         // This fails unless the addresses are still guest RAM, and no discard is pending.
         self.uffd.unprotect_quietly(open)?;
         let opened = self.uffd.unregister(open);
         fail_point!("frame.unregistered");
-        let mut tries = (0..COLLAPSE_TRIES).map(|_| self.tracker.collapse(frames));
-        let joined =
-            opened.is_ok() && tries.find(|tried| *tried != Err(nix::Error::EAGAIN)) == Some(Ok(()));
+        let tries = (0..COLLAPSE_TRIES).filter(|_| opened.is_ok());
+        let mut tries = tries.map(|_| self.tracker.collapse(frames));
+        let joined = match tries.find(|tried| *tried != Err(Errno::EAGAIN)) {
+            Some(Ok(())) => Joined::All,
+            Some(Err(Errno::ENOMEM | Errno::EBUSY)) => Joined::NoMemory,
+            _ => Joined::NotNow,
+        };
         fail_point!("frame.collapsed");
         // Without the registration, a page that was evicted from here would read as zeros.
         self.uffd.register(open).map_err(|errno| match errno {
-            nix::Error::EINVAL | nix::Error::ESRCH => Refusal::Gone,
+            Errno::EINVAL | Errno::ESRCH => Refusal::Gone,
             other => Refusal::Failed(other),
         })?;
         fail_point!("frame.registered");

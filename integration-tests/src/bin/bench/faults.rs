@@ -76,7 +76,7 @@ pub fn run(bench: &Bench) -> Result<()> {
     let (mut bare, mut floor) = (bench.baseline(MEMORY, &plan)?, Figures::default());
     bare.advance()?;
     let mut cases = Vec::new();
-    for (name, format, dram) in CASES {
+    for (name, format, dram) in CASES.into_iter().filter(|case| bench.wants(&case.0)) {
         let request = json!({"name": name, "memory": MEMORY, "dram": dram, "format": format});
         let mut vm = bench.guest(&daemon, request, &plan)?;
         vm.advance()?;
@@ -121,6 +121,9 @@ pub fn run(bench: &Bench) -> Result<()> {
             figures.sequential.over(&floor.sequential)
         );
         vm.finish_workload()?;
+    }
+    if cases.len() < CASES.len() {
+        return Ok(());
     }
     let all = || {
         [&floor]

@@ -3,7 +3,9 @@
 use std::iter::from_fn;
 
 use arrayvec::ArrayVec;
-use bellows_policy::tuning::{ARM_FRAMES, ARM_PAGES, CANDIDATE_ROUNDS, TOUCHED_CANDIDATES};
+use bellows_policy::tuning::{
+    ARM_FRAMES, ARM_PAGES, CANDIDATE_ROUNDS, HURRIED_PAGES, TOUCHED_CANDIDATES,
+};
 use bellows_policy::{BATCH_PAGES, PageId, Place};
 
 use super::block::Block;
@@ -26,7 +28,12 @@ pub(super) fn age(block: &mut Block) -> Progress {
 
 fn watch_more(block: &mut Block) {
     let (mut ids, mut frames) = (ArrayVec::<_, ARM_PAGES>::new(), 0);
-    while !ids.is_full()
+    let pages = if block.is_hurried() {
+        HURRIED_PAGES
+    } else {
+        ARM_PAGES
+    };
+    while ids.len() < pages
         && frames < ARM_FRAMES
         && let Some(id) = block.states.watch_next()
     {

@@ -4,7 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bellows_policy::tuning::{ASSURED_MEMORY_BYTES, FAULT_ROOM_BYTES, WORKING_DRAM_BYTES};
+use bellows_policy::tuning::{
+    ASSURED_MEMORY_BYTES, COMPACTION_MOVES, FAULT_ROOM_BYTES, HURRIED_MOVES, WORKING_DRAM_BYTES,
+};
 use bellows_policy::{ColdCredit, PAGE_BYTES, Place, SplitCredit, Supply};
 
 use super::cluster_encoder::ClusterEncoder;
@@ -40,6 +42,7 @@ pub(super) struct Block {
     pub split_credit: SplitCredit,
     pub buffer: PageBuffer,
     pub work: Work,
+    pub hurried_until: Instant,
     /// From the pager's start to the end of the latest pass.
     lifetime: Range<Instant>,
 }
@@ -59,6 +62,7 @@ impl Block {
             worker,
             buffer: PageBuffer::new().during("allocate a staging buffer")?,
             work: Work::default(),
+            hurried_until: Instant::now(),
             lifetime: Instant::now()..Instant::now(),
         })
     }
@@ -75,6 +79,13 @@ impl Block {
     /// The same, as the recency list counts it.
     pub fn clock(&self) -> Duration {
         self.lifetime.end - self.lifetime.start
+    }
+
+    /// Whether background work is to go in short steps, which cost more in all. It cannot afford them
+    /// once it has fallen behind.
+    pub fn is_hurried(&self) -> bool {
+        let budget = &self.states.budget;
+        self.hurried_until > self.now() && budget.room() > budget.reserve() / 4
     }
 
     pub fn staging_bytes(&self) -> u64 {
@@ -122,7 +133,12 @@ impl Block {
         let Some(index) = self.guests.live_with_most(reclaimable) else {
             return Progress::Idle;
         };
-        if let Err(error) = self.guests[index].pages.compact(&mut self.states.budget) {
+        let moves = if self.is_hurried() {
+            HURRIED_MOVES
+        } else {
+            COMPACTION_MOVES
+        };
+        if let Err(error) = (self.guests[index].pages).compact(moves, &mut self.states.budget) {
             self.guests[index].fail(error);
         }
         Progress::Made

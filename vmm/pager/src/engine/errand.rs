@@ -13,7 +13,7 @@ use super::kits::Kit;
 use super::ticket::Ticket;
 use crate::pages::budget::Budget;
 use crate::pages::spill::Writing;
-use crate::reach::Reach;
+use crate::reach::{Joined, Reach};
 use crate::sys::spill_file::Transfer;
 use crate::sys::uffd::{Access, Refusal};
 use crate::units::{bytes, narrow};
@@ -102,7 +102,7 @@ pub(super) struct Join {
     pub reach: Arc<Reach>,
     pub reserved_bytes: u64,
     pub since: Instant,
-    pub outcome: Result<bool, Refusal>,
+    pub outcome: Result<Joined, Refusal>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -123,11 +123,14 @@ impl JoinKind {
 }
 
 impl Join {
-    fn run(&self) -> Result<bool, Refusal> {
+    fn run(&self) -> Result<Joined, Refusal> {
         let frames = self.frames.clone();
         match self.kind {
             JoinKind::Whole => {}
-            JoinKind::Touched => self.reach.fill_holes(frames.clone())?,
+            JoinKind::Touched => {
+                self.reach.fill_holes(frames.clone())?;
+                self.reach.prepare_to_join(frames.clone());
+            }
             JoinKind::Ahead => (frames.clone().step_by(FRAME_PAGES as usize))
                 .try_for_each(|first| self.reach.fill_holes(first..first + 1))?,
         }

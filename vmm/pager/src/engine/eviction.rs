@@ -4,7 +4,9 @@ use std::iter::from_fn;
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
-use bellows_policy::tuning::{LONGEST_RECHECK_PAUSE, RECHECK_EVERY, RECHECK_SAVING_SHARE};
+use bellows_policy::tuning::{
+    HURRIED_PAGES, LONGEST_RECHECK_PAUSE, RECHECK_EVERY, RECHECK_SAVING_SHARE,
+};
 use bellows_policy::{BATCH_PAGES, PAGE_BYTES, Place, Predictor};
 use fail::fail_point;
 
@@ -12,7 +14,7 @@ use super::aging::{self, ColdSearch};
 use super::block::Block;
 use super::pins::{protect, set_pinned_aside};
 use super::progress::Progress;
-use super::worker::{Batch, Purpose, Worker};
+use super::worker::{Batch, Purpose};
 use super::{bloat, recoding};
 use crate::error::{During, Result};
 use crate::pages::states::{Destination, PageStates, Picks, Seeking};
@@ -31,7 +33,7 @@ enum Fate {
     Stored,
     Incompressible,
     Pinned,
-    /// It has changed or gone, and has been dealt with.
+    /// It has changed or gone, or is in another part of the batch.
     Void,
 }
 
@@ -39,6 +41,8 @@ enum Fate {
 pub(super) struct Evictor {
     search: ColdSearch,
     predictor: Predictor,
+    /// A batch of which a part has been committed.
+    storing: Option<Batch>,
     recheck_at: Instant,
     recheck_pause: Duration,
 }
@@ -48,6 +52,7 @@ impl Evictor {
         Self {
             search: ColdSearch::default(),
             predictor: Predictor::default(),
+            storing: None,
             recheck_at: Instant::now(),
             recheck_pause: RECHECK_EVERY,
         }
@@ -58,7 +63,7 @@ impl Evictor {
         if let progress @ (Progress::Made | Progress::Busy) = bloat::give_back(block)? {
             return Ok(progress);
         }
-        let Some(encode) = free_encoder(block) else {
+        let Some(encode) = free_encoder(block).filter(|_| self.storing.is_none()) else {
             return Ok(Progress::Idle);
         };
         let (chosen, _) = self.choose_cold(block, BATCH_PAGES);
@@ -125,6 +130,9 @@ impl Evictor {
         purpose: Purpose,
         encode: Encode,
     ) -> Result<Progress> {
+        if let Some(batch) = self.storing.take() {
+            self.take_in(block, batch, false)?;
+        }
         let dense = block.states.budget.wants_density(&block.sizes());
         let auto = if dense { Format::Zstd } else { Format::Auto };
         let back_to = match purpose {
@@ -154,38 +162,63 @@ impl Evictor {
             block.work.offload_fallbacks +=
                 u64::from(matches!(batch.purpose, Purpose::Evict | Purpose::Recheck));
             block.worker.encode_here(&mut batch, &mut block.buffer);
-            self.commit(block, &mut batch, 0)?;
+            self.commit(block, &mut batch, 0, BATCH_PAGES)?;
             block.worker.recycle(batch);
         }
         Ok(Progress::Made)
     }
 
-    /// Commits the batches that `next` gives: [`Worker::finished`] or [`Worker::wait`].
-    pub fn collect(
-        &mut self,
-        block: &mut Block,
-        next: fn(&mut Worker) -> Option<Batch>,
-    ) -> Result<()> {
-        while let Some(mut batch) = next(&mut block.worker) {
-            if batch.purpose == Purpose::Recode {
-                recoding::commit(block, &batch);
-            } else {
-                let void = block.states.end_copying(Destination::Store);
-                self.commit(block, &mut batch, void)?;
-            }
-            block.worker.recycle(batch);
+    /// Commits a batch that is done, or in a hurry a part of it.
+    pub fn collect(&mut self, block: &mut Block) -> Result<Progress> {
+        let Some(batch) = self.storing.take().or_else(|| block.worker.finished()) else {
+            return Ok(Progress::Idle);
+        };
+        self.take_in(block, batch, block.is_hurried())?;
+        Ok(Progress::Made)
+    }
+
+    /// Waits for every batch, and commits it.
+    pub fn collect_all(&mut self, block: &mut Block) -> Result<()> {
+        while let Some(batch) = self.storing.take().or_else(|| block.worker.wait()) {
+            self.take_in(block, batch, false)?;
         }
         Ok(())
     }
 
-    /// Stores and punches a batch's pages, but for those whose bit in `void` is set.
-    fn commit(&mut self, block: &mut Block, batch: &mut Batch, void: u64) -> Result<()> {
-        let pinned = batch.take_outcome().during("test and read guest RAM")?;
+    fn take_in(&mut self, block: &mut Block, mut batch: Batch, is_hurried: bool) -> Result<()> {
+        if batch.purpose == Purpose::Recode {
+            recoding::commit(block, &batch);
+        } else {
+            let in_parts = is_hurried && batch.purpose == Purpose::Evict;
+            let pages = if in_parts { HURRIED_PAGES } else { BATCH_PAGES };
+            let void = block.states.void_copies_to(Destination::Store);
+            self.commit(block, &mut batch, void, pages)?;
+            if batch.committed < batch.ids.len() {
+                self.storing = Some(batch);
+                return Ok(());
+            }
+            block.states.end_copying(Destination::Store);
+        }
+        block.worker.recycle(batch);
+        Ok(())
+    }
+
+    /// Stores and punches the next `pages` of a batch, but for those whose bit in `void` is set.
+    fn commit(
+        &mut self,
+        block: &mut Block,
+        batch: &mut Batch,
+        void: u64,
+        pages: usize,
+    ) -> Result<()> {
+        let pinned = batch.outcome().during("test and read guest RAM")?;
+        let part = batch.committed..batch.ids.len().min(batch.committed + pages);
+        batch.committed = part.end;
         fail_point!("evict.encoded");
         let (now, states) = (block.clock(), &mut block.states);
         let used = states.budget.used();
         let fate = |slot: usize| match () {
-            () if void >> slot & 1 == 1 => Fate::Void,
+            () if !part.contains(&slot) || void >> slot & 1 == 1 => Fate::Void,
             () if pinned >> slot & 1 == 1 => Fate::Pinned,
             () if batch.encoded[slot].is_incompressible() => Fate::Incompressible,
             () => Fate::Stored,
@@ -218,12 +251,14 @@ impl Evictor {
                 slot += alike.len();
             }
         }
-        let tried = batch.ids.len() as u64;
+        let tried = part.len() as u64;
         let saved = used.saturating_sub(states.budget.used());
         if batch.purpose != Purpose::Recheck {
             states.budget.record_saving(tried, saved);
             let compressed = |slot: usize| !batch.encoded[slot].is_incompressible();
-            self.predictor.learn(&batch.ids, compressed);
+            if part.end == batch.ids.len() {
+                self.predictor.learn(&batch.ids, compressed);
+            }
         } else if saved > tried * PAGE_BYTES / RECHECK_SAVING_SHARE {
             (self.recheck_at, self.recheck_pause) = (Instant::now(), RECHECK_EVERY);
         } else {

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use bellows_compressor::Location;
+use bellows_policy::tuning::HURRY_TIME;
 use bellows_policy::{Guess, Holds, PAGE_BYTES, Place, Window};
 use fail::fail_point;
 
@@ -174,6 +175,9 @@ fn serve(
         return Err(Progress::Idle);
     }
     fault.cause = Cause::of(location);
+    if location != Location::Absent && window.pages().len() == 1 {
+        block.hurried_until = fault.since + HURRY_TIME;
+    }
     let wanted = match window.guess {
         _ if guest.mapping.is_discarding() => Wanted::EmptyAnd(page),
         Some(Guess::Together) => Wanted::EvictedAround(states.recency().eviction(id)),

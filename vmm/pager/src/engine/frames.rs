@@ -19,7 +19,7 @@ use super::progress::Progress;
 use crate::error::{During, Result};
 use crate::pages::states::{OldCopy, State};
 use crate::protocol::{Format, Tracking};
-use crate::reach::frame_around;
+use crate::reach::{Joined, frame_around};
 use crate::sys::huge::FRAME_BYTES;
 use crate::units::{bytes, narrow};
 
@@ -104,7 +104,7 @@ fn send(block: &mut Block, index: usize, frames: Range<u32>, kind: JoinKind) {
         reach: Arc::clone(guest.mapping.reach()),
         reserved_bytes,
         since: Instant::now(),
-        outcome: Ok(false),
+        outcome: Ok(Joined::NotNow),
     };
     block.couriers.send(Errand::Join(guest.pages.id(0), join));
 }
@@ -115,7 +115,7 @@ pub(super) fn finish(block: &mut Block, index: usize, join: &Join) -> Result<()>
     let (table, framing) = (&mut guest.pages, &mut guest.framing);
     let (open, joined) = (
         std::mem::take(&mut guest.mapping.joining),
-        join.outcome == Ok(true),
+        join.outcome == Ok(Joined::All),
     );
     states.budget.release(join.reserved_bytes);
     let mut pages = join.frames.clone();
@@ -135,7 +135,7 @@ pub(super) fn finish(block: &mut Block, index: usize, join: &Join) -> Result<()>
         }
     }
     match (join.kind, join.outcome) {
-        (JoinKind::Whole, Ok(true)) => {
+        (JoinKind::Whole, Ok(Joined::All)) => {
             let place = if is_tracking {
                 Place::Hot
             } else {
@@ -145,10 +145,10 @@ pub(super) fn finish(block: &mut Block, index: usize, join: &Join) -> Result<()>
             framing.join_at = is_tracking.then(|| now + (now - join.since) * JOIN_REST);
         }
         (JoinKind::Whole, _) => framing.put_off(join.frames.start, JOIN_AFTER.start * 4, now),
-        (_, Ok(true)) => {}
-        (_, Ok(false)) => framing.fill_at = Some(now + HUGE_PAGE_RETRY),
+        (_, Ok(Joined::All)) => {}
+        (_, Ok(Joined::NoMemory)) => framing.fill_at = Some(now + HUGE_PAGE_RETRY),
         // The fault is served with small pages, which know how to wait for a busy VMM.
-        (_, Err(_)) => framing.fill_at = Some(now + HUGE_PAGE_RETRY / 64),
+        _ => framing.fill_at = Some(now + HUGE_PAGE_RETRY / 64),
     }
     if let Err(refusal) = join.outcome {
         guest.refused(refusal);

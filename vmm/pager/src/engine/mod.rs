@@ -180,7 +180,7 @@ impl Engine {
 
     pub fn detach(&mut self, name: &str) -> Result<Guest> {
         let (index, block) = (self.block.guests.named(name)?, &mut self.block);
-        self.evictor.collect(block, Worker::wait)?;
+        self.evictor.collect_all(block)?;
         returns::collect(block, Couriers::wait)?;
         loading::abandon(block, index);
         (block.cluster_encoder).end_job_of(block.guests[index].pages.id(0));
@@ -250,10 +250,10 @@ impl Engine {
                 },
             );
         }
-        self.evictor.collect(block, Worker::finished)?;
         let served = loading::install_loaded(block)
-            .max(faults::serve_all(block, &mut self.spiller))
             .max(frames::step(block))
+            .max(faults::serve_all(block, &mut self.spiller))
+            .max(self.evictor.collect(block)?)
             .max(prefetch::lead(block))
             .max(eviction::recall_due_loans(block)?)
             .max(self.pin_review.step(block)?);

@@ -9,7 +9,7 @@ use super::eviction::{Encode, Evictor};
 use super::guest::Guest;
 use super::progress::Progress;
 use super::sample::Sample;
-use super::worker::{Purpose, Worker};
+use super::worker::Purpose;
 use crate::error::{Error, Result};
 use crate::pages::states::State;
 use crate::protocol::Format;
@@ -41,7 +41,7 @@ pub(super) fn step(block: &mut Block, evictor: &mut Evictor) -> Result<Progress>
     let Some((index, pages)) = block.guests.iter().zip(0..).find_map(unfinished) else {
         return Ok(Progress::Idle);
     };
-    evictor.collect(block, Worker::wait)?;
+    evictor.collect_all(block)?;
     let ids = pages.iter().map(|&page| block.guests[index].pages.id(page));
     let chosen = ids.filter(|&id| block.states.pick(id)).collect();
     let progress = evictor.evict(block, chosen, Purpose::Sample, Encode::Here)?;

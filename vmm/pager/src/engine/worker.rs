@@ -93,6 +93,8 @@ pub(super) struct Batch {
     pub kept: [bool; BATCH_PAGES],
     /// For each page to recode, the eviction that its copy is from. None if that is damaged.
     pub evictions: [Option<u32>; BATCH_PAGES],
+    /// How many of its pages have been dealt with, since it came back.
+    pub committed: usize,
     /// What a visit's batch took on the worker.
     cpu: Duration,
     outcome: io::Result<u64>,
@@ -107,6 +109,7 @@ impl Batch {
             encoded: vec![Encoded::default(); BATCH_PAGES],
             kept: [false; BATCH_PAGES],
             evictions: [None; BATCH_PAGES],
+            committed: 0,
             cpu: Duration::ZERO,
             outcome: Ok(0),
         }
@@ -151,8 +154,10 @@ impl Batch {
     }
 
     /// If `encoded` is complete, a bit for each page that a device holds, and whose copy is void.
-    pub fn take_outcome(&mut self) -> io::Result<u64> {
-        std::mem::replace(&mut self.outcome, Ok(0))
+    pub fn outcome(&mut self) -> io::Result<u64> {
+        let pinned = std::mem::replace(&mut self.outcome, Ok(0))?;
+        self.outcome = Ok(pinned);
+        Ok(pinned)
     }
 }
 
@@ -269,6 +274,7 @@ impl Worker {
 
     pub fn recycle(&mut self, mut batch: Batch) {
         batch.ids.clear();
+        batch.committed = 0;
         self.unbilled += std::mem::take(&mut batch.cpu);
         self.spare.push(batch);
     }

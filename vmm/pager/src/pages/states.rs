@@ -357,7 +357,13 @@ impl PageStates {
         self.in_flight.push((ids.clone(), 0, to));
     }
 
-    /// The oldest such batch is done. Returns a bit for each page whose copy is void.
+    /// A bit for each page of the oldest such batch whose copy is void.
+    pub fn void_copies_to(&self, to: Destination) -> u64 {
+        let oldest = self.in_flight.iter().find(|batch| batch.2 == to);
+        oldest.expect("it was begun").1
+    }
+
+    /// The same, once that batch is done.
     pub fn end_copying(&mut self, to: Destination) -> u64 {
         let oldest = self.in_flight.iter().position(|batch| batch.2 == to);
         self.in_flight.remove(oldest.expect("it was begun")).1

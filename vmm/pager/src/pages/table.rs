@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bellows_compressor::{
     self as store, Baler, Cluster, Codec, Encoded, Location, Page, PageIndex, SpillSlot, Store,
 };
-use bellows_policy::tuning::{COMPACTION_MOVES, SPILL_SEARCH_PAGES};
+use bellows_policy::tuning::SPILL_SEARCH_PAGES;
 use bellows_policy::{PageId, STRETCH_PAGES};
 
 use super::budget::Budget;
@@ -131,8 +131,8 @@ impl PageTable {
     }
 
     /// Closes some of the arena's holes.
-    pub fn compact(&mut self, budget: &mut Budget) -> store::Result<()> {
-        let compacted = self.store.compact(COMPACTION_MOVES);
+    pub fn compact(&mut self, moves: usize, budget: &mut Budget) -> store::Result<()> {
+        let compacted = self.store.compact(moves);
         self.settle(budget);
         compacted.map(drop)
     }

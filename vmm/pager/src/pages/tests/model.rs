@@ -388,7 +388,7 @@ impl Rig {
                 self.moved(page, &[Resident], Absent);
             }
             (94, _) => _ = self.table.drop_all_kept(),
-            (94..97, _) => self.table.compact(&mut self.states.budget).unwrap(),
+            (94..97, _) => self.table.compact(512, &mut self.states.budget).unwrap(),
             (97..99, state) => {
                 if state == Absent {
                     self.fill_ram(page, &ZEROS);
