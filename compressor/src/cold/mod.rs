@@ -6,6 +6,7 @@
 
 mod baler;
 mod bales;
+mod baling;
 mod directory;
 mod filter;
 mod head;

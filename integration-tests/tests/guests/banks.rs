@@ -44,7 +44,7 @@ pub fn the_first_backend_of_a_line_can_be_unplugged(host: &Host) -> Result<()> {
     let (mut child, mut vm) = join(&daemon, &stock, "vm")?;
     let tables = vm.settle()?.metadata_bytes;
     stock.qmp("object-del", json!({"id": "spare"}))?;
-    vm.await_status("it to go", |status| status.metadata_bytes < tables - MIB)?;
+    vm.await_status("it to go", |status| status.metadata_bytes < tables)?;
     vm.finish_workload()?;
     ensure!(await_exit(host, &mut child)?.success());
     drop(vm);

@@ -10,6 +10,7 @@ mod direct;
 mod disk;
 mod failures;
 mod host_cache;
+mod huge;
 mod kvm;
 mod ladder;
 mod libvirt;
@@ -64,6 +65,8 @@ const PINS: &[Test] = tests![pins::a_slow_read_keeps_its_pages,];
 const ADD_FD: &[Test] = tests![pins::so_does_one_of_a_disk_that_came_by_add_fd,];
 const HOT_PLUG: &[Test] = tests![pins::direct_disks_are_taken_only_where_the_test_can_be_made,];
 
+const HUGE: &[Test] = tests![huge::a_guest_has_them_whenever_it_fits,];
+
 const FLOOR: &[Test] =
     tests![stock_balloons::the_operators_size_is_a_floor_and_a_snapshots_is_not,];
 
@@ -88,6 +91,7 @@ const QEMU_ONLY: &[Test] = tests![
     stock_balloons::the_agent_drops_the_cache_in_its_place,
     agent_unit::an_older_unit_gets_to_start_the_agent_again,
     agent_unit::it_outwaits_a_port_that_comes_late,
+    huge::so_does_a_wrapped_one,
     wrapping::a_direct_restore_is_whole,
     wrapping::its_monitor_cannot_hand_its_ram_to_another_process,
     operating::saving_a_vm_leaves_its_ratio_as_it_was,
@@ -247,6 +251,7 @@ fn main() -> ExitCode {
         .direct(&[Vmm::for_bare()], RELEASED_NAMES)
         .direct(&[Qemu], FLOOR)
         .direct(&[Qemu], QEMU_ONLY)
+        .direct(&[Qemu, Builtin], HUGE)
         .direct(&[Vmm::for_bare()], DAEMON_BARE)
         .direct(&[Qemu, Builtin, CloudHypervisor], BARE)
         .run()

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use bellows_integration_tests::{
-    Client, Daemon, GRACE, Host, MIB, PAGE, RESERVED_PER_VM, mib, note, number,
+    Client, Daemon, GRACE, Host, MIB, PAGE, RESERVED_PER_VM, Tenant, Vm, mib, note, number,
 };
 use bellows_workload::Event;
 use serde_json::json;
@@ -147,6 +147,8 @@ pub fn the_ring_is_fair_and_keeps_to_its_budget(host: &Host) -> Result<()> {
             api.patch(&format!("/v1/blocks/{name}"), &patch).map(drop)
         })
     };
+    let settled = |vm: &mut Vm<Tenant>| Ok(vm.settle()?.resident_bytes);
+    let resident: Vec<_> = vms.iter_mut().map(settled).collect::<Result<_>>()?;
     ensure!(ring(api)?.0 == 0, "the ring visits blocks that fit");
     let started = Instant::now();
     ask_for(150 * MIB)?;
@@ -155,13 +157,11 @@ pub fn the_ring_is_fair_and_keeps_to_its_budget(host: &Host) -> Result<()> {
     ask_for(0)?;
 
     let mut turns = Vec::new();
-    for (vm, (_, pages)) in vms.iter_mut().zip(SHARES) {
-        turns.push(vm.settle()?.compressed_original_bytes / PAGE / pages);
+    for ((vm, before), (_, pages)) in vms.iter_mut().zip(resident).zip(SHARES) {
+        turns.push((before - settled(vm)?) / PAGE / pages);
     }
     let visits = ring(api)?.0;
-    note!(
-        "{visits} visits, {turns:?} by the pages compressed; {cpu:.3} s of CPU in {elapsed:.2} s"
-    );
+    note!("{visits} visits, {turns:?} by the pages that left; {cpu:.3} s of CPU in {elapsed:.2} s");
     for turns in turns {
         ensure!(turns.abs_diff(visits / 2) <= visits / 10);
     }

@@ -414,12 +414,13 @@ fn doctor_fails_without_a_vmm() {
             "swap",
             "tracking",
             "pinned",
+            "huge",
             "spill",
             "QEMU",
             "Cloud"
         ]
     );
-    let qemu = text.lines().nth(8).unwrap();
+    let qemu = text.lines().nth(9).unwrap();
     assert!(
         qemu.starts_with(if needed { "FAIL" } else { "warn" }) && qemu.contains("install"),
         "{qemu}"

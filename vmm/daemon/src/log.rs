@@ -14,6 +14,7 @@ pub fn start(format: LogFormat) {
     let log = tracing_subscriber::fmt()
         .with_writer(io::stderr)
         .with_target(false)
+        .with_ansi(false)
         .log_internal_errors(false);
     match format {
         LogFormat::Text => log.init(),

@@ -16,12 +16,16 @@ pub fn setting(name: &str) -> io::Result<String> {
 }
 
 /// The first setting, if any, under which the kernel makes huge pages of shared memory unasked, or
-/// refuses them. It is given as its file and its value.
+/// refuses them. It is given as its file and its value. One that cannot be read may be such a setting.
 pub fn shared_memory_override() -> Option<(String, String)> {
     let names = ["shmem_enabled", "hugepages-2048kB/shmem_enabled"];
     names.into_iter().find_map(|name| {
-        let value = setting(name).ok()?;
-        (value != "never" && value != "inherit").then(|| (format!("{SETTINGS}/{name}"), value))
+        let value = match setting(name) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && name != names[0] => None,
+            value => Some(value.unwrap_or_else(|_| "unreadable".to_owned())),
+        };
+        let value = value.filter(|value| value != "never" && value != "inherit")?;
+        Some((format!("{SETTINGS}/{name}"), value))
     })
 }
 

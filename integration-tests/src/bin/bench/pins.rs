@@ -12,6 +12,7 @@ use bellows_integration_tests::{
 use bellows_pager::{AddressSpace, GuestMemory, Pager, VmOptions};
 use bellows_policy::Objectives;
 use bellows_workload::{Data, Place};
+use nix::sys::prctl::set_thp_disable;
 use serde_json::json;
 
 use crate::corpus::{Page, nonzero_pages};
@@ -34,9 +35,16 @@ const FIGURES: [&str; 5] = [
 ];
 
 pub fn run(bench: &Bench) -> Result<()> {
+    // The side without the test could have none.
+    set_thp_disable(true)?;
+    let outcome = compare(bench);
+    set_thp_disable(false)?;
+    outcome
+}
+
+fn compare(bench: &Bench) -> Result<()> {
     let host = Host::new(Vmm::for_bare())?;
     host.require_pin_test()?;
-    nix::sys::prctl::set_thp_disable(true)?;
     let count = (FOOTPRINT / PAGE) as usize;
     let real = nonzero_pages(&bench.corpus.mixture()?)?;
     let real = &real[..count];

@@ -53,6 +53,7 @@ impl Qemu {
                 "max,la57=off",
             ),
         };
+        let align = super::alignment::for_huge_pages(spec.memory_bytes);
         let kernel = spec.kernel.as_ref().context("the VM has no kernel")?;
         let mut command = wiring.command(&self.program);
         command
@@ -68,7 +69,8 @@ impl Qemu {
             .arg("q35,memory-backend=ram,sata=off,smbus=off,vmport=off,dump-guest-core=off")
             .arg("-object")
             .arg(format!(
-                "memory-backend-file,id=ram,size={size},mem-path=/proc/self/fd/{ram},share=on"
+                "memory-backend-file,id=ram,size={size},mem-path=/proc/self/fd/{ram},share=on{}",
+                align.map_or(String::new(), |align| format!(",align={align}"))
             ))
             .args(["-chardev", "stdio,id=console,signal=off"])
             .args(["-serial", "chardev:console"])

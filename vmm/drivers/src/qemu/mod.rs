@@ -1,5 +1,6 @@
 //! An unmodified QEMU.
 
+mod alignment;
 mod balloon;
 mod devices;
 pub mod driver;

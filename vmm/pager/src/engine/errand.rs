@@ -22,6 +22,7 @@ use crate::units::{bytes, narrow};
 pub(super) type Pages = ArrayVec<u32, BATCH_PAGES>;
 
 /// All but the last come with the first page of their guest.
+#[expect(clippy::large_enum_variant, reason = "it is boxed as a whole")]
 pub(super) enum Errand {
     Fetch(PageId, Fetch),
     Load(PageId, Load),

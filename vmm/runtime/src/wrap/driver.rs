@@ -71,6 +71,7 @@ impl Driver for Wrapped<'_> {
             device: device.as_ref().map(AsFd::as_fd),
             agent: self.request.needs.agent.then(|| wiring.agent.as_fd()),
             direct_io: wiring.direct_io,
+            huge_pages: self.request.asks_for_huge_pages && bellows_pager::huge_pages().is_ok(),
         };
         grant.send(self.link)?;
         let mut handles = protocol::await_mapping(self.link, protocol::MAPPING_TIMEOUT)?;

@@ -52,6 +52,9 @@ pub struct Request {
     /// The wrapper can read a grant that allows direct I/O.
     #[serde(default)]
     pub(super) asks_for_direct_io: bool,
+    /// It can read one that allows huge pages, and whoever started it has not banned them.
+    #[serde(default)]
+    pub(super) asks_for_huge_pages: bool,
     #[serde(default)]
     pub(super) needs: Needs,
 }
@@ -80,6 +83,7 @@ impl Request {
             vm,
             store_fd,
             asks_for_direct_io: true,
+            asks_for_huge_pages: nix::sys::prctl::get_thp_disable() == Ok(false),
             needs,
         }
     }
@@ -91,7 +95,11 @@ impl Request {
 
     pub(super) fn send(&self, link: &UnixStream) -> Result<Grant> {
         channel::send(link, self, &[]).context("cannot reach the host")?;
-        let (direct_io, fds) = hear_with::<Option<bool>>(link, "the host")?;
+        let (terms, fds) = hear_with(link, "the host")?;
+        let (direct_io, huge_pages) = match terms {
+            Terms::SmallPages(direct_io) => (direct_io.unwrap_or(false), false),
+            Terms::HugePages { direct_io } => (direct_io, true),
+        };
         let mut fds = fds.into_iter();
         let mut next = || fds.next().context("the host sent too few files");
         Ok(Grant {
@@ -103,7 +111,8 @@ impl Request {
                 true => hear(link, "the host")?.pop(),
                 false => None,
             },
-            direct_io: direct_io.unwrap_or(false),
+            direct_io,
+            huge_pages,
         })
     }
 
@@ -135,12 +144,28 @@ pub struct Grant<T = OwnedFd> {
     pub agent: Option<T>,
     /// Its pagers will leave pinned pages in RAM.
     pub direct_io: bool,
+    /// They may put its RAM on huge pages. The host decides, as a confined wrapper cannot see its settings.
+    pub huge_pages: bool,
+}
+
+/// What a grant allows. To a wrapper that asked for nothing, this is a plain verdict.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+enum Terms {
+    /// With direct I/O, or not.
+    SmallPages(Option<bool>),
+    HugePages {
+        direct_io: bool,
+    },
 }
 
 impl Grant<BorrowedFd<'_>> {
     pub fn send(&self, link: &UnixStream) -> Result<()> {
-        // To a wrapper that did not ask, this is a plain verdict.
-        let terms = self.direct_io.then_some(true);
+        let direct_io = self.direct_io;
+        let terms = match self.huge_pages {
+            true => Terms::HugePages { direct_io },
+            false => Terms::SmallPages(direct_io.then_some(true)),
+        };
         agree_with(link, terms, &[self.ram, self.lease])?;
         agree(link, self.store.as_slice())?;
         agree(link, self.device.as_slice())?;
@@ -192,6 +217,21 @@ fn hear_with<T: DeserializeOwned>(link: &UnixStream, from: &str) -> Result<(T, V
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn terms_without_huge_pages_are_those_of_older_hosts_and_wrappers() {
+        for (text, terms) in [
+            ("null", Terms::SmallPages(None)),
+            ("true", Terms::SmallPages(Some(true))),
+            (
+                r#"{"direct_io":false}"#,
+                Terms::HugePages { direct_io: false },
+            ),
+        ] {
+            assert_eq!(serde_json::to_string(&terms).unwrap(), text);
+            assert_eq!(serde_json::from_str::<Terms>(text).unwrap(), terms);
+        }
+    }
 
     #[test]
     fn a_stalled_wrapper_is_not_awaited_for_ever() {

@@ -44,6 +44,7 @@ pub fn exec(
         device,
         agent,
         direct_io,
+        huge_pages,
     } = Request::new(vm, store_slot.as_raw_fd(), needs).send(&link)?;
     if let Some(option) = plan.direct_io.as_ref().filter(|_| !direct_io) {
         bail!("cannot wrap this VM: {option} {DIRECT_IO}");
@@ -84,9 +85,8 @@ pub fn exec(
     let handles: Vec<_> = ours.iter().map(OwnedFd::as_fd).collect();
     channel::send(&tracer, &briefing, &handles)?;
     protocol::hear(&tracer, "the tracer")?;
-    let huge_pages = bellows_pager::huge_pages();
     child::prepare_for_guest_memory()?;
-    if huge_pages.is_ok() {
+    if huge_pages {
         huge::allow()?;
     }
     guard::install(line.kind, direct_io)?;

@@ -25,7 +25,7 @@ fn nodes_keep_their_bindings_and_their_names() {
     for object in [
         format!(
             "file,id=a,size=536870912,share=off,{BY_ID},host-nodes=0-1,policy=bind,\
-             mem-path=/proc/self/fd/7"
+             align=2097152,mem-path=/proc/self/fd/7"
         ),
         format!(
             "memfd,id=b,size=134217728,share=off,{BY_ID},host-nodes=2,policy=preferred,merge=off,\

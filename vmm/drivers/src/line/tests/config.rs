@@ -50,6 +50,7 @@ size = "536870912"
 share = "off"
 host-nodes.0 = "1"
 policy = "bind"
+align = "2097152"
 mem-path = "/proc/self/fd/7"
 
 [numa]

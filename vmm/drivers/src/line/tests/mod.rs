@@ -50,7 +50,7 @@ fn a_plain_qemu_gains_ram_a_balloon_and_a_monitor() {
         rewritten("-m 1G -nodefaults disk.img"),
         format!(
             "-m 1G -nodefaults disk.img -object memory-backend-file,id=pc.ram,size=1073741824,\
-             share=off,x-use-canonical-path-for-ramblock-id=off,mem-path=/proc/self/fd/7 \
+             share=off,x-use-canonical-path-for-ramblock-id=off,align=2097152,mem-path=/proc/self/fd/7 \
              -machine memory-backend=pc.ram -device virtio-balloon-pci,id=bellows-balloon,\
              deflate-on-oom=on,free-page-reporting=on {MONITOR}"
         )
@@ -71,7 +71,7 @@ fn libvirts_backend_is_replaced_in_place_and_its_balloon_kept() {
         format!(
             "{start} memory-backend-file,id=mem,size=268435456,share=off,\
              x-use-canonical-path-for-ramblock-id=off,host-nodes=0,host-nodes=2,\
-             mem-path=/proc/self/fd/7 {end} {MONITOR}"
+             align=2097152,mem-path=/proc/self/fd/7 {end} {MONITOR}"
         )
     );
     assert_eq!(

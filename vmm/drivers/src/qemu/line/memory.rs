@@ -10,6 +10,7 @@ use super::mem_path::{self, PERSISTENT, USE_RAM};
 use super::size;
 use crate::findings::{Findings, HUGE_PAGES, OUTSIDE_PURCHASE, PINNED};
 use crate::options::is_on;
+use crate::qemu::alignment;
 
 const DEFAULT_MEMORY: u64 = 128 * MIB;
 /// QEMU rounds `-m` up to this.
@@ -205,8 +206,15 @@ impl Backend<'_> {
         };
         let kept = options.pairs().filter(|(key, _)| is_kept(key));
         pairs.extend(kept.map(|(key, value)| (key.into(), value.into())));
+        if is_ram_file && options.get("align").is_none() {
+            pairs.extend(align_pair(self.bytes));
+        }
         Object { is_ram_file, pairs }
     }
+}
+
+fn align_pair(bytes: u64) -> Option<(String, String)> {
+    alignment::for_huge_pages(bytes).map(|align| ("align".into(), align.to_string()))
 }
 
 /// QEMU is told that memory is private, so that it never leaves it out of a migration. The tracer
@@ -229,6 +237,7 @@ fn add_base(
     let id = if is_microvm { "microvm.ram" } else { "pc.ram" };
     let mut pairs = basic_pairs(id, bytes, false);
     pairs.push((CANONICAL_PATH.into(), "off".into()));
+    pairs.extend(align_pair(bytes));
     let is_ram_file = true;
     let object = Object { is_ram_file, pairs }.argument();
     match first {
