@@ -36,7 +36,7 @@ pub fn vcpus(bench: &Bench) -> Result<()> {
         let patch = json!({"keep_unused": bytes, "pages_per_visit": 4096});
         daemon.api().patch("/v1/blocks/all", &patch)
     };
-    for count in COUNTS {
+    for count in COUNTS.into_iter().filter(|count| bench.wants(count)) {
         let (guests, bare) = (&mut guests[..count], &mut bare[..count]);
         let [mut ours, mut theirs, mut cost] = <[Sample; 3]>::default();
         for _ in 0..ROUNDS {
