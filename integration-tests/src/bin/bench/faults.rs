@@ -12,11 +12,14 @@ const ROUNDS: usize = 5;
 const FOOTPRINT: u64 = 640 * MIB;
 const MEMORY: u64 = 672 * MIB;
 const SEQUENTIAL: &str = "run:access=sequential";
+/// This guest is new for each step. Once its cold pages have all come back, the next ones would wait
+/// for twice as long before they went cold.
+const COLD_TIER: &str = "cold-tier";
 
 /// A guest's name, format and DRAM. Those that fit are compressed again before each step.
 const CASES: [(&str, &str, u64); 3] = [
     ("fast-tier", "lz4", 704 * MIB),
-    ("cold-tier", "auto", 704 * MIB),
+    (COLD_TIER, "auto", 704 * MIB),
     ("at-the-limit", "lz4", 360 * MIB),
 ];
 
@@ -59,7 +62,7 @@ fn squeeze(daemon: &Daemon, name: &str, vm: &mut Guest) -> Result<()> {
     };
     keep_unused(dram)?;
     vm.settle()?;
-    if name == "cold-tier" {
+    if name == COLD_TIER {
         vm.await_status("the cold tier to fill", |status| {
             status.cold_original_bytes > status.compressed_original_bytes * 95 / 100
         })?;
@@ -69,25 +72,30 @@ fn squeeze(daemon: &Daemon, name: &str, vm: &mut Guest) -> Result<()> {
 }
 
 pub fn run(bench: &Bench) -> Result<()> {
-    let (daemon, plan) = (
-        bench.daemon()?,
-        plan(FOOTPRINT, &[RANDOM, SEQUENTIAL], ROUNDS),
-    );
-    let (mut bare, mut floor) = (bench.baseline(MEMORY, &plan)?, Figures::default());
+    let daemon = bench.daemon()?;
+    let all_steps = plan(FOOTPRINT, &[RANDOM, SEQUENTIAL], ROUNDS);
+    let (mut bare, mut floor) = (bench.baseline(MEMORY, &all_steps)?, Figures::default());
     bare.advance()?;
-    let mut cases = Vec::new();
-    for (name, format, dram) in CASES.into_iter().filter(|case| bench.wants(&case.0)) {
+    let boot = |(name, format, dram), plan: &str| {
         let request = json!({"name": name, "memory": MEMORY, "dram": dram, "format": format});
-        let mut vm = bench.guest(&daemon, request, &plan)?;
-        vm.advance()?;
-        cases.push((name, vm, Figures::default()));
+        let mut vm = bench.guest(&daemon, request, plan)?;
+        vm.advance().map(|()| vm)
+    };
+    let mut cases = Vec::new();
+    for case in CASES.into_iter().filter(|case| bench.wants(&case.0)) {
+        let vm = (case.0 != COLD_TIER).then(|| boot(case, &all_steps));
+        cases.push((case, vm.transpose()?, Figures::default()));
     }
     for _ in 0..ROUNDS {
         // Everything is prepared first, so that the steps that are compared run close together.
         for step in [RANDOM, SEQUENTIAL] {
-            cases
-                .iter_mut()
-                .try_for_each(|(name, vm, _)| squeeze(&daemon, name, vm))?;
+            for (case, vm, _) in &mut cases {
+                let vm = match vm {
+                    Some(vm) => vm,
+                    None => vm.insert(boot(*case, &plan(FOOTPRINT, &[step], 1))?),
+                };
+                squeeze(&daemon, case.0, vm)?;
+            }
             bare.page_out()?;
             let (before, timed) = (bare.faults(), bare.time()?);
             match step {
@@ -95,6 +103,7 @@ pub fn run(bench: &Bench) -> Result<()> {
                 _ => floor.sequential.push(timed.rate() / 1e3),
             }
             for (_, vm, figures) in &mut cases {
+                let vm = vm.as_mut().expect("it has been prepared");
                 let before = vm.status()?.compressed_page_accesses;
                 let timed = vm.time()?;
                 if step == RANDOM {
@@ -103,13 +112,19 @@ pub fn run(bench: &Bench) -> Result<()> {
                     figures.sequential.push(timed.rate() / 1e3);
                 }
             }
+            for ((name, ..), vm, _) in &mut cases {
+                if let Some(mut vm) = vm.take_if(|_| *name == COLD_TIER) {
+                    vm.finish_workload()?;
+                    daemon.api().delete(&format!("/v1/vms/{name}"))?;
+                }
+            }
         }
     }
     println!(
         "bare handler: random median {:.1} µs, p99 {:.0} µs; sequential {:.0} thousand pages a second",
         floor.median, floor.p99, floor.sequential
     );
-    for (name, vm, figures) in &mut cases {
+    for ((name, ..), vm, figures) in &mut cases {
         println!(
             "{name}:\n  random median {:.1} µs, over bare {}; p99 {:.0} µs, over bare {}\n  \
              sequential {:.0} thousand pages a second, over bare {:.1}",
@@ -120,7 +135,7 @@ pub fn run(bench: &Bench) -> Result<()> {
             figures.sequential,
             figures.sequential.over(&floor.sequential)
         );
-        vm.finish_workload()?;
+        vm.iter_mut().try_for_each(Guest::finish_workload)?;
     }
     if cases.len() < CASES.len() {
         return Ok(());

@@ -16,16 +16,16 @@ const ROUNDS: usize = 4;
 
 pub fn run(bench: &Bench) -> Result<()> {
     bellows_pager::huge_pages().map_err(|why| Skip(format!("no huge pages: {why}")))?;
-    println!("A guest that fits:");
-    compare(bench, MEMORY, "fill", "uniform", 1)?;
-    println!("DRAM at half the footprint, 1 access in 100,000 outside the hot set:");
-    compare(
-        bench,
-        FOOTPRINT / 2,
-        "load",
-        "skewed,hot=128M,outside=100000",
-        15,
-    )
+    if bench.wants(&"fits") {
+        println!("A guest that fits:");
+        compare(bench, MEMORY, "fill", "uniform", 1)?;
+    }
+    if bench.wants(&"hot set") {
+        println!("DRAM at half the footprint, 1 access in 100,000 outside the hot set:");
+        let access = "skewed,hot=128M,outside=100000";
+        compare(bench, FOOTPRINT / 2, "load", access, 15)?;
+    }
+    Ok(())
 }
 
 /// Prints the speed of a `first` step and of following pointers in a pattern of `access`, with `dram`.
