@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// The most frames that are filled ahead in one go.
-const MOST_AHEAD: u32 = 16;
+const MOST_AHEAD: u32 = 32;
 /// Splitting a frame, and joining it again if all of it is hot, takes as long as this many faults.
 const FAULTS_PER_SPLIT: u32 = 64;
 const MOST_FAULTS: u32 = 64 * FAULTS_PER_SPLIT;

@@ -89,7 +89,7 @@ pub const HUGE_PAGE_RETRY: Duration = Duration::from_secs(1);
 /// A first touch fills its frame if no more of that is in RAM than one window of first touches.
 pub const FILL_RESIDENT_PAGES: u32 = 16;
 /// Frames that are filled ahead take at most one part in this many of the DRAM, in one go.
-pub const FILL_AHEAD_SHARE: u64 = 32;
+pub const FILL_AHEAD_SHARE: u64 = 16;
 /// Frames that are sampled for zeros in one step, and the pages that are read of each.
 pub const BLOAT_FRAMES: usize = 32;
 /// A frame is barely used if two of these are zeros.
