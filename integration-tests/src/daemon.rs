@@ -154,10 +154,8 @@ impl<'a> Daemon<'a> {
                 .any(|pid| line.contains(&format!(" pid={pid} ")));
             ensure!(is_victim || !line.contains("a pager died"), "{line}");
             // A daemon does not learn which pager died before it started.
-            ensure!(
-                !victims.is_empty() || !line.contains("replacing a pager"),
-                "{line}"
-            );
+            let has_cause = !victims.is_empty() || line.contains("the pager speaks protocol");
+            ensure!(has_cause || !line.contains("replacing a pager"), "{line}");
         }
         Ok(())
     }
@@ -306,7 +304,11 @@ impl<'a> Daemon<'a> {
         if self.durable {
             for vm in self.api.get("/v1/vms")?.as_array().into_iter().flatten() {
                 let name = vm["name"].as_str().unwrap_or_default();
-                self.api.delete(&format!("/v1/vms/{name}"))?;
+                let answer =
+                    (self.api).request("DELETE", &format!("/v1/vms/{name}"), &Value::Null)?;
+                // A wrapped VM whose VMM has ended leaves by itself.
+                let has_left = answer.status == 404 && vm["wrapped"] == true;
+                ensure!(answer.status < 300 || has_left, "{answer:?}");
             }
         }
         self.end(Signal::SIGTERM)

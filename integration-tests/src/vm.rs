@@ -294,8 +294,8 @@ impl<L: Link> Vm<L> {
         VmFiles::open(self.status()?.pager_pid.context("there is no pager")?)
     }
 
-    /// Waits until the VM's memory is still, then checks the status against the kernel's figures.
-    /// The VM must be alone in its block.
+    /// Waits until the VM's memory is still and its couriers' buffers are freed, then checks the status
+    /// against the kernel's figures. The VM must be alone in its block.
     pub fn settle(&mut self) -> Result<Status> {
         let files = self.files()?;
         let (mut anchor, mut since) = ([0; 6], Instant::now());
@@ -312,13 +312,9 @@ impl<L: Link> Vm<L> {
                 status.spilled_bytes,
                 status.balloon_bytes,
             ];
-            if figures
-                .iter()
-                .zip(anchor)
-                .any(|(now, then)| now.abs_diff(then) > DRIFT)
-            {
+            if (figures.iter().zip(anchor)).any(|(now, then)| now.abs_diff(then) > DRIFT) {
                 (anchor, since) = (figures, Instant::now());
-            } else if since.elapsed() >= quiet {
+            } else if since.elapsed() >= quiet && status.staging_bytes <= MAX_STAGING {
                 break (status, kernel);
             }
             thread::sleep(poll_interval(POLL));
@@ -334,10 +330,6 @@ impl<L: Link> Vm<L> {
             mib(status.compressed_bytes),
             mib(status.spilled_bytes),
             mib(status.balloon_bytes)
-        );
-        ensure!(
-            status.staging_bytes <= MAX_STAGING,
-            "the staging buffers are too large"
         );
         for (field, reported, counted) in [
             (

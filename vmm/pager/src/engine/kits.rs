@@ -49,7 +49,12 @@ impl Kits {
 
     /// A kit with an empty parcel, if one is free or the budget has room for another.
     pub fn take(&mut self, budget: &mut Budget) -> Option<Kit> {
-        if self.free.is_empty() && budget.room() >= Kit::BYTES + GUESS_ROOM_BYTES {
+        // Freeing more than that would look like a guest that has shrunk, and end its spilling.
+        let most = budget.reserve() - PageBuffer::BYTES as u64;
+        if self.free.is_empty()
+            && self.further_bytes() + Kit::BYTES <= most
+            && budget.room() >= Kit::BYTES + GUESS_ROOM_BYTES
+        {
             self.free.push(Kit::new().ok()?);
             self.further += 1;
             budget.reserve_for(Kit::BYTES);
@@ -70,6 +75,27 @@ impl Kits {
         while self.further > 0 && now >= self.needed_at + KIT_REST && self.free.pop().is_some() {
             self.further -= 1;
             budget.release(Kit::BYTES);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bellows_policy::Objectives;
+
+    use super::*;
+    use crate::pages::states::PageStates;
+
+    #[test]
+    fn a_small_block_has_few_kits_and_gets_their_dram_back() {
+        for (dram, expected) in [(48 << 20, 2), (256 << 20, 9)] {
+            let (mut kits, mut budget) = (Kits::new().unwrap(), PageStates::new(0).unwrap().budget);
+            budget.set_objectives(Objectives::new(dram));
+            let taken: Vec<_> = std::iter::from_fn(|| kits.take(&mut budget)).collect();
+            assert_eq!(taken.len(), expected);
+            taken.into_iter().for_each(|kit| kits.put_back(kit));
+            kits.trim(&mut budget, Instant::now() + KIT_REST);
+            assert_eq!((kits.free.len(), budget.used()), (1, 0));
         }
     }
 }

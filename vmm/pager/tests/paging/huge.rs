@@ -71,9 +71,9 @@ pub fn what_fits_is_on_huge_pages_from_its_first_touch() {
         usage.huge_bytes == usage.resident_bytes && usage.huge_bytes == huge_bytes(&vm)
     });
     let faults: u64 = status.vms[0].fault_latency.buckets.iter().sum();
-    // A few frames are filled ahead.
+    // Two runs of a sixteenth of the DRAM may have been filled ahead.
     assert!(
-        (80 * MIB..=96 * MIB).contains(&huge_bytes(&vm)) && faults < 100,
+        (80 * MIB..=112 * MIB).contains(&huge_bytes(&vm)) && faults < 100,
         "{status:#?}"
     );
     settle(&mut pager);
