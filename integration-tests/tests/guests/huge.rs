@@ -1,10 +1,11 @@
 //! Huge pages, as the kernel counts them in the VMM.
 
-use std::fs;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use bellows_integration_tests::{Daemon, Host, MIB, Skip, mib, note};
+use procfs_core::FromRead;
+use procfs_core::process::SmapsRollup;
 use serde_json::json;
 
 use crate::vmm::Stock;
@@ -21,12 +22,9 @@ fn require_huge_pages(host: &Host) -> Result<()> {
 }
 
 fn mapped_as_huge(vmm: u32) -> Result<u64> {
-    let sums = fs::read_to_string(format!("/proc/{vmm}/smaps_rollup"))?;
-    let mut words = sums.split_whitespace();
-    let kib = words
-        .find(|word| *word == "ShmemPmdMapped:")
-        .and(words.next());
-    Ok(kib.context("the kernel does not say")?.parse::<u64>()? << 10)
+    let sums = SmapsRollup::from_file(format!("/proc/{vmm}/smaps_rollup"))?.memory_map_rollup;
+    let huge = (sums.iter()).find_map(|map| map.extension.map.get("ShmemPmdMapped"));
+    huge.copied().context("the kernel does not say")
 }
 
 pub fn a_guest_has_them_whenever_it_fits(host: &Host) -> Result<()> {
