@@ -153,8 +153,10 @@ impl<'a> Daemon<'a> {
                 .iter()
                 .any(|pid| line.contains(&format!(" pid={pid} ")));
             ensure!(is_victim || !line.contains("a pager died"), "{line}");
+            let is_upgrade =
+                self.program != self.host.binary() && line.contains("the pager speaks protocol");
             // A daemon does not learn which pager died before it started.
-            let has_cause = !victims.is_empty() || line.contains("the pager speaks protocol");
+            let has_cause = !victims.is_empty() || is_upgrade;
             ensure!(has_cause || !line.contains("replacing a pager"), "{line}");
         }
         Ok(())

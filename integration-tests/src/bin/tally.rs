@@ -86,6 +86,8 @@ struct Tally {
     passed: usize,
     failed: usize,
     ignored: usize,
+    /// Suites that began and gave no result, as when a test aborts its process.
+    unfinished: usize,
     /// The tests that were skipped for each reason.
     skips: BTreeMap<String, Vec<String>>,
     /// The start of each failure's report, and how many lines the latest may still add.
@@ -104,7 +106,10 @@ impl Tally {
             self.lines_wanted -= 1;
             self.failures.push(line.to_owned());
         }
-        if let Some(result) = line.strip_prefix("test result: ") {
+        if line.starts_with("running ") && line.trim_end_matches('s').ends_with(" test") {
+            self.unfinished += 1;
+        } else if let Some(result) = line.strip_prefix("test result: ") {
+            self.unfinished = self.unfinished.saturating_sub(1);
             let count = |kind| -> Option<usize> {
                 let part = result.split(';').find_map(|part| part.strip_suffix(kind))?;
                 part.rsplit(' ').next()?.parse().ok()
@@ -161,6 +166,10 @@ fn main() -> Result<ExitCode> {
         "\n{} passed, {} failed, {} skipped",
         tally.passed, tally.failed, tally.ignored
     );
+    if tally.unfinished > 0 {
+        let suites = tally.unfinished;
+        println!("Suites that ended without a result, and are not counted: {suites}");
+    }
     if !status.success() {
         return Ok(ExitCode::FAILURE);
     }
@@ -179,6 +188,14 @@ mod tests {
         output.lines().for_each(|line| tally.read(line));
         let kept = "---- a stdout ----|1|2|3|---- b ----|why";
         assert_eq!(tally.failures.join("|"), kept);
+    }
+
+    #[test]
+    fn a_suite_with_no_result_is_noticed() {
+        let mut tally = Tally::default();
+        let output = "running 65 tests\ntest a ... ok\nrunning 1 test\ntest result: ok. 1 passed;";
+        output.lines().for_each(|line| tally.read(line));
+        assert_eq!((tally.passed, tally.unfinished), (1, 1));
     }
 
     #[test]
