@@ -259,7 +259,7 @@ impl Engine {
             .max(self.pin_review.step(block)?);
         let supply = self.supply();
         let progress = served
-            .max(self.climb(&supply)?)
+            .max(self.climb(supply)?)
             .max(self.continue_visit()?)
             .max(survey::step(&mut self.block, &mut self.evictor)?)
             .max(aging::age(&mut self.block))
@@ -297,10 +297,14 @@ impl Engine {
     }
 
     /// Carries out the ladder's next step.
-    fn climb(&mut self, supply: &Supply) -> Result<Progress> {
+    fn climb(&mut self, mut supply: Supply) -> Result<Progress> {
         let block = &mut self.block;
+        if block.is_hurried() && block.states.budget.spare() > 0 {
+            // Compaction would hold up the next fault, for DRAM that nothing needs yet.
+            supply.reclaimable = 0;
+        }
         let rung = block.states.budget.rung();
-        let step = block.states.budget.next_step(supply);
+        let step = block.states.budget.next_step(&supply);
         let mut is_stuck = false;
         let progress = match step {
             Step::Rest => Progress::Idle,
