@@ -7,7 +7,7 @@ use crate::Page;
 pub const CLUSTER_PAGES: usize = 16;
 
 /// Pages in a small one, which takes little longer to decode than a page by itself.
-pub const SMALL_CLUSTER_PAGES: usize = 4;
+pub const SMALL_CLUSTER_PAGES: usize = 3;
 
 const FILTERS: usize = 4;
 const TAGS: usize = FILTERS + CLUSTER_PAGES;

@@ -145,9 +145,10 @@ fn each_older_form_is_denser_than_the_last() {
     let (mut encoder, mut pages) = (ClusterEncoder::new().unwrap(), (0..512).map(PageIndex));
     cluster.set_small(true);
     while pages.len() > 0 {
+        let expected = pages.len().min(3);
         store.gather(&mut cluster, &mut pages, false).unwrap();
         encoder.encode(&mut cluster);
-        assert!(cluster.len() == 4 && store.commit(&mut cluster, u64::MAX));
+        assert!(cluster.len() == expected && store.commit(&mut cluster, u64::MAX));
     }
     assert_eq!((store.usage().cold_pages, store.loose_pages()), (512, 512));
     payloads.push(store.usage().payload_bytes);
