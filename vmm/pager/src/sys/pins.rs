@@ -92,7 +92,6 @@ impl PinTest {
         runs: impl Iterator<Item = Range<u32>> + Clone,
         split: Option<Split<'_>>,
     ) -> io::Result<u64> {
-        fail_point!("pins.skip", |_| Ok(0));
         let Some(span) = runs.clone().reduce(|first, last| first.start..last.end) else {
             return Ok(0);
         };
@@ -151,10 +150,12 @@ impl PinTest {
         for (address, slots) in places {
             self.frames(address, &mut after[slots])?;
         }
-        let has_moved =
-            |&slot: &usize| before[slot] != 0 && after[slot] != 0 && before[slot] != after[slot];
-        let moved = (0..BATCH_PAGES).filter(has_moved);
-        Ok(moved.fold(candidates, |pinned, slot| pinned & !(1 << slot)))
+        let mapped = (0..BATCH_PAGES).filter(|&slot| before[slot] != 0 && after[slot] != 0);
+        let pass = |pinned: u64, slot: usize| pinned & !(1 << slot);
+        // It lets pinned pages go, but no part of a huge page: that would be a different fault.
+        fail_point!("pins.skip", |_| Ok(mapped.clone().fold(candidates, pass)));
+        let moved = mapped.filter(|&slot| before[slot] != after[slot]);
+        Ok(moved.fold(candidates, pass))
     }
 
     /// Maps what the file has of a run. Returns a bit for each page that is no hole.
