@@ -6,8 +6,10 @@ mod root;
 use std::ffi::OsString;
 use std::fmt;
 use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, ChildStdin, Command, Stdio};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -143,6 +145,7 @@ impl Lab {
         self.make_disks(dir.path(), command)?;
         let mut qemu = Qemu(self.start_qemu(dir.path())?);
         let mut console = Lines::follow(qemu.0.stdout.take().expect("it is piped"));
+        keep_awake(qemu.0.stdin.take().expect("it is piped"));
         let deadline = Instant::now() + timeout;
         let mut ready = false;
         while let Some(line) = deadline
@@ -215,7 +218,7 @@ impl Lab {
                  bellows.run=\"sh /lab/start\"",
             )
             .current_dir(dir)
-            .stdin(Stdio::null())
+            .stdin(Stdio::piped())
             .stdout(Stdio::piped());
         for disk in ["root.img", "swap.img"] {
             command.arg("-drive");
@@ -223,6 +226,20 @@ impl Lab {
         }
         programs::spawn_tied(command.args(&self.options))
     }
+}
+
+/// Interrupts the lab once a second, until its QEMU ends.
+///
+/// QEMU can overlook a timer's interrupt that comes as it leaves one of the lab's guests. The timer
+/// fires only once, so the lab would sleep for good. Any other interrupt delivers the pending one.
+fn keep_awake(mut console: ChildStdin) {
+    /// A terminal neither echoes this byte nor passes it on.
+    const XON: u8 = 0x11;
+    thread::spawn(move || {
+        while console.write_all(&[XON]).is_ok() {
+            thread::sleep(Duration::from_secs(1));
+        }
+    });
 }
 
 /// Ends QEMU when dropped. Its disks are thrown away, so it needs no orderly shutdown.
