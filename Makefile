@@ -14,7 +14,7 @@ TEST = PATH="$$PATH:$(TOOLS)/bin" BELLOWS_BIN="$${BELLOWS_BIN:-$(TARGET_DIR)/deb
     "$(TARGET_DIR)/debug/tally" $(CARGO) test $(AS_ROOT) --workspace --locked --no-fail-fast
 
 .PHONY: build demo deb test test-full test-compat test-nomad test-package test-deps test-programs
-.PHONY: released soak fuzz bench check-api lint deps
+.PHONY: cloud-image released soak fuzz bench check-api lint deps
 
 build: deps
 	$(CARGO) build --release --locked -p bellows
@@ -28,6 +28,12 @@ deb: build
 	RUSTFLAGS=-Ctarget-feature=+crt-static \
 	    $(CARGO) build --release --locked -p bellows-guest --target x86_64-unknown-linux-gnu
 	scripts/build-deb.sh "$(TARGET_DIR)"
+
+# The quick start's disk.
+cloud-image: deps
+	scripts/install-deps.sh fdisk mtools qemu-utils
+	image=$$($(CARGO) run $(AS_ROOT) --locked -p bellows-images --example cloud-image) && \
+	    scripts/as-root.sh install -m644 -o "$$(id -u)" "$$image" "$(TARGET_DIR)/debian.qcow2"
 
 # The image comes first, so that no test's deadline has to allow for a download.
 test: test-deps test-programs
@@ -57,7 +63,8 @@ test-deps: deps
 	scripts/install-tool.sh "$(TOOLS)" prometheus
 	scripts/install-tool.sh "$(TOOLS)" promtool
 
-test-full: released
+test-full: released cloud-image
+	scripts/install-deps.sh openssh-client ovmf
 	$(CARGO) build --profile full --locked -p bellows --features fail/failpoints
 	BELLOWS_BIN="$${BELLOWS_BIN:-$(TARGET_DIR)/full/bellows}" \
 	    BELLOWS_TEST_FULL=1 BELLOWS_TEST_KILLS=1000 BELLOWS_TEST_SEEDS=2000 $(MAKE) test

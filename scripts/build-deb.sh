@@ -14,7 +14,7 @@ doc=$share/doc/bellows
 
 install -Ds "$bellows" "$root/usr/bin/bellows"
 ln -s bellows "$root/usr/bin/bellows-qemu"
-install -Dm644 deploy/debian/bellows.service "$root/usr/lib/systemd/system/bellows.service"
+install -Dm644 -t "$root/usr/lib/systemd/system" deploy/debian/*.service
 install -Dm644 deploy/debian/bellows.toml "$root/etc/bellows/bellows.toml"
 rules=/etc/apparmor.d/abstractions/libvirt-qemu.d/bellows
 install -Dm644 deploy/apparmor/bellows "$root$rules"

@@ -44,6 +44,8 @@ while read -r module; do
     [ "$module" = "$skip" ] || insmod /lib/modules/*/"$module.ko"
 done </etc/modules
 
+acpid -l /dev/null -p /run/acpid.pid
+
 # The agent drops page cache through it.
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mkdir /run/bellows-guest

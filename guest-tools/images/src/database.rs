@@ -1,13 +1,11 @@
 //! The image with Redis and PostgreSQL.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::apt::Apt;
-use crate::cache::{self, Cache};
+use crate::bootstrap;
 use crate::scratch::{Scratch, run};
 use crate::{DEFAULT_KERNEL_PACKAGE, Image, Initramfs, Kernel};
 
@@ -28,13 +26,8 @@ const SCRIPTS: [(&str, &str); 6] = scripts![
     "postgres-scan"
 ];
 
-const BOOTSTRAP_OPTIONS: [&str; 7] = [
-    "--variant=essential",
+const BOOTSTRAP_OPTIONS: [&str; 3] = [
     "--include=redis-server,postgresql",
-    // With nothing mounted in the tree, an interrupted build is safe to delete.
-    "--skip=chroot/mount",
-    "--dpkgopt=path-exclude=/usr/share/doc/*",
-    "--dpkgopt=path-exclude=/usr/share/locale/*",
     concat!(
         r#"--essential-hook=mkdir -p "$1/etc/postgresql-common/createcluster.d" && "#,
         r#"echo create_main_cluster=false >"$1/etc/postgresql-common/createcluster.d/none.conf""#,
@@ -46,18 +39,7 @@ const BOOTSTRAP_OPTIONS: [&str; 7] = [
     ),
 ];
 
-/// The excluded file holds the host's proxy settings.
-const MAKE_DISK: &str = "mkdir root && \
-    tar -xpf root.tar -C root --numeric-owner --exclude='./dev/*' --exclude=99mmdebstrap && \
-    mkfs.ext4 -q -O ^has_journal -E lazy_itable_init=0 -d root entry 4G";
-
-/// The host's settings that apt needs to reach the same mirrors from a new root.
-const APT_SETTINGS: [&str; 4] = [
-    "Acquire::http",
-    "Acquire::https",
-    "Acquire::Check-Date",
-    "Acquire::Check-Valid-Until",
-];
+const MAKE_DISK: &str = "mkfs.ext4 -q -O ^has_journal -E lazy_itable_init=0 -d root entry 4G";
 
 /// A guest with Redis and PostgreSQL. Boot it with a copy of its disk and `bellows.root=/dev/vda`.
 #[derive(Clone, Debug)]
@@ -115,78 +97,10 @@ fn build(more_options: &[String]) -> Result<DatabaseImage> {
             recipe.file(path, 0o755, script)
         })
         .build()?;
-    let name = format!("database-{}.ext4", cache::key((&options, MAKE_DISK)));
-    let disk = Cache::locate()?.entry(
-        "disks",
-        &name,
-        "the Redis and PostgreSQL disk",
-        |scratch, draft| {
-            bootstrap(scratch, &options)?;
-            make_disk(scratch, draft)
-        },
-    )?;
+    let disk = bootstrap::disk("database", "the Redis and PostgreSQL disk", &options, MAKE_DISK)?;
     Ok(DatabaseImage {
         kernel,
         initrd,
         disk,
     })
-}
-
-/// Installs Debian and the databases into `root.tar`.
-fn bootstrap(scratch: &Scratch, options: &[String]) -> Result<()> {
-    let suite = host_suite()?;
-    let sources = Apt::with_fresh_lists(scratch)?.debian_sources(&suite)?;
-    let settings = run(
-        scratch
-            .tool("apt-config")?
-            .args(["dump", "--no-empty"])
-            .args(APT_SETTINGS),
-        "apt",
-    )?;
-
-    // Without root, mmdebstrap works as other users, who may not be able to enter the cache.
-    let work = Scratch::new(&std::env::temp_dir())?;
-    fs::set_permissions(work.path(), Permissions::from_mode(0o1777))?;
-    let mut command = work.tool("mmdebstrap")?;
-    command
-        .env("TMPDIR", work.path())
-        .args(options)
-        .args(
-            String::from_utf8(settings)?
-                .lines()
-                .map(|line| format!("--aptopt={line}")),
-        )
-        .args(["--format=tar", &suite, "-"])
-        .args(sources)
-        .stdout(fs::File::create(scratch.path().join("root.tar"))?);
-    let result = run(&mut command, "mmdebstrap").map(drop);
-    if nix::unistd::geteuid().is_root() {
-        return result;
-    }
-    result.context("without root this needs Debian's uidmap package and a range in /etc/subuid")
-}
-
-fn make_disk(scratch: &Scratch, disk: &Path) -> Result<()> {
-    // fakeroot carries the files' owners from tar to mkfs.ext4.
-    let (shell, package, prefix): (_, _, &[_]) = if nix::unistd::geteuid().is_root() {
-        ("sh", "dash", &[])
-    } else {
-        ("fakeroot", "fakeroot", &["sh"])
-    };
-    run(
-        scratch.tool(shell)?.args(prefix).args(["-c", MAKE_DISK]),
-        package,
-    )?;
-    Ok(fs::set_permissions(disk, Permissions::from_mode(0o444))?)
-}
-
-fn host_suite() -> Result<String> {
-    let release = fs::read_to_string("/etc/os-release").context("cannot read /etc/os-release")?;
-    let suite = release
-        .lines()
-        .find_map(|line| line.strip_prefix("VERSION_CODENAME="));
-    Ok(suite
-        .context("/etc/os-release names no Debian release")?
-        .trim_matches('"')
-        .to_owned())
 }

@@ -26,6 +26,8 @@ const VIRTIO_MODULES: [&str; 7] = [
     "virtio_rng",
 ];
 
+const POWER_BUTTON_MODULES: [&str; 2] = ["button", "evdev"];
+
 /// Drivers that wait for `modprobe`, so that only a guest with their device spends time on them.
 const SPARE_MODULES: [&str; 5] = ["virtiofs", "virtio_mem", "nfit", "nd_pmem", "virtio_pmem"];
 
@@ -56,6 +58,9 @@ impl Initramfs {
             files: BTreeMap::new(),
         }
         .modules(VIRTIO_MODULES)
+        .modules(POWER_BUTTON_MODULES)
+        // This is where acpid looks when that is pressed.
+        .file("/etc/acpi/PWRF/00000080", 0o755, "#!/bin/sh\npoweroff\n")
         .file("/init", 0o755, include_bytes!("../guest/init.sh"))
         .file("/etc/inittab", 0o644, include_bytes!("../guest/inittab"))
         .file("/etc/session", 0o755, include_bytes!("../guest/session.sh"))

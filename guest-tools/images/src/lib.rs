@@ -6,7 +6,9 @@
 //! the guests.
 
 mod apt;
+mod bootstrap;
 mod cache;
+mod cloud;
 mod cpio;
 mod database;
 mod initramfs;
@@ -20,6 +22,7 @@ use anyhow::Result;
 
 use crate::cache::Cache;
 
+pub use cloud::cloud_image;
 pub use database::{DatabaseImage, database_image, database_image_with};
 pub use initramfs::{Image, Initramfs};
 pub use kernel::Kernel;

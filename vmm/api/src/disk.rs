@@ -6,22 +6,44 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::header::start_of;
+
+/// Formats of images, each with the place and the bytes that it is known by.
+const HEADERS: [(&str, usize, &[u8]); 5] = [
+    ("qcow2", 0, b"QFI\xfb"),
+    ("VMDK", 0, b"KDMV"),
+    ("VHDX", 0, b"vhdxfile"),
+    ("VHD", 0, b"conectix"),
+    ("VDI", 64, b"\x7f\x10\xda\xbe"),
+];
+
 /// Why direct I/O is refused where the pager cannot make the pin test.
 pub const DIRECT_IO: &str = "means O_DIRECT, which writes guest memory past write protection and \
                              would lose data during eviction on this host; use cache=writeback, or \
                              see `bellows doctor`";
 
-/// A raw disk image or block device.
+/// A disk image or block device.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Disk {
     /// Where it is.
     pub path: PathBuf,
+    /// As its operator stated it. With none it is raw.
+    pub format: Option<DiskFormat>,
     /// Whether the guest is denied writes.
     pub read_only: bool,
     /// With none, it is direct where that suits the disk and is safe.
     pub cache: Option<Cache>,
     /// With none, the VMM's driver chooses.
     pub aio: Option<Aio>,
+}
+
+/// How an image holds its disk. A guest can write any header to a raw one, so this is never guessed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[expect(missing_docs, reason = "they are QEMU's words")]
+pub enum DiskFormat {
+    #[default]
+    Raw,
+    Qcow2,
 }
 
 /// Whether the host's page cache is used.
@@ -42,6 +64,16 @@ pub enum Aio {
     Threads,
     Native,
     IoUring,
+}
+
+impl DiskFormat {
+    /// As both Bellows and QEMU spell it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Raw => "raw",
+            Self::Qcow2 => "qcow2",
+        }
+    }
 }
 
 impl Cache {
@@ -72,6 +104,16 @@ impl Aio {
 }
 
 impl Disk {
+    /// The disk that holds a seed for cloud-init.
+    pub fn seed(path: PathBuf) -> Self {
+        Self {
+            path,
+            format: Some(DiskFormat::Raw),
+            read_only: true,
+            ..Self::default()
+        }
+    }
+
     /// Parses `PATH[,KEY=VALUE]...`. The longest prefix that names an existing file is the path.
     pub fn parse(text: &OsStr) -> Result<Self> {
         let mut path = Path::new(text);
@@ -105,7 +147,29 @@ impl Disk {
         let read_only = self.read_only.then(|| ",readonly=on".to_owned());
         let cache = self.cache.map(|cache| format!(",cache={}", cache.name()));
         let aio = self.aio.map(|aio| format!(",aio={}", aio.name()));
-        [read_only, cache, aio].into_iter().flatten().collect()
+        let format = self.format.map(|it| format!(",format={}", it.name()));
+        ([format, read_only, cache, aio].into_iter().flatten()).collect()
+    }
+
+    /// Refuses an image whose header says something else than its operator did.
+    pub(crate) fn check_format(&self) -> Result<()> {
+        if self.format == Some(DiskFormat::Raw) {
+            return Ok(());
+        }
+        let header = start_of(&self.path, 72);
+        let is_at = |at: usize, magic| header.get(at..).is_some_and(|it| it.starts_with(magic));
+        let seen = HEADERS.iter().find(|(_, at, magic)| is_at(*at, magic));
+        match (self.format, seen.map(|(name, ..)| *name)) {
+            (Some(_), Some("qcow2")) | (None, None) => Ok(()),
+            (Some(_), _) => bail!("it is no qcow2 image, although format=qcow2 says so"),
+            (None, Some("qcow2")) => bail!(
+                "it starts like a qcow2 image; add ,format=qcow2 if it is one, and else ,format=raw"
+            ),
+            (None, Some(name)) => bail!(
+                "it starts like a {name} image; convert it with qemu-img if it is one, and else \
+                 add ,format=raw"
+            ),
+        }
     }
 
     /// Whether it must be opened with `O_DIRECT`.
@@ -117,7 +181,8 @@ impl Disk {
         match (key, value) {
             ("readonly", "on" | "true") => self.read_only = true,
             ("readonly", "off" | "false") => self.read_only = false,
-            ("format", "raw") => {}
+            ("format", "raw") => self.format = Some(DiskFormat::Raw),
+            ("format", "qcow2") => self.format = Some(DiskFormat::Qcow2),
             ("direct" | "cache.direct", "on" | "true") if self.asks_for_direct_io() => {}
             ("cache", "none") | ("direct" | "cache.direct", "on" | "true") => {
                 self.cache = Some(Cache::None)
@@ -133,10 +198,10 @@ impl Disk {
                 "a vhost-user back end writes guest memory past write protection \
                  and would lose data during eviction"
             ),
-            ("format", _) => bail!("only raw images are supported; convert it with qemu-img"),
+            ("format", _) => bail!("only raw and qcow2 images are supported; convert it with qemu-img"),
             _ => bail!(
-                "unknown option; a disk takes readonly=on, cache=writeback|none|directsync and \
-                 aio=threads|native|io_uring"
+                "unknown option; a disk takes format=raw|qcow2, readonly=on, \
+                 cache=writeback|none|directsync and aio=threads|native|io_uring"
             ),
         }
         Ok(())
@@ -181,6 +246,27 @@ mod tests {
                 ..plain
             })
         );
+    }
+
+    #[test]
+    fn a_format_is_stated_and_never_guessed() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for (header, option, refusal) in [
+            (&b"data"[..], "", None),
+            (b"QFI\xfb", "", Some("add ,format=qcow2")),
+            (b"QFI\xfb", ",format=qcow2", None),
+            (b"QFI\xfb", ",format=raw", None),
+            (b"KDMV", "", Some("VMDK")),
+            (b"data", ",format=qcow2", Some("no qcow2")),
+        ] {
+            std::fs::write(&file, header).unwrap();
+            let disk = disk(format!("{}{option}", file.path().display())).unwrap();
+            assert_eq!(disk.options(), option);
+            match (disk.check_format(), refusal) {
+                (Err(error), Some(words)) => assert!(error.to_string().contains(words), "{error}"),
+                (checked, _) => assert_eq!(checked.is_ok(), refusal.is_none()),
+            }
+        }
     }
 
     #[test]

@@ -1,12 +1,15 @@
 //! What Bellows says to the world: the API's types and errors, sizes and names as people write
 //! them, and the HTTP client. It starts no process, and knows no VMM and no pager.
 
+mod boot;
 mod choice;
 mod disk;
+mod header;
 pub mod http;
 mod label;
 mod model;
 mod name;
+mod net;
 mod period;
 mod refusal;
 mod schema;
@@ -15,11 +18,13 @@ mod spec;
 mod status;
 mod usage;
 
+pub use boot::{Firmware, Mistaken};
 pub use choice::{Format, VmmChoice};
-pub use disk::{Aio, Cache, DIRECT_IO, Disk};
+pub use disk::{Aio, Cache, DIRECT_IO, Disk, DiskFormat};
 pub use label::{Label, LabelChanges, Labels};
 pub use model::*;
-pub use name::{Name, Tap};
+pub use name::Name;
+pub use net::{Forward, Link, Mac, Net};
 pub use period::period;
 pub use refusal::{Refusal, conflict, failed, invalid};
 pub use size::{MIB, Size};

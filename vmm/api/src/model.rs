@@ -102,7 +102,7 @@ pub struct BlockStatus {
 }
 
 /// A VM to create. With neither `dram` nor `block` it joins the implicit block.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewVm {
     /// Its name.
@@ -121,7 +121,7 @@ pub struct NewVm {
     pub cpus: Option<u32>,
     /// The VMM; `auto` if absent.
     pub vmm: Option<VmmChoice>,
-    /// The kernel's absolute path; the default image if absent.
+    /// The kernel's absolute path. If absent, the VM boots its first disk or the default image.
     #[schema(value_type = Option<String>, pattern = "^/")]
     pub kernel: Option<PathBuf>,
     /// The initial RAM disk's absolute path.
@@ -129,11 +129,26 @@ pub struct NewVm {
     pub initrd: Option<PathBuf>,
     /// The kernel's whole command line.
     pub cmdline: Option<String>,
-    /// Disks, each an absolute path and any options, such as `,readonly=on` or `,cache=none`.
+    /// What boots the first disk: `bios`, `uefi`, `any`, `none`, or a file's absolute path. If absent, it
+    /// follows from the rest of the request.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub firmware: Option<PathBuf>,
+    /// The absolute path of cloud-init's user data, of a folder with a `user-data` file, or of a seed image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, pattern = "^/")]
+    pub cloud_init: Option<PathBuf>,
+    /// Disks, each an absolute path and any options, such as `,format=qcow2` or `,readonly=on`.
     #[serde(default)]
     pub disks: Vec<String>,
-    /// A network card, as `tap=NAME`.
+    /// A network card, as `tap=NAME` or `user`, and any options, such as `,forward=2222:22`.
     pub net: Option<String>,
+    /// Further network cards.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nets: Vec<String>,
+    /// Whether a daemon that starts is to start it too, unless it was stopped on purpose.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub autostart: bool,
     /// How pages are compressed; `auto` if absent.
     pub format: Option<Format>,
     /// The most that its spill file may hold; its memory if absent.
@@ -157,8 +172,12 @@ impl NewVm {
             kernel: None,
             initrd: None,
             cmdline: None,
+            firmware: None,
+            cloud_init: None,
             disks: Vec::new(),
             net: None,
+            nets: Vec::new(),
+            autostart: false,
             format: None,
             spill_quota: None,
             labels: Labels::default(),
@@ -174,6 +193,35 @@ pub struct VmPatch {
     #[serde(default, skip_serializing_if = "LabelChanges::is_empty")]
     #[schema(value_type = schema::LabelChanges)]
     pub labels: LabelChanges,
+    /// Whether a daemon that starts is to start it too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub autostart: Option<bool>,
+}
+
+/// How to stop or reboot a VM.
+#[derive(Clone, Copy, Debug, Deserialize, utoipa::IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Shutdown {
+    /// How long its guest gets to shut down, before its plug is pulled; 60 if absent.
+    #[param(maximum = 3600)]
+    pub timeout_seconds: u32,
+    /// A VM with `autostart` still starts with the next daemon.
+    pub temporary: bool,
+}
+
+impl Shutdown {
+    /// The longest that a guest can be given.
+    pub const MAX_TIMEOUT_SECONDS: u32 = 3600;
+}
+
+impl Default for Shutdown {
+    fn default() -> Self {
+        Self {
+            timeout_seconds: 60,
+            temporary: false,
+        }
+    }
 }
 
 /// A request to move every running VM to a new pager.

@@ -1,8 +1,8 @@
-//! The names of VMs, blocks and tap devices.
+//! The names of VMs and blocks.
 
 use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 const MAX_NAME_LENGTH: usize = 63;
 
@@ -34,33 +34,6 @@ impl FromStr for Name {
     }
 }
 
-/// A tap device, written `tap=NAME`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Tap(String);
-
-impl Tap {
-    /// The host's name for the interface.
-    pub fn interface(&self) -> &str {
-        &self.0
-    }
-}
-
-impl FromStr for Tap {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let name = text.strip_prefix("tap=").context(
-            "write tap=NAME; VFIO, vDPA and vhost-user are refused because they write \
-             guest memory past write protection",
-        )?;
-        ensure!(
-            name.len() < libc::IFNAMSIZ && name.parse::<Name>().is_ok(),
-            "a tap device's name has up to 15 ASCII letters, digits, '-', '_' and '.'"
-        );
-        Ok(Self(name.to_owned()))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -70,20 +43,6 @@ mod tests {
         assert!("db-1.eu_west".parse::<Name>().is_ok());
         for text in ["", "..", "-x", "a/b", "a b", "a\"", "é", &"a".repeat(64)] {
             assert!(text.parse::<Name>().is_err(), "{text}");
-        }
-    }
-
-    #[test]
-    fn only_a_plain_tap_is_a_network() {
-        assert_eq!("tap=tap0".parse::<Tap>().unwrap().interface(), "tap0");
-        for text in [
-            "tap0",
-            "tap=",
-            "tap=a,script=x",
-            "tap=0123456789abcdef",
-            "vdpa=x",
-        ] {
-            assert!(text.parse::<Tap>().is_err(), "{text}");
         }
     }
 }

@@ -4,13 +4,15 @@ use std::fs::OpenOptions;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
+use crate::boot::{Firmware, Mistaken};
 use crate::choice::Format;
 use crate::disk::Disk;
 use crate::label::Labels;
 use crate::model::NewVm;
-use crate::name::{Name, Tap};
+use crate::name::Name;
+use crate::net::{Mac, Net};
 use crate::refusal::{Refusal, invalid};
 use crate::size::{MIB, Size};
 
@@ -20,6 +22,7 @@ pub const DEFAULT_CMDLINE: &str = "console=ttyS0 quiet panic=-1";
 const MIN_MEMORY: u64 = 64 * MIB;
 const MAX_MEMORY: u64 = 1 << 40;
 const MAX_CPUS: u32 = 255;
+const MAX_CARDS: usize = 8;
 /// x86 Linux cuts off a longer command line.
 const MAX_CMDLINE_LENGTH: usize = 2047;
 
@@ -32,16 +35,18 @@ pub struct VmSpec {
     pub memory_bytes: u64,
     /// The number of vCPUs.
     pub cpus: u32,
-    /// The kernel image. A VM with none is given the default image before its launch.
+    /// The kernel image. A VM with neither this nor firmware is given the default image.
     pub kernel: Option<PathBuf>,
     /// The initial RAM disk.
     pub initrd: Option<PathBuf>,
     /// The kernel's whole command line.
     pub cmdline: String,
+    /// What boots its first disk.
+    pub firmware: Firmware,
     /// Disks, in the order in which the guest finds them.
     pub disks: Vec<Disk>,
-    /// The host's end of the guest's network card.
-    pub tap: Option<Tap>,
+    /// Network cards, in the same way.
+    pub nets: Vec<Net>,
     /// How its pages are compressed.
     pub format: Format,
     /// The most that its spill file may hold, if that is less than its memory.
@@ -55,8 +60,11 @@ impl VmSpec {
     pub fn of(request: &NewVm) -> Result<Self, Refusal> {
         let name = (request.name.parse()).map_err(|error| invalid("name", error))?;
         let disk = |text: &String| Disk::parse(text.as_ref()).map_err(|e| invalid("disks", e));
-        let tap = request.net.as_deref().map(str::parse).transpose();
-        let spec = Self {
+        let first = request.net.iter().map(|text| ("net", text));
+        let nets = first.chain(request.nets.iter().map(|text| ("nets", text)));
+        let net = |(field, text): (_, &String)| text.parse().map_err(|e| invalid(field, e));
+        let firmware = request.firmware.as_ref().map(Firmware::from);
+        let mut spec = Self {
             name,
             memory_bytes: guest_memory(request.memory)?,
             cpus: request.cpus.unwrap_or(1),
@@ -64,13 +72,39 @@ impl VmSpec {
             initrd: request.initrd.clone(),
             cmdline: request.cmdline.as_deref().unwrap_or(DEFAULT_CMDLINE).into(),
             disks: request.disks.iter().map(disk).collect::<Result<_, _>>()?,
-            tap: tap.map_err(|error| invalid("net", error))?,
+            firmware: firmware.clone().unwrap_or(Firmware::None),
+            nets: nets.map(net).collect::<Result<_, _>>()?,
             format: request.format.unwrap_or(Format::Auto),
             spill_quota: request.spill_quota,
             labels: request.labels.clone(),
         };
         (spec.files()).try_for_each(|(field, path, _)| check_absolute(field, path))?;
-        spec.check().map(|()| spec)
+        spec.check()?;
+        if firmware.is_none() {
+            spec.choose_firmware(request.cloud_init.is_some());
+        }
+        Ok(spec)
+    }
+
+    /// For a VM that has passed its check and was told no firmware. It boots its first disk if nothing
+    /// is said of a kernel, and the disk has a boot loader or comes with a seed for cloud-init.
+    pub fn choose_firmware(&mut self, is_seeded: bool) {
+        if let Some(disk) = self.disks.first().filter(|_| self.kernel_field().is_none()) {
+            self.firmware = match Firmware::for_disk(disk) {
+                Firmware::None if is_seeded => Firmware::Any,
+                firmware => firmware,
+            };
+        }
+    }
+
+    /// The first field that is about a kernel.
+    fn kernel_field(&self) -> Option<&'static str> {
+        let given = [
+            ("kernel", self.kernel.is_some()),
+            ("initrd", self.initrd.is_some()),
+            ("cmdline", self.cmdline != DEFAULT_CMDLINE),
+        ];
+        given.into_iter().find(|it| it.1).map(|it| it.0)
     }
 
     /// Checks the numbers, and that every file can be opened as the VMM will open it.
@@ -89,11 +123,50 @@ impl VmSpec {
         if self.cmdline.contains('\0') {
             return Err(invalid("cmdline", "the kernel command line has a NUL byte"));
         }
+        self.check_cards().map_err(|error| invalid("net", error))?;
         self.files().try_for_each(|(field, path, written)| {
             check_file(path, OpenOptions::new().read(true).write(written))
                 .with_context(|| format!("cannot use {} {path:?}", field.trim_end_matches('s')))
                 .map_err(|error| invalid(field, error))
-        })
+        })?;
+        for disk in &self.disks {
+            (disk.check_format().with_context(|| format!("cannot use disk {:?}", disk.path)))
+                .map_err(|error| invalid("disks", error))?;
+        }
+        self.check_boot()
+    }
+
+    fn check_boot(&self) -> Result<(), Refusal> {
+        if self.firmware != Firmware::None {
+            if let Some(field) = self.kernel_field() {
+                let detail = format!("firmware boots the disk's own kernel, so it takes no {field}");
+                return Err(invalid(field, detail));
+            } else if self.disks.is_empty() {
+                return Err(invalid("firmware", "firmware needs a disk to boot"));
+            }
+        }
+        match &self.kernel {
+            Some(path) if Mistaken::of(path) == Some(Mistaken::Rom) => Err(invalid(
+                "kernel",
+                format!("kernel {path:?} is firmware; give it as --firmware, with a disk to boot"),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_cards(&self) -> Result<()> {
+        let count = self.nets.len();
+        ensure!(count <= MAX_CARDS, "a VM has up to {MAX_CARDS} network cards, not {count}");
+        let cards: Vec<_> = self.cards().collect();
+        for (index, (net, mac)) in cards.iter().enumerate() {
+            for (other, other_mac) in &cards[..index] {
+                if let Some(tap) = net.tap().filter(|_| net.tap() == other.tap()) {
+                    bail!("two network cards are on tap {tap}");
+                }
+                ensure!(mac != other_mac, "two network cards have the address {mac}");
+            }
+        }
+        Ok(())
     }
 
     /// Each file's field in a request, its path, and whether the VMM writes to it.
@@ -101,24 +174,19 @@ impl VmSpec {
         let kernel = self.kernel.iter().map(|path| ("kernel", path, false));
         let initrd = self.initrd.iter().map(|path| ("initrd", path, false));
         let disks = (self.disks.iter()).map(|disk| ("disks", &disk.path, !disk.read_only));
-        kernel.chain(initrd).chain(disks)
+        let firmware = match &self.firmware {
+            Firmware::File(path) => Some(("firmware", path, false)),
+            _ => None,
+        };
+        kernel.chain(initrd).chain(firmware).chain(disks)
     }
 
-    /// The network card's address: locally administered, and different for each VM on a bridge.
-    pub fn mac(&self) -> [u8; 6] {
-        let tap = self.tap.as_ref().map(Tap::interface).unwrap_or_default();
-        // FNV-1a, because a guest must keep its address whichever compiler built Bellows.
-        let text = self.name.as_str().bytes().chain([0]).chain(tap.bytes());
-        let hash = text.fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
-            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-        });
-        let [a, b, c, d, e, ..] = hash.to_le_bytes();
-        [0x02, a, b, c, d, e]
-    }
-
-    /// [`Self::mac`] as it is usually written.
-    pub fn mac_text(&self) -> String {
-        self.mac().map(|byte| format!("{byte:02x}")).join(":")
+    /// Each network card with its address.
+    pub fn cards(&self) -> impl Iterator<Item = (&Net, Mac)> {
+        self.nets.iter().enumerate().map(|(index, net)| {
+            let card = net.tap().map_or_else(|| format!("user {index}"), str::to_owned);
+            (net, net.mac.unwrap_or_else(|| Mac::derived(&self.name, &card)))
+        })
     }
 }
 

@@ -37,6 +37,7 @@ pub struct VmStatus {
     pub blocked: bool,
     pub vmm: Option<&'static str>,
     pub wrapped: bool,
+    pub autostart: bool,
     pub block: Option<String>,
     pub labels: Labels,
     pub uptime_seconds: f64,

@@ -4,12 +4,12 @@ use std::ffi::{c_int, c_void};
 use std::{ptr, slice};
 
 use anyhow::{Context, Result};
-use bellows_api::VmSpec;
+use bellows_api::{Firmware, VmSpec};
 use bellows_policy::PAGE_BYTES;
 
-/// Gives a VM with no kernel the default image, which is built on first use.
+/// Gives a VM with neither kernel nor firmware the default image, which is built on first use.
 pub fn fill_in_default(spec: &mut VmSpec) -> Result<()> {
-    if spec.kernel.is_none() {
+    if spec.kernel.is_none() && spec.firmware == Firmware::None {
         let image = bellows_images::default_image().context("cannot build the default image")?;
         spec.kernel = Some(image.kernel);
         spec.initrd.get_or_insert(image.initrd);

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use crate::books::{Books, short_of};
 use crate::daemon::Daemon;
-use crate::entries::BlockEntry;
+use crate::entries::{BlockEntry, Handle};
 use crate::terms::Terms;
 
 /// Where a new VM's DRAM comes from.
@@ -71,7 +71,7 @@ impl Drop for Joining<'_> {
 }
 
 impl Books {
-    /// Books a VM into its block, and returns the block's name.
+    /// Books a new VM into its block, and returns the block's name.
     pub fn admit(
         &mut self,
         name: &str,
@@ -79,33 +79,40 @@ impl Books {
         source: &Source,
         reserve: u64,
     ) -> Result<String, Refusal> {
-        if self.closing {
-            return Err(conflict(None, "the daemon is shutting down"));
-        }
         if self.vms.contains_key(name) {
             let detail = format!("there is a VM named {name:?} already");
             return Err(conflict("name", detail));
         }
-        let mut new = BlockEntry::default();
-        let (block, field, entry) = match source {
+        match source {
             Source::Purchase(_) if self.blocks.contains_key(name) => {
                 let detail = format!(
                     "there is a block named {name:?} already; join it with block, or choose another name"
                 );
-                return Err(conflict("name", detail));
+                Err(conflict("name", detail))
             }
             Source::Purchase(terms) => {
-                (new.terms, new.ephemeral) = (*terms, true);
-                new.created = Some(Timestamp::now());
-                (name, "dram", &mut new)
+                let new = BlockEntry {
+                    terms: *terms,
+                    ephemeral: true,
+                    created: Some(Timestamp::now()),
+                    ..BlockEntry::default()
+                };
+                self.blocks.insert(name.to_owned(), new);
+                let booked = self.book(name, name, memory_bytes, reserve);
+                booked.inspect_err(|_| drop(self.blocks.remove(name)))?;
+                Ok(name.to_owned())
             }
-            Source::Block(block) => {
-                let entry = self.blocks.get_mut(block).ok_or_else(|| {
-                    invalid("block", format!("there is no block named {block:?}"))
-                })?;
-                (block.as_str(), "block", entry)
-            }
-        };
+            Source::Block(block) => (self.book(name, block, memory_bytes, reserve)).map(|()| block.clone()),
+        }
+    }
+
+    /// Sets aside what a VM takes to run in `block`, which is bought if it was not.
+    pub fn book(&mut self, name: &str, block: &str, memory_bytes: u64, reserve: u64) -> Result<(), Refusal> {
+        if self.closing {
+            return Err(conflict(None, "the daemon is shutting down"));
+        }
+        let entry = (self.blocks.get_mut(block))
+            .ok_or_else(|| invalid("block", format!("there is no block named {block:?}")))?;
         let sold = entry.terms.objectives.dram_bytes;
         let own_minimum = minimum_dram(memory_bytes);
         let minimum = entry.minimum_dram + own_minimum;
@@ -115,6 +122,7 @@ impl Books {
                 format!("block {block:?} has {dram}, and with this VM would need {minimum}");
             return Err(conflict("block", detail));
         }
+        let field = if entry.claim.sold < sold { "dram" } else { "block" };
         let unsellable = if block == IMPLICIT_BLOCK { minimum } else { 0 };
         let change = |claim: &mut Claim| {
             (claim.sold, claim.unsellable) = (sold, unsellable);
@@ -123,11 +131,26 @@ impl Books {
         (entry.amend(&mut self.ledger, change)).map_err(|shortage| short_of(field, shortage))?;
         entry.vms.insert(name.to_owned(), own_minimum);
         entry.minimum_dram = minimum;
-        if new.ephemeral {
-            self.blocks.insert(name.to_owned(), new);
-        }
         self.push_objectives(block);
-        Ok(block.to_owned())
+        Ok(())
+    }
+
+    /// Gives back what was set aside for a VM that has no process. It stays in its block.
+    pub fn unbook(&mut self, name: &str) {
+        let Some(vm) = self.vms.get_mut(name) else {
+            return;
+        };
+        let (block, reserved) = (vm.block.clone(), std::mem::take(&mut vm.reserved_bytes));
+        let entry = self.blocks.get_mut(&block).expect("it was admitted");
+        let minimum = entry.vms.insert(name.to_owned(), 0).unwrap_or(0);
+        entry.minimum_dram -= minimum;
+        let sold = entry.purchase(&entry.terms);
+        entry.adjust(&mut self.ledger, |claim| {
+            claim.sold = sold;
+            claim.reserved -= reserved;
+            claim.unsellable = claim.unsellable.saturating_sub(minimum);
+        });
+        self.push_objectives(&block);
     }
 
     /// Makes what is set aside for a VM `bytes`, as far as the host has DRAM for sale. The VM runs
@@ -154,7 +177,7 @@ impl Books {
 impl Daemon {
     /// Books wrapped VMs for the memory that they have now, which their owners can plug and unplug.
     pub fn follow_plugged_memory(&self, books: &mut Books) {
-        let wrapped = (books.vms.iter()).filter(|(_, vm)| vm.is_wrapped() && vm.is_settled());
+        let wrapped = (books.vms.iter()).filter(|(_, vm)| vm.is_wrapped() && matches!(vm.handle, Handle::Live(..)));
         let sizes = wrapped.map(|(name, vm)| (name.clone(), vm.status().memory_bytes));
         for (name, memory_bytes) in sizes.collect::<Vec<_>>() {
             let block = books.blocks.get_mut(&books.vms[&name].block);
@@ -167,29 +190,31 @@ impl Daemon {
         }
     }
 
-    /// Takes a VM that has no process off the books. Returns its block if that went with it.
-    pub fn release(&self, name: &str) -> Option<String> {
+    /// Returns the VM's block once its pager has let go of the VM, which has no process.
+    pub fn await_pager(&self, name: &str) -> Option<String> {
         let (block, pager) = {
             let books = self.books.lock();
             let block = books.vms.get(name)?.block.clone();
             let pager = books.active.get(&block).cloned();
             (block, pager)
         };
-        // The pager has let go of the VM's files by the time that it answers.
+        // It has by the time that it answers.
         pager.iter().for_each(|pager| pager.refresh());
+        Some(block)
+    }
+
+    /// Takes a VM that has no process off the books. Returns its block if that went with it.
+    pub fn release(&self, name: &str) -> Option<String> {
+        let block = self.await_pager(name)?;
         let mut state = self.state.lock();
         // The next daemon clears away whatever cannot be removed now.
-        let _ = state.remove_lease(name);
+        let _ = state.remove_files(name);
         let mut guard = self.books.lock();
         let books = &mut *guard;
-        let reserved = books.vms.remove(name)?.reserved_bytes;
+        books.unbook(name);
+        books.vms.remove(name)?;
         let entry = books.blocks.get_mut(&block)?;
-        let minimum = entry.vms.remove(name)?;
-        entry.minimum_dram -= minimum;
-        entry.adjust(&mut books.ledger, |claim| {
-            claim.reserved -= reserved;
-            claim.unsellable = claim.unsellable.saturating_sub(minimum);
-        });
+        entry.vms.remove(name);
         let closing = entry.ephemeral && entry.vms.is_empty();
         let _last = closing.then(|| books.close_block(&block));
         books.push_objectives(&block);

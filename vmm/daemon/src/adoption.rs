@@ -10,7 +10,6 @@ use bellows_pager::VmOptions;
 use bellows_process::lock;
 use bellows_runtime::{Adoptee, Block, Orphan, StatusReader, first_status, pager_options};
 
-use crate::admission::Source;
 use crate::books::Books;
 use crate::daemon::Daemon;
 use crate::entries::{Handle, VmEntry};
@@ -37,8 +36,8 @@ fn recall(name: &str, record: &VmRecord) -> (VmStatus, VmOptions) {
 }
 
 impl Books {
-    /// Sells again what was sold, and books every VM as ended.
-    fn restore(&mut self, records: &Records, reserve: u64) -> Result<()> {
+    /// Sells again what was sold, and enters every VM as ended. Only those that are `running` take DRAM.
+    fn restore(&mut self, records: &Records, running: &[&String], reserve: u64) -> Result<()> {
         let cannot = |kind: &str, name: &str, why: &dyn std::fmt::Display| {
             anyhow!("cannot restore {kind} {name:?}: {why:#}")
         };
@@ -55,14 +54,17 @@ impl Books {
         }
         for (name, record) in &records.vms {
             guest_memory(Size(record.memory_bytes)).map_err(|e| cannot("VM", name, &e))?;
-            let source = Source::Block(record.block.clone());
-            self.admit(name, record.memory_bytes, &source, reserve)
-                .map_err(|refusal| cannot("VM", name, &refusal))?;
+            let runs = running.contains(&name);
+            match self.blocks.get_mut(&record.block) {
+                Some(block) if !runs => _ = block.vms.insert(name.clone(), 0),
+                _ => (self.book(name, &record.block, record.memory_bytes, reserve))
+                    .map_err(|refusal| cannot("VM", name, &refusal))?,
+            }
             let (mut status, _) = recall(name, record);
             status.dram_bytes = self.objectives(&record.block).map_or(0, |o| o.dram_bytes);
             let entry = VmEntry {
                 block: record.block.clone(),
-                reserved_bytes: reserve,
+                reserved_bytes: if runs { reserve } else { 0 },
                 announced: status.state,
                 status: StatusReader::new(status),
                 serial: Serial::new().0,
@@ -88,15 +90,8 @@ impl Daemon {
     /// Nothing is changed, on the disk or in a VM, until all is known to be readable and to fit.
     pub fn carry_on(&self, records: &Records) -> Result<()> {
         let mut state = self.state.lock();
-        self.books
-            .lock()
-            .restore(records, self.reserved_per_vm())
-            .context("the state directory does not fit these settings")?;
-        for (name, record) in &records.vms {
-            (self.books.lock()).set_reserve(name, self.reserve_for(record.memory_bytes));
-        }
         let mut by_block: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (name, record) in &records.vms {
+        for (name, record) in records.vms.iter().filter(|(_, it)| it.ending.is_none()) {
             let found = state.lease(name).and_then(|lease| {
                 known_name(&record.vmm).context("its VMM is of an unknown kind")?;
                 Orphan::find(&lease, record.store_fd)
@@ -107,6 +102,13 @@ impl Daemon {
                 let orphans = by_block.entry(order).or_default();
                 orphans.push((name, record, orphan));
             }
+        }
+        let running: Vec<_> = by_block.values().flatten().map(|(name, ..)| *name).collect();
+        (self.books.lock().restore(records, &running, self.reserved_per_vm()))
+            .context("the state directory does not fit these settings")?;
+        for name in running {
+            let bytes = self.reserve_for(records.vms[name].memory_bytes);
+            self.books.lock().set_reserve(name, bytes);
         }
 
         self.clear_away(&mut state, records)?;
@@ -120,14 +122,17 @@ impl Daemon {
         Ok(())
     }
 
-    /// Ends the VMs whose creation was never confirmed or whose deletion had begun, and their blocks.
+    /// Ends the VMs whose start was never confirmed or whose deletion had begun, and their blocks.
     fn clear_away(&self, state: &mut StateDir, records: &Records) -> Result<()> {
         for name in &records.leases {
-            if !records.vms.contains_key(name) {
-                if let Some((pid, vmm)) = lock::holder(state.lease(name)?)? {
-                    kill_vmm(pid, &vmm, None);
-                }
-                state.remove_lease(name)?;
+            let record = records.vms.get(name);
+            if record.is_none_or(|it| it.ending.is_some())
+                && let Some((pid, vmm)) = lock::holder(state.lease(name)?)?
+            {
+                kill_vmm(pid, &vmm, None);
+            }
+            if record.is_none() {
+                state.remove_files(name)?;
             }
         }
         let books = self.books.lock();
@@ -144,11 +149,11 @@ impl Daemon {
         for (vm, record, orphan) in orphans {
             let (mut status, options) = recall(vm, record);
             status.block = Some(name.to_owned());
-            let (serial, output) = Serial::new();
-            let (spill_dir, output) = (&self.settings.spill_dir, Box::new(output));
+            let (serial, writer) = Serial::new();
+            let (spill_dir, output) = (&self.settings.spill_dir, Box::new(writer.clone()));
             let (adoptee, banks) = Adoptee::new(orphan, status, options, spill_dir, output)?;
             members.extend(banks);
-            adoptees.push((vm, serial, adoptee));
+            adoptees.push((vm, serial, writer, adoptee));
         }
         let objectives = self.books.lock().objectives(name);
         let objectives = objectives.expect("a VM was admitted to it");
@@ -159,12 +164,12 @@ impl Daemon {
         let mut books = self.books.lock();
         books.active.insert(name.to_owned(), Arc::clone(&block));
         books.book_returning(name, block.held_bytes());
-        for (name, serial, adoptee) in adoptees {
+        for (name, serial, writer, adoptee) in adoptees {
             let vm = adoptee.supervise(Arc::clone(&block))?;
             serial.connect(vm.console_input()?);
             let entry = books.vms.get_mut(name).expect("it was restored");
             (entry.status, entry.serial) = (vm.status_reader(), serial);
-            (entry.announced, entry.handle) = (entry.state(), Handle::Live(vm));
+            (entry.announced, entry.handle) = (entry.state(), Handle::Live(vm, writer));
         }
         Ok(())
     }

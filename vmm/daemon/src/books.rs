@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use bellows_api::{BlockStatus, HostStatus, IMPLICIT_BLOCK, Refusal, Size, VmStatus, conflict};
+use bellows_api::{BlockStatus, HostStatus, IMPLICIT_BLOCK, NewVm, Refusal, Size, VmStatus, conflict};
 use bellows_policy::{Claim, Ledger, Objectives, Reclaimer, Shortage};
 use bellows_runtime::{Block, Summary};
 
@@ -29,6 +29,18 @@ pub fn short_of(field: &'static str, shortage: Shortage) -> Refusal {
     conflict(field, detail)
 }
 
+fn no_such_vm(name: &str) -> Refusal {
+    Refusal::NotFound(format!("there is no VM named {name:?}"))
+}
+
+pub fn busy(name: &str) -> Refusal {
+    conflict(None, format!("VM {name:?} is being started or deleted; try again"))
+}
+
+pub fn not_ours(name: &str, advice: &str) -> Refusal {
+    conflict(None, format!("VM {name:?} is wrapped; {advice}"))
+}
+
 pub fn no_such_block(name: &str) -> Refusal {
     Refusal::NotFound(format!("there is no block named {name:?}"))
 }
@@ -46,8 +58,22 @@ impl Books {
     }
 
     pub fn vm(&self, name: &str) -> Result<&VmEntry, Refusal> {
-        let absent = || Refusal::NotFound(format!("there is no VM named {name:?}"));
-        self.vms.get(name).ok_or_else(absent)
+        self.vms.get(name).ok_or_else(|| no_such_vm(name))
+    }
+
+    pub fn vm_mut(&mut self, name: &str) -> Result<&mut VmEntry, Refusal> {
+        self.vms.get_mut(name).ok_or_else(|| no_such_vm(name))
+    }
+
+    /// What a VM is started from.
+    pub fn definition(&self, name: &str) -> Result<NewVm, Refusal> {
+        let record = self.vm(name)?.record.as_ref().ok_or_else(|| busy(name))?;
+        let detail = "was created by a Bellows that kept no definitions; delete it and create it anew";
+        match &record.definition {
+            Some(definition) => Ok(definition.clone()),
+            None if record.wrapped => Err(not_ours(name, "only whoever wrapped it can start it")),
+            None => Err(conflict(None, format!("VM {name:?} {detail}"))),
+        }
     }
 
     /// Once a VM has ended, no supervisor follows its block's purchase.
@@ -148,7 +174,7 @@ impl Books {
             .blocks
             .get_mut(name)
             .ok_or_else(|| no_such_block(name))?;
-        let sold = terms.objectives.dram_bytes;
+        let sold = entry.purchase(&terms);
         if name != IMPLICIT_BLOCK && sold < entry.minimum_dram {
             let (dram, minimum) = (Size(sold), Size(entry.minimum_dram));
             let detail =

@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use anyhow::Result;
-use bellows_api::{Event, HostStatus, Refusal, VmSpec, failed};
+use bellows_api::{Event, HostStatus, Refusal, State, VmSpec, failed};
 use bellows_policy::GRACE_BYTES;
 use bellows_runtime::{Cores, PagerLauncher, PagerLifetime, kernel_table_bytes};
 use jiff::Timestamp;
@@ -58,6 +58,8 @@ pub struct Daemon {
     pub metered_to: Mutex<(Instant, Timestamp)>,
     pub launcher: Arc<PagerLauncher>,
     pub upgrading: Mutex<()>,
+    /// Held while a VM that has ended is put to rest. Taken before the state.
+    pub settling: Mutex<()>,
     /// The VMs that advice is being gathered for.
     pub surveyed: Mutex<HashSet<String>>,
     pub events: broadcast::Sender<Event>,
@@ -80,6 +82,7 @@ impl Daemon {
             settings,
             surveyed: Mutex::default(),
             upgrading: Mutex::default(),
+            settling: Mutex::default(),
             state: Mutex::new(state),
             events: broadcast::Sender::new(EVENT_BACKLOG),
             watchers: Mutex::default(),
@@ -116,6 +119,23 @@ impl Daemon {
     pub fn reserve_for(&self, memory_bytes: u64) -> u64 {
         let tables = kernel_table_bytes(memory_bytes.saturating_sub(MEMORY_IN_OVERHEAD));
         self.reserved_per_vm() + tables
+    }
+
+    /// Tells listeners of a VM's state, if that has changed since they last heard.
+    pub fn announce_state(&self, books: &mut Books, name: &str) {
+        let Some(entry) = books.vms.get_mut(name).filter(|it| it.is_settled()) else {
+            return;
+        };
+        if entry.state() != entry.announced {
+            let status = entry.status();
+            entry.announced = status.state;
+            books.tally.vm_failures += u64::from(status.state == State::Failed);
+            self.announce(Event::VmState {
+                vm: name.to_owned(),
+                state: status.state,
+                reason: status.reason,
+            });
+        }
     }
 
     pub fn announce(&self, event: Event) {

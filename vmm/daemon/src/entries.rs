@@ -9,7 +9,7 @@ use bellows_policy::{Claim, Ledger, Reclaimer, Shortage};
 use bellows_runtime::{StatusReader, Summary, Vm};
 use jiff::Timestamp;
 
-use crate::serial::Serial;
+use crate::serial::{Serial, Writer};
 use crate::state::{BlockRecord, VmRecord};
 use crate::terms::Terms;
 
@@ -18,7 +18,7 @@ pub struct BlockEntry {
     pub terms: Terms,
     pub claim: Claim,
     pub reclaimer: Reclaimer,
-    /// Its VMs, each with the least DRAM that it can run in.
+    /// Its VMs, each with the least DRAM that it can run in, or 0 while it does not run.
     pub vms: BTreeMap<String, u64>,
     /// The sum of those.
     pub minimum_dram: u64,
@@ -42,6 +42,14 @@ impl BlockEntry {
             ephemeral: self.ephemeral,
             created: self.created,
             labels: self.labels.clone(),
+        }
+    }
+
+    /// What it takes of the host under `terms`. A block that was made for a VM takes nothing while none runs.
+    pub fn purchase(&self, terms: &Terms) -> u64 {
+        match self.ephemeral && self.minimum_dram == 0 {
+            true => 0,
+            false => terms.objectives.dram_bytes,
         }
     }
 
@@ -69,12 +77,13 @@ impl BlockEntry {
 }
 
 pub enum Handle {
-    /// The request that creates or deletes the VM is under way.
+    /// It is being started or deleted.
     Busy,
     /// The same, and its VMM has yet to be heard of on this link to its wrapper.
     Awaited(UnixStream),
-    Live(Vm),
-    /// It had ended before this daemon started.
+    /// The writer keeps its console open from one boot to the next.
+    Live(Vm, Writer),
+    /// It has ended, and nothing is set aside for it.
     Gone,
 }
 
@@ -96,14 +105,20 @@ impl VmEntry {
         VmStatus {
             block: Some(self.block.clone()),
             reserved_bytes: self.reserved_bytes,
+            autostart: self.record.as_ref().is_some_and(VmRecord::has_autostart),
             labels: (self.record.as_ref().map(|it| it.labels.clone())).unwrap_or_default(),
             ..self.status.read().at_present()
         }
     }
 
-    /// Whether no request is creating or deleting it.
+    /// Whether no request is starting or deleting it.
     pub fn is_settled(&self) -> bool {
         !matches!(self.handle, Handle::Busy | Handle::Awaited(_))
+    }
+
+    /// Whether its VMM has gone, and nobody has begun to launch the next.
+    pub fn is_between_boots(&self) -> bool {
+        matches!(&self.handle, Handle::Live(vm, _) if vm.is_between_boots())
     }
 
     pub fn is_wrapped(&self) -> bool {

@@ -37,7 +37,7 @@ impl Books {
                     .map(|(key, value)| (key.clone(), value.clone()))
                     .collect(),
             };
-            let (sold, buyer) = (entry.terms.objectives.dram_bytes, buyer(block, entry));
+            let (sold, buyer) = (entry.purchase(&entry.terms), buyer(block, entry));
             if buyer.is_none() && block != IMPLICIT_BLOCK {
                 let levels = Levels {
                     memory: 0,

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use nix::sys::socket::{MsgFlags, send};
 use parking_lot::Mutex;
@@ -16,31 +16,31 @@ const BACKLOG: usize = 256;
 
 pub struct Serial {
     output: Mutex<Output>,
-    input: OnceLock<UnixStream>,
+    input: Mutex<Option<UnixStream>>,
 }
 
 struct Output {
     scrollback: VecDeque<u8>,
-    /// Gone once the VMM is.
+    /// Gone once the last [`Writer`] is.
     listeners: Option<broadcast::Sender<Arc<[u8]>>>,
 }
 
 impl Serial {
-    /// Also returns the writer for the guest's output, whose end closes the listeners' channels.
-    pub fn new() -> (Arc<Self>, impl Write + Send) {
+    /// Also returns the writer for the guest's output.
+    pub fn new() -> (Arc<Self>, Writer) {
         let output = Output {
             scrollback: VecDeque::new(),
             listeners: Some(broadcast::Sender::new(BACKLOG)),
         };
         let serial = Arc::new(Self {
             output: Mutex::new(output),
-            input: OnceLock::new(),
+            input: Mutex::default(),
         });
-        (Arc::clone(&serial), Writer(serial))
+        (Arc::clone(&serial), Writer(Arc::new(Open(serial))))
     }
 
     pub fn connect(&self, input: UnixStream) {
-        self.input.get_or_init(|| input);
+        *self.input.lock() = Some(input);
     }
 
     /// The last 64 KiB of output, and what follows it.
@@ -53,17 +53,22 @@ impl Serial {
 
     /// Types as much as the guest can take now. `WouldBlock` means try again shortly.
     pub fn type_in(&self, bytes: &[u8]) -> io::Result<usize> {
-        let input = self.input.get().ok_or(io::ErrorKind::WouldBlock)?;
+        let input = self.input.lock();
+        let input = input.as_ref().ok_or(io::ErrorKind::WouldBlock)?;
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
         Ok(send(input.as_raw_fd(), bytes, flags)?)
     }
 }
 
-struct Writer(Arc<Serial>);
+/// The end of its last copy closes the listeners' channels.
+#[derive(Clone)]
+pub struct Writer(Arc<Open>);
+
+struct Open(Arc<Serial>);
 
 impl Write for Writer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let mut output = self.0.output.lock();
+        let mut output = self.0.0.output.lock();
         output.scrollback.extend(bytes);
         let excess = output.scrollback.len().saturating_sub(SCROLLBACK_BYTES);
         output.scrollback.drain(..excess);
@@ -82,7 +87,7 @@ impl Write for Writer {
     }
 }
 
-impl Drop for Writer {
+impl Drop for Open {
     fn drop(&mut self) {
         self.0.output.lock().listeners = None;
     }

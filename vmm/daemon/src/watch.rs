@@ -1,4 +1,4 @@
-//! The daemon's three threads: one keeps the books current, one walks the ring, and one meters.
+//! The daemon's own threads: they keep the books current, walk the ring, meter, and autostart VMs.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,29 +7,31 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use bellows_api::{Event, State};
+use bellows_api::Event;
 use bellows_policy::Ring;
 use bellows_runtime::{Block, Summary};
 
 use crate::books::Books;
 use crate::daemon::Daemon;
+use crate::entries::{Handle, VmEntry};
 
 const TICK: Duration = Duration::from_millis(100);
 /// With no news, a thread waits this much longer.
 const REST: Duration = Duration::from_millis(900);
 
 pub fn start(daemon: &Arc<Daemon>) -> Result<Vec<JoinHandle<()>>> {
-    let [for_books, for_ring, for_meter] = [daemon; 3].map(Arc::clone);
+    let [for_books, for_ring, for_meter, for_start] = [daemon; 4].map(Arc::clone);
     let ring = Ring::new(daemon.settings.ring_cpu_percent);
     let named = |name: &str| thread::Builder::new().name(name.into());
     Ok(vec![
         named("books").spawn(move || keep_books(&for_books))?,
         named("ring").spawn(move || walk_ring(&for_ring, ring))?,
         named("meter").spawn(move || for_meter.keep_metering())?,
+        named("autostart").spawn(move || for_start.autostart())?,
     ])
 }
 
-fn keep_books(daemon: &Daemon) {
+fn keep_books(daemon: &Arc<Daemon>) {
     let (mut seen, mut heard, epoch) = (HashMap::new(), 0, Instant::now());
     while !daemon.books.lock().closing {
         let mut books = daemon.books.lock();
@@ -37,25 +39,24 @@ fn keep_books(daemon: &Daemon) {
         books.reclaim(epoch.elapsed());
         daemon.follow_plugged_memory(&mut books);
         review_blocks(daemon, &mut books, &mut seen);
-        let (mut ended, mut failures) = (Vec::new(), 0);
-        for (name, entry) in &mut books.vms {
-            if entry.is_settled() && entry.state() != entry.announced {
-                let status = entry.status();
-                entry.announced = status.state;
-                ended.extend(status.state.has_ended().then(|| name.clone()));
-                failures += u64::from(status.state == State::Failed);
-                daemon.announce(Event::VmState {
-                    vm: name.clone(),
-                    state: status.state,
-                    reason: status.reason,
-                });
-            }
+        let names_of = |books: &Books, is_it: fn(&VmEntry) -> bool| -> Vec<String> {
+            let vms = books.vms.iter().filter(|(_, vm)| is_it(vm));
+            vms.map(|(name, _)| name.clone()).collect()
+        };
+        for name in names_of(&books, |vm| vm.state() != vm.announced) {
+            daemon.announce_state(&mut books, &name);
         }
-        books.tally.vm_failures += failures;
+        let ended = names_of(&books, |vm| matches!(vm.handle, Handle::Live(..)) && vm.announced.has_ended());
+        let rebooting = names_of(&books, VmEntry::is_between_boots);
         let running = books.vms.values().filter(|vm| !vm.announced.has_ended());
         (daemon.launcher.running_vms).store(running.count() as u64, Ordering::Relaxed);
         drop(books);
-        ended.iter().for_each(|name| daemon.record_ending(name));
+        ended.iter().for_each(|name| daemon.settle(name));
+        for name in rebooting {
+            let (daemon, thread) = (Arc::clone(daemon), thread::Builder::new().name("reboot".into()));
+            // If there is no thread to be had, the next look tries again.
+            let _ = thread.spawn(move || daemon.finish_reboot(&name));
+        }
         daemon.delete_ended_wrapped();
         drop(idle);
         thread::sleep(TICK);

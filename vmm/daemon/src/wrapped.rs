@@ -43,7 +43,8 @@ impl Daemon {
         let request = &Request::receive(link)?;
         let vm = &request.vm;
         // A wrapper may be less trusted than the API's clients. It can buy DRAM, and no more.
-        let names_a_file = vm.kernel.is_some() || vm.initrd.is_some() || !vm.disks.is_empty();
+        let files = [&vm.kernel, &vm.initrd, &vm.firmware, &vm.cloud_init];
+        let names_a_file = files.iter().any(|it| it.is_some()) || !vm.disks.is_empty();
         ensure!(
             vm.dram.is_some() && vm.block.is_none() && !names_a_file,
             "a wrapped VM buys DRAM of its own, and names no block or file"
@@ -54,7 +55,7 @@ impl Daemon {
         let deadline = Instant::now() + SUCCESSION;
         loop {
             let (spec, source) = check(vm)?;
-            match self.start_vm(spec, &source, &Wrapped { link, request }) {
+            match self.add_vm(spec, &source, &Wrapped { link, request }, None) {
                 // Only admission refuses so, which is before the wrapper has been sent anything.
                 Err(Refusal::Conflict(..)) if Instant::now() < deadline => thread::sleep(RETRY),
                 Err(refusal) => {

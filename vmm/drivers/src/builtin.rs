@@ -4,11 +4,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use bellows_api::{Aio, Cache, VmSpec};
+use bellows_api::VmSpec;
 use bellows_microvm::{Config, Control, Disk, Launch, Net};
 use bellows_policy::BalloonReport;
 
-use crate::direct::{self, cache_of};
+use crate::direct::cache_of;
 use crate::driver::{Driver, GuestEnd, Monitor, Observation, Vmm, Wanted, Wiring};
 use crate::process::Process;
 
@@ -52,18 +52,6 @@ impl Driver for Builtin {
     }
 }
 
-/// What the disk asks for that this VMM does not have.
-pub fn lack(disk: &bellows_api::Disk) -> Option<&'static str> {
-    match (disk.cache, disk.aio) {
-        (_, Some(Aio::Native | Aio::IoUring)) => Some("Linux AIO or io_uring"),
-        (Some(Cache::Directsync), _) => Some("cache=directsync"),
-        (Some(Cache::None), _) if !direct::suits(&disk.path) => {
-            Some("direct I/O for that file system, sector size or image size")
-        }
-        _ => None,
-    }
-}
-
 pub fn adopt([socket]: [OwnedFd; 1]) -> Box<dyn Monitor> {
     Box::new(Control::new(socket))
 }
@@ -80,9 +68,9 @@ fn config(spec: &VmSpec, wiring: Wiring<'_>) -> Result<Config> {
         initrd: spec.initrd.clone(),
         cmdline: spec.cmdline.clone(),
         disks: disks.collect(),
-        net: spec.tap.as_ref().map(|tap| Net {
-            tap: tap.interface().to_owned(),
-            mac: spec.mac(),
+        net: spec.cards().find_map(|(net, mac)| {
+            let (tap, mac) = (net.tap()?.to_owned(), mac.0);
+            Some(Net { tap, mac })
         }),
         serial_input: wiring.serial_input,
         serial_output: wiring.serial_output,
@@ -118,6 +106,10 @@ impl Monitor for Control {
 
     fn socket(&self) -> Option<BorrowedFd<'_>> {
         Some(self.as_fd())
+    }
+
+    fn press_power_button(&mut self) {
+        Control::press_power_button(self);
     }
 
     fn quit(&mut self) {

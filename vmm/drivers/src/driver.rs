@@ -160,6 +160,9 @@ pub trait Monitor: Send {
         unreachable!("this monitor lists no devices, yet was given {device:?}")
     }
 
+    /// Asks the guest to shut down, which it may not notice.
+    fn press_power_button(&mut self);
+
     /// Asks the VMM to close its disks and exit.
     fn quit(&mut self);
 }

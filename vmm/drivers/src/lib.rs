@@ -1,11 +1,13 @@
 //! A module for each VMM: how it is started or wrapped, and how its balloon and vCPUs are steered.
 //! Memory is the pager's job, and works the same under all of them.
 
+mod abilities;
 mod builtin;
 mod cloud_hypervisor;
 mod direct;
 mod driver;
 mod findings;
+mod firmware;
 mod host;
 mod libvirt;
 mod line;

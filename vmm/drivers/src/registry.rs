@@ -2,10 +2,11 @@
 
 use std::os::fd::OwnedFd;
 
-use anyhow::{Context, Result, bail, ensure};
-use bellows_api::{Disk, VmStatus, VmmChoice};
+use anyhow::{Context, Result, bail};
+use bellows_api::{VmSpec, VmStatus, VmmChoice};
 use bellows_process::PidFd;
 
+use crate::abilities::{lack, title};
 use crate::cloud_hypervisor::driver as cloud_hypervisor;
 use crate::driver::{Driver, Monitor, exactly};
 use crate::qemu::driver as qemu;
@@ -44,19 +45,18 @@ pub fn select(choice: VmmChoice, needs: Needs) -> Result<Box<dyn Driver>> {
     })
 }
 
-/// Finds the chosen VMM for a stock kernel, if it can open these disks as they ask.
-pub fn select_for(choice: VmmChoice, disks: &[Disk]) -> Result<Box<dyn Driver>> {
-    let special = (disks.iter()).find_map(|disk| Some((&disk.path, builtin::lack(disk)?)));
-    if let Some((path, lack)) = special {
-        ensure!(
-            choice != VmmChoice::Builtin,
-            "the built-in VMM has no {lack}, which disk {path:?} asks for; use QEMU"
-        );
+/// Finds the chosen VMM for a stock kernel, if it has all that the VM asks for.
+pub fn select_for(choice: VmmChoice, spec: &VmSpec) -> Result<Box<dyn Driver>> {
+    let choice = match choice {
+        VmmChoice::Auto if lack(VmmChoice::Builtin, spec).is_some() => VmmChoice::Qemu,
+        choice => choice,
+    };
+    if let Some(need) = lack(choice, spec) {
+        let others = need.met_by.iter().filter(|vmm| lack(**vmm, spec).is_none());
+        let others: Vec<_> = others.map(|vmm| title(*vmm)).collect();
+        bail!("{} has no {}; use {}", title(choice), need.what, others.join(" or "));
     }
-    match choice {
-        VmmChoice::Auto if special.is_some() => select(VmmChoice::Qemu, Needs::HardwareKvm),
-        choice => select(choice, Needs::HardwareKvm),
-    }
+    select(choice, Needs::HardwareKvm)
 }
 
 /// The [`Driver::name`] that is spelled so.

@@ -21,6 +21,7 @@ pub struct Control {
     heard_at: Instant,
     answered: bool,
     last_sent: Option<Wanted>,
+    presses_power_button: bool,
     /// When each unanswered request was sent.
     unanswered: VecDeque<Instant>,
 }
@@ -40,6 +41,7 @@ impl Control {
             heard_at: Instant::now(),
             answered: false,
             last_sent: None,
+            presses_power_button: false,
             unanswered: VecDeque::new(),
         }
     }
@@ -60,16 +62,23 @@ impl Control {
     /// Asks for `wanted`, and returns the last status that the VMM has sent.
     pub fn poll(&mut self, wanted: Wanted) -> Result<Status> {
         let status = self.listen()?;
-        if (self.unanswered.is_empty() || self.last_sent != Some(wanted))
-            && self.send(&Request::Want(wanted))?
-        {
-            self.last_sent = Some(wanted);
+        let request = Request::Want {
+            wanted,
+            presses_power_button: self.presses_power_button,
+        };
+        if (self.unanswered.is_empty() || self.last_sent != Some(wanted)) && self.send(&request)? {
+            (self.last_sent, self.presses_power_button) = (Some(wanted), false);
             self.unanswered.push_back(Instant::now());
         }
         Ok(status)
     }
 
-    /// The same without asking. A VMM also sends its status unasked, when its guest resets or powers off.
+    /// Has the next request press the guest's power button.
+    pub fn press_power_button(&mut self) {
+        self.presses_power_button = true;
+    }
+
+    /// Like [`Self::poll`], without asking. A VMM also sends its status unasked, when its guest resets or powers off.
     pub fn listen(&mut self) -> Result<Status> {
         let mut buffer = [0; MAX_MESSAGE_BYTES];
         loop {

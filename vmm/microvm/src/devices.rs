@@ -9,11 +9,12 @@ use bellows_virtio::{
     Balloon, BalloonHandle, Block, Console, Device, Mmio, NOTIFY_OFFSET, Net, Rng,
 };
 use kvm_ioctls::{IoEventAddress, VmFd};
+use parking_lot::Mutex;
 use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use crate::serial::SerialPort;
-use crate::x86::{self, MAX_VIRTIO_DEVICES, SERIAL_IRQ, VIRTIO_BASE, VIRTIO_WINDOW_BYTES};
+use crate::x86::{self, MAX_VIRTIO_DEVICES, POWER_BUTTON_IRQ, SERIAL_IRQ, VIRTIO_BASE, VIRTIO_WINDOW_BYTES};
 
 /// What the balloon, the entropy source, the agent's port and the network card leave.
 pub(crate) const MAX_DISKS: usize = MAX_VIRTIO_DEVICES - 4;
@@ -22,6 +23,8 @@ pub(crate) const MAX_DISKS: usize = MAX_VIRTIO_DEVICES - 4;
 pub(crate) struct Backends {
     pub serial: Arc<SerialPort>,
     pub balloon: BalloonHandle,
+    /// The latest boot's interrupt line for it.
+    pub power_button: Arc<Mutex<Option<EventFd>>>,
     pub agent: UnixStream,
     pub net: Option<(File, [u8; 6])>,
     /// Each with whether it is read-only.
@@ -38,6 +41,8 @@ impl Devices {
     pub fn start(vm: &VmFd, memory: &GuestMemoryMmap, backends: &Backends) -> Result<Self> {
         let serial = Arc::clone(&backends.serial);
         serial.reset(interrupt_line(vm, SERIAL_IRQ)?)?;
+        let power_button = interrupt_line(vm, POWER_BUTTON_IRQ)?;
+        *backends.power_button.lock() = Some(power_button);
         let (ports, virtio) = (x86::Ports::new(serial), Vec::new());
         let mut bus = Self { ports, virtio };
         bus.plug(vm, memory, Balloon::new(backends.balloon.clone()))?;

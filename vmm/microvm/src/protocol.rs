@@ -41,7 +41,13 @@ pub struct Status {
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Request {
-    Want(Wanted),
+    Want {
+        #[serde(flatten)]
+        wanted: Wanted,
+        /// A field, so that a VMM which has no button takes no notice.
+        #[serde(default)]
+        presses_power_button: bool,
+    },
     Quit,
 }
 
@@ -77,7 +83,11 @@ mod tests {
             running: true,
             balloon_bytes: 4096,
         };
-        assert_eq!(decode::<Request>(message).unwrap(), Request::Want(wanted));
+        let request = Request::Want {
+            wanted,
+            presses_power_button: false,
+        };
+        assert_eq!(decode::<Request>(message).unwrap(), request);
         let error = decode::<Request>(br#"{"version":2,"body":"dance"}"#).unwrap_err();
         assert!(error.to_string().contains("has version 2"), "{error}");
     }

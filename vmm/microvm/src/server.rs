@@ -47,6 +47,7 @@ fn serve() -> Result<()> {
         parts.serial_input.claim(),
         parts.serial_output.claim(),
     )?);
+    let power_button = Arc::new(Mutex::new(None));
     let disks = parts.disks.into_iter();
     let machine = Machine::new(
         Ram::map(parts.ram.claim())?,
@@ -59,6 +60,7 @@ fn serve() -> Result<()> {
         Backends {
             serial: Arc::clone(&serial),
             balloon: balloon.clone(),
+            power_button: Arc::clone(&power_button),
             agent: parts.agent.claim(),
             net: parts.net.map(|(tap, mac)| (tap.claim(), mac)),
             disks: disks.map(|(disk, ro)| (disk.claim(), ro)).collect(),
@@ -89,9 +91,12 @@ fn serve() -> Result<()> {
             received => received?,
         };
         // The disks have no cache of ours, so there is nothing to write before leaving.
-        let Request::Want(wanted) = decode(&buffer[..length])? else {
+        let Request::Want { wanted, presses_power_button } = decode(&buffer[..length])? else {
             return Ok(());
         };
+        if let Some(line) = power_button.lock().as_ref().filter(|_| presses_power_button) {
+            line.write(1)?;
+        }
         board.want_running(wanted.running);
         balloon.set_target(wanted.balloon_bytes);
         reporter.send(MsgFlags::empty())?;

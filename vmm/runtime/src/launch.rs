@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use bellows_api::{MIB, Refusal, VmSpec, VmStatus, failed, invalid};
@@ -23,7 +24,7 @@ use crate::vm::descriptor_store::{DescriptorStore, Ends};
 use crate::vm::handle::Vm;
 use crate::vm::host_cache::HostCache;
 use crate::vm::run_state::RunStateFile;
-use crate::vm::status::{first_status, pager_options};
+use crate::vm::status::{StatusReader, first_status, pager_options};
 use crate::vm::supervisor::Parts;
 
 /// What a guest can print before it has to wait for a supervisor.
@@ -43,6 +44,8 @@ pub struct Site<'a> {
     pub console: Box<dyn Write + Send>,
     /// With one, a later daemon can adopt it.
     pub store: Option<DescriptorStore>,
+    /// The status of the boot that this one follows, which is then kept up to date again.
+    pub earlier: Option<StatusReader>,
 }
 
 impl<'a> Site<'a> {
@@ -59,6 +62,7 @@ impl<'a> Site<'a> {
             spill_dir,
             console: Box::new(console),
             store: None,
+            earlier: None,
         })
     }
 }
@@ -127,7 +131,8 @@ fn start_vmm(
         adoption: site.store.as_ref().map(DescriptorStore::descriptors),
         direct_io: options.direct_io,
     };
-    let run_state = RunStateFile::create()?;
+    let earlier = site.earlier.as_ref().map(StatusReader::read).unwrap_or_default();
+    let run_state = RunStateFile::create(Duration::from_secs_f64(earlier.uptime_seconds), earlier.reboots)?;
     let Vmm {
         mut process,
         userfaultfd,
@@ -169,5 +174,5 @@ fn start_vmm(
         agent: Agent::new(agent)?,
         run_state,
     };
-    Vm::supervise(parts, console_input, site.block, Some(member), status)
+    Vm::supervise(parts, console_input, site.block, Some(member), status, site.earlier)
 }

@@ -5,6 +5,7 @@ use bellows_api::{
     BlockPatch, IMPLICIT_BLOCK, Label, LabelChanges, Labels, Name, NewBlock, Size, VmPatch,
 };
 use clap::ArgGroup;
+use clap::builder::BoolishValueParser;
 
 use super::client::{Client, Reply, Route};
 use super::output::Column::{Left, Right};
@@ -60,6 +61,16 @@ pub(super) struct Objectives {
     client: Client,
     #[command(flatten)]
     output: Output,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Set {
+    #[command(flatten)]
+    objectives: Objectives,
+    /// Whether to start the VM whenever the daemon starts, unless it was stopped on purpose
+    #[arg(long, value_name = "on|off", value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, default_missing_value = "on", hide_possible_values = true)]
+    autostart: Option<bool>,
 }
 
 /// Refuses a `set` that sets nothing.
@@ -133,12 +144,13 @@ pub(super) fn run(command: &Command) -> Result<()> {
     }
 }
 
-/// A VM's labels are its own, and its objectives are its block's.
-pub(super) fn set(args: &Objectives) -> Result<()> {
+/// A VM's labels and autostart are its own, and its objectives are its block's.
+pub(super) fn set(&Set { objectives: ref args, autostart }: &Set) -> Result<()> {
     let (client, name, labels) = (&args.client, &args.name, args.label_changes());
-    let vm = match labels.is_empty() {
-        true => None,
-        false => client.find(Route::Vm(name))?,
+    let vm = match autostart {
+        Some(_) => Some(client.get(Route::Vm(name))?),
+        None if labels.is_empty() => None,
+        None => client.find(Route::Vm(name))?,
     };
     let Some(vm) = vm else {
         return args.apply_to(&block_meant_by(client, name)?);
@@ -152,12 +164,16 @@ pub(super) fn set(args: &Objectives) -> Result<()> {
             args.print(&reply)?;
         }
     }
-    let reply = client.patch(Route::Vm(name), &VmPatch { labels })?;
+    let sets_labels = !labels.is_empty();
+    let reply = client.patch(Route::Vm(name), &VmPatch { labels, autostart })?;
     args.output.print(&reply, |vm: Vm| {
-        Ok(vec![match vm.labels.is_empty() {
-            true => format!("{}: no labels", vm.name),
-            false => format!("{}: labels {}", vm.name, output::labels(&vm.labels)),
-        }])
+        let labels = sets_labels.then(|| match vm.labels.is_empty() {
+            true => "no labels".to_owned(),
+            false => format!("labels {}", output::labels(&vm.labels)),
+        });
+        let autostart = autostart.map(|on| format!("autostart {}", if on { "on" } else { "off" }));
+        let news = labels.into_iter().chain(autostart);
+        Ok(news.map(|text| format!("{}: {text}", vm.name)).collect())
     })
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use bellows_api::http::{self, Error};
-use bellows_api::{DEFAULT_SOCKET, Name};
+use bellows_api::{DEFAULT_SOCKET, Name, Shutdown};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -32,6 +32,9 @@ pub(super) enum Route<'a> {
     Upgrade,
     Vms,
     Vm(&'a Name),
+    Start(&'a Name),
+    Stop(&'a Name, Shutdown),
+    Reboot(&'a Name, Shutdown),
     Pause(&'a Name),
     Resume(&'a Name),
     Advice(&'a Name),
@@ -46,11 +49,15 @@ pub(super) enum Route<'a> {
 
 impl Route<'_> {
     fn path(self) -> String {
+        let query = |how: Shutdown| format!("timeout_seconds={}&temporary={}", how.timeout_seconds, how.temporary);
         match self {
             Self::Host => "/v1/host".into(),
             Self::Upgrade => "/v1/upgrade".into(),
             Self::Vms => "/v1/vms".into(),
             Self::Vm(name) => format!("/v1/vms/{}", name.as_str()),
+            Self::Start(name) => format!("/v1/vms/{}/start", name.as_str()),
+            Self::Stop(name, how) => format!("/v1/vms/{}/stop?{}", name.as_str(), query(how)),
+            Self::Reboot(name, how) => format!("/v1/vms/{}/reboot?{}", name.as_str(), query(how)),
             Self::Pause(name) => format!("/v1/vms/{}/pause", name.as_str()),
             Self::Resume(name) => format!("/v1/vms/{}/resume", name.as_str()),
             Self::Advice(name) => format!("/v1/vms/{}/advice", name.as_str()),

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bellows_api::{DEFAULT_CMDLINE, Disk, Format, Size, Tap, VmmChoice};
+use bellows_api::{DEFAULT_CMDLINE, Disk, Format, Net, Size, VmmChoice};
 
 /// On a disk on most hosts, unlike `/tmp`.
 pub(super) const DEFAULT_SPILL_DIR: &str = "/var/tmp";
@@ -20,7 +20,7 @@ pub(super) struct Machine {
     /// The VMM that runs the guest
     #[arg(long, value_enum, default_value_t = VmmChoice::Auto)]
     pub vmm: VmmChoice,
-    /// Kernel to boot [default: the default image's, with its initrd]
+    /// Kernel to boot [default: that of the first disk if it has a boot loader, else the default image's]
     #[arg(long, value_name = "FILE")]
     pub kernel: Option<PathBuf>,
     /// Initial RAM disk
@@ -29,13 +29,20 @@ pub(super) struct Machine {
     /// The kernel's whole command line
     #[arg(long, value_name = "TEXT", default_value = DEFAULT_CMDLINE, allow_hyphen_values = true)]
     pub cmdline: String,
-    /// A raw disk image or block device, with any of readonly=on, cache=writeback|none|directsync
-    /// and aio=native|io_uring; may be repeated
+    /// Boot the first disk through this: bios, uefi, any, none or a file [default: what the disk needs]
+    #[arg(long, value_name = "KIND|FILE")]
+    pub firmware: Option<PathBuf>,
+    /// For cloud-init: user data, a folder with a user-data file, or a seed image
+    #[arg(long, value_name = "PATH")]
+    pub cloud_init: Option<PathBuf>,
+    /// A disk image or block device, with any of format=raw|qcow2, readonly=on,
+    /// cache=writeback|none|directsync and aio=native|io_uring; may be repeated
     #[arg(long, value_name = "PATH[,OPTION]...")]
     disk: Vec<OsString>,
-    /// A network card on this tap device
-    #[arg(long, value_name = "tap=NAME")]
-    pub net: Option<Tap>,
+    /// A network card on tap=NAME or on QEMU's user networking, with any of mac=ADDRESS and, for
+    /// user, forward=HOST_PORT:GUEST_PORT; may be repeated
+    #[arg(long, value_name = "tap=NAME|user[,OPTION]...")]
+    pub net: Vec<Net>,
     /// DRAM to keep for uncompressed pages, by ballooning if need be
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     pub min_uncompressed: Option<Size>,

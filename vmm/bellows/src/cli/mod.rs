@@ -11,6 +11,7 @@ mod doctor;
 mod foreground;
 mod machine;
 mod output;
+mod power;
 mod progress;
 mod report;
 mod run;
@@ -64,15 +65,21 @@ enum Command {
     Usage(usage::Args),
     /// Run the host daemon, which manages many VMs through a REST API
     Serve(Box<bellows_daemon::Options>),
-    /// Start a VM on the daemon's host
+    /// Create a VM on the daemon's host, and start it
     Create(Box<vms::Create>),
     /// List the VMs, and sum up the host's DRAM
     Ls(vms::All),
     /// Show the status of a VM, or of a block
     Show(vms::One),
-    /// Change the objectives or labels of a VM, or of a block
-    #[command(group = blocks::any_objective())]
-    Set(blocks::Objectives),
+    /// Change the objectives, labels or autostart of a VM, or those of a block
+    #[command(group = blocks::any_objective().arg("autostart"))]
+    Set(blocks::Set),
+    /// Start a VM that has ended, if the host has the DRAM for it
+    Start(vms::One),
+    /// Shut VMs down and free their DRAM; they can be started again
+    Stop(power::Stop),
+    /// Shut a VM down and boot it again
+    Reboot(power::Reboot),
     /// Stop a VM's vCPUs
     Pause(vms::One),
     /// Restart a paused VM's vCPUs
@@ -133,6 +140,9 @@ fn dispatch(cli: Cli) -> Result<()> {
         Command::Ls(args) => vms::list(&args),
         Command::Show(args) => vms::show(&args),
         Command::Set(args) => blocks::set(&args),
+        Command::Start(args) => power::start(&args),
+        Command::Stop(args) => power::stop(&args),
+        Command::Reboot(args) => power::reboot(&args),
         Command::Pause(args) => vms::pause(&args),
         Command::Resume(args) => vms::resume(&args),
         Command::Rm(args) => vms::remove(&args),

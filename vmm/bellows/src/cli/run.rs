@@ -1,13 +1,13 @@
 //! `bellows run`.
 
-use std::io;
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bellows_api::{Disk, Labels, Name, Size, State, VmSpec, VmStatus, guest_memory};
+use bellows_api::{Disk, Firmware, Labels, Name, Size, State, VmSpec, VmStatus, guest_memory};
 use bellows_daemon::{Socket, serve_status};
 use bellows_drivers::select_for;
-use bellows_runtime::{Site, Wording, check_spill_dir, first_status, launch, purchase};
+use bellows_runtime::{Site, Wording, check_spill_dir, first_status, launch, make_seed, purchase};
 
 use super::machine::{DEFAULT_SPILL_DIR, Machine};
 use super::output::say;
@@ -40,6 +40,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
     signals::catch()?;
     let disks = args.machine.disks()?;
     let boot_files = args.machine.kernel.iter().chain(&args.machine.initrd);
+    let boot_files = (boot_files.chain(&args.machine.firmware)).chain(&args.machine.cloud_init);
     let inputs = disks.iter().map(|disk| &disk.path).chain(boot_files);
     let report = Report::prepare(args.report.as_deref(), inputs)?;
     let mut status = first_status(args.name.as_str(), args.machine.memory.0, args.dram.0);
@@ -51,7 +52,6 @@ fn boot(args: &Args, disks: Vec<Disk>, status: &mut VmStatus) -> Result<()> {
     let (machine, memory_bytes) = (&args.machine, guest_memory(args.machine.memory)?);
     let floor = machine.min_uncompressed;
     let objectives = purchase(memory_bytes, args.dram, floor, Wording::Flags)?;
-    let driver = select_for(machine.vmm, &disks)?;
     let mut spec = VmSpec {
         name: args.name.clone(),
         memory_bytes,
@@ -60,13 +60,24 @@ fn boot(args: &Args, disks: Vec<Disk>, status: &mut VmStatus) -> Result<()> {
         initrd: machine.initrd.clone(),
         cmdline: machine.cmdline.clone(),
         disks,
-        tap: machine.net.clone(),
+        firmware: (machine.firmware.as_ref()).map_or(Firmware::None, Firmware::from),
+        nets: machine.net.clone(),
         format: machine.format,
         spill_quota: machine.spill_quota,
         labels: Labels::default(),
     };
     spec.check()?;
+    if machine.firmware.is_none() {
+        spec.choose_firmware(machine.cloud_init.is_some());
+    }
+    let driver = select_for(machine.vmm, &spec)?;
     check_spill_dir(&args.spill_dir)?;
+    let mut seed = None;
+    if let Some(source) = &machine.cloud_init {
+        let file = seed.insert(tempfile::NamedTempFile::with_prefix_in("bellows-seed-", &args.spill_dir)?);
+        file.write_all(&make_seed(source, &spec.name)?)?;
+        spec.disks.push(Disk::seed(file.path().to_owned()));
+    }
     let socket = args.socket.as_deref().map(Socket::bind).transpose()?;
     // The default image can take a minute to build, so it comes after every other check.
     image::fill_in_default(&mut spec)?;

@@ -3,7 +3,7 @@
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use bellows_api::{Disk, Label, Labels, Name, NewVm, Size};
+use bellows_api::{Disk, Firmware, Label, Labels, Name, NewVm, Size};
 
 use super::client::{Client, Refused, Reply, Route};
 use super::machine::Machine;
@@ -28,6 +28,9 @@ pub(super) struct Create {
     /// A label, which `usage` and the metrics repeat; may be repeated
     #[arg(long, value_name = "KEY=VALUE")]
     label: Vec<Label>,
+    /// Start it whenever the daemon starts, unless it was stopped on purpose
+    #[arg(long)]
+    autostart: bool,
     #[command(flatten)]
     machine: Machine,
     #[command(flatten)]
@@ -91,6 +94,11 @@ pub(super) fn create(args: &Create) -> Result<()> {
     };
     let disk = |disk: Disk| Ok(absolute(&disk.path)? + &disk.options());
     let disks = machine.disks()?.into_iter();
+    let firmware = match machine.firmware.as_ref().map(Firmware::from) {
+        Some(Firmware::File(_)) => file(&machine.firmware)?,
+        _ => machine.firmware.clone(),
+    };
+    let mut nets = machine.net.iter().map(ToString::to_string);
     let request = NewVm {
         name: name.context("the VM needs a name")?.as_str().to_owned(),
         memory: machine.memory,
@@ -103,7 +111,11 @@ pub(super) fn create(args: &Create) -> Result<()> {
         initrd: file(&machine.initrd)?,
         cmdline: Some(machine.cmdline.clone()),
         disks: disks.map(disk).collect::<Result<_>>()?,
-        net: (machine.net.as_ref()).map(|tap| format!("tap={}", tap.interface())),
+        firmware,
+        cloud_init: file(&machine.cloud_init)?,
+        net: nets.next(),
+        nets: nets.collect(),
+        autostart: args.autostart,
         format: Some(machine.format),
         spill_quota: machine.spill_quota,
         labels: Labels::of(args.label.clone())?,
@@ -118,7 +130,7 @@ pub(super) fn absolute(path: &Path) -> Result<String> {
     text.with_context(|| format!("the API takes only UTF-8 paths, not {path:?}"))
 }
 
-fn print_state(output: &Output, reply: &Reply) -> Result<()> {
+pub(super) fn print_state(output: &Output, reply: &Reply) -> Result<()> {
     output.print(reply, |vm: Vm| Ok(vec![vm.headline()]))
 }
 

@@ -12,7 +12,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Extension, Json, Router};
 use bellows_api::{
-    Advice, BlockPatch, BlockStatus, HostStatus, NewBlock, NewVm, Question, Upgrade, Upgraded,
+    Advice, BlockPatch, BlockStatus, HostStatus, NewBlock, NewVm, Question, Shutdown, Upgrade, Upgraded,
     Usage, VmPatch, VmStatus, failed,
 };
 use serde::{Deserialize, Serialize};
@@ -40,6 +40,10 @@ pub fn all(app: App) -> Result<Router> {
         .routes(routes!(upgrade))
         .routes(routes!(list_vms, create_vm))
         .routes(routes!(show_vm, patch_vm, delete_vm))
+        .routes(routes!(show_definition))
+        .routes(routes!(start_vm))
+        .routes(routes!(stop_vm))
+        .routes(routes!(reboot_vm))
         .routes(routes!(pause_vm))
         .routes(routes!(resume_vm))
         .routes(routes!(advise))
@@ -158,7 +162,7 @@ async fn show_vm(State(app): State<App>, Named(name): Named) -> Answer<Json<VmSt
     Ok(Json(app.daemon.vm(&name)?))
 }
 
-/// Changes a VM's labels.
+/// Changes a VM's labels or its autostart.
 #[utoipa::path(patch, path = "/v1/vms/{name}", tag = "vms", params(("name" = String, Path)), request_body = VmPatch, responses(
     (status = 200, description = "The VM", body = VmStatus),
     (status = 409),
@@ -181,6 +185,55 @@ async fn patch_vm(
 async fn delete_vm(State(app): State<App>, Named(name): Named) -> Answer<StatusCode> {
     app.aside(move |daemon| daemon.delete_vm(&name)).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+/// What a VM is started from.
+#[utoipa::path(get, path = "/v1/vms/{name}/definition", tag = "vms", params(("name" = String, Path)), responses(
+    (status = 200, description = "Its request, without what is its block's", body = NewVm),
+    (status = 409),
+))]
+async fn show_definition(State(app): State<App>, Named(name): Named) -> Answer<Json<NewVm>> {
+    Ok(Json(app.daemon.definition(&name)?))
+}
+
+/// Admits a VM that has ended, and starts it again.
+#[utoipa::path(post, path = "/v1/vms/{name}/start", tag = "vms", params(("name" = String, Path)), responses(
+    (status = 200, description = "Its guest runs", body = VmStatus),
+    (status = 409),
+    (status = 422),
+    (status = 500),
+))]
+async fn start_vm(State(app): State<App>, Named(name): Named) -> Answer<Json<VmStatus>> {
+    app.aside(move |daemon| daemon.start_vm(&name)).await.map(Json)
+}
+
+/// Asks a guest to shut down, and pulls its plug if it takes too long.
+#[utoipa::path(post, path = "/v1/vms/{name}/stop", tag = "vms", params(("name" = String, Path), Shutdown), responses(
+    (status = 200, description = "It has ended, and holds no DRAM", body = VmStatus),
+    (status = 409),
+    (status = 422),
+    (status = 500),
+))]
+async fn stop_vm(
+    State(app): State<App>,
+    Named(name): Named,
+    Parameters(how): Parameters<Shutdown>,
+) -> Answer<Json<VmStatus>> {
+    app.aside(move |daemon| daemon.stop_vm(&name, how)).await.map(Json)
+}
+
+/// Shuts a guest down in the same way, and boots it again in the DRAM that it has.
+#[utoipa::path(post, path = "/v1/vms/{name}/reboot", tag = "vms", params(("name" = String, Path), Shutdown), responses(
+    (status = 200, description = "Its guest runs again", body = VmStatus),
+    (status = 409),
+    (status = 422),
+))]
+async fn reboot_vm(
+    State(app): State<App>,
+    Named(name): Named,
+    Parameters(how): Parameters<Shutdown>,
+) -> Answer<Json<VmStatus>> {
+    app.aside(move |daemon| daemon.reboot_vm(&name, how)).await.map(Json)
 }
 
 /// Stops a VM's vCPUs.

@@ -152,7 +152,20 @@ impl StateDir {
         file.with_context(|| format!("cannot open {path:?}"))
     }
 
-    pub fn remove_lease(&mut self, name: &str) -> Result<()> {
+    /// Where a VM's seed for cloud-init is, if it has one.
+    pub fn seed(&self, name: &str) -> PathBuf {
+        self.path.join(VMS).join(format!("{name}.seed"))
+    }
+
+    /// Its lease comes first, by which the next daemon finds the files of a VM that has no record.
+    pub fn save_seed(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
+        self.lease(name)?;
+        Draft::write(&self.path, self.seed(name), bytes)?.commit()
+    }
+
+    /// Removes what a VM has beside its record.
+    pub fn remove_files(&mut self, name: &str) -> Result<()> {
+        remove(&self.seed(name))?;
         remove(&self.lease_path(name))
     }
 

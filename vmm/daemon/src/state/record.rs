@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use bellows_api::{Format, Labels};
+use bellows_api::{Format, Labels, NewVm};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -55,6 +55,18 @@ pub struct VmRecord {
     pub created: Option<Timestamp>,
     #[serde(default)]
     pub labels: Labels,
+    /// What to start it from. Absent if it is wrapped, or from before VMs could be started again.
+    #[serde(default)]
+    pub definition: Option<NewVm>,
+    /// Its operator or its guest has stopped it, so `autostart` passes it over.
+    #[serde(default)]
+    pub stays_down: bool,
+}
+
+impl VmRecord {
+    pub fn has_autostart(&self) -> bool {
+        self.definition.as_ref().is_some_and(|it| it.autostart)
+    }
 }
 
 /// How a VM ended.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf, absolute};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use bellows_api::{Aio, Disk, VmSpec, VmStatus};
+use bellows_api::{Aio, Disk, DiskFormat, Firmware, VmSpec, VmStatus};
 use bellows_process::PidFd;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -16,7 +16,7 @@ use super::monitor::{CloudMonitor, Origin, Ports};
 use super::relay::{self, Relay};
 use crate::direct::cache_of;
 use crate::driver::{Driver, Monitor, Vmm, Wiring, exactly};
-use crate::host;
+use crate::{firmware, host};
 use crate::process::Process;
 
 /// Long enough for each of its threads to notice a stop.
@@ -121,8 +121,10 @@ fn monitor(
 fn config(spec: &VmSpec, wiring: &Wiring<'_>) -> Result<Value> {
     let ram = wiring.ram.as_raw_fd();
     let disk = |disk: &Disk| {
+        let is_qcow2 = disk.format == Some(DiskFormat::Qcow2);
         Ok(json!({
-            "path": text(&disk.path)?, "readonly": disk.read_only, "image_type": "Raw",
+            "path": text(&disk.path)?, "readonly": disk.read_only,
+            "image_type": if is_qcow2 { "Qcow2" } else { "Raw" }, "backing_files": is_qcow2,
             "direct": cache_of(disk, wiring.direct_io).is_direct(),
             // It takes the first that is left of io_uring, native and threads.
             "disable_io_uring": matches!(disk.aio, Some(Aio::Native | Aio::Threads)),
@@ -133,17 +135,25 @@ fn config(spec: &VmSpec, wiring: &Wiring<'_>) -> Result<Value> {
     Ok(json!({
         "cpus": { "boot_vcpus": spec.cpus, "max_vcpus": spec.cpus },
         "memory": { "size": 0, "thp": false, "zones": [zone] },
-        "payload": {
-            "kernel": text(spec.kernel.as_deref().context("the VM has no kernel")?)?,
-            "initramfs": spec.initrd.as_deref().map(text).transpose()?,
-            "cmdline": spec.cmdline,
-        },
+        "payload": payload(spec)?,
         "disks": spec.disks.iter().map(disk).collect::<Result<Vec<_>>>()?,
-        "net": spec.tap.iter().map(|tap| json!({ "tap": tap.interface(), "mac": spec.mac_text() })).collect::<Vec<_>>(),
+        "net": spec.cards().map(|(net, mac)| json!({ "tap": net.tap(), "mac": mac.to_string() })).collect::<Vec<_>>(),
         "balloon": { "size": 0, "deflate_on_oom": true, "free_page_reporting": true },
         "serial": { "mode": "Tty" },
         "console": { "mode": "Pty" },
     }))
+}
+
+fn payload(spec: &VmSpec) -> Result<Value> {
+    Ok(match &spec.firmware {
+        Firmware::None => json!({
+            "kernel": text(spec.kernel.as_deref().context("the VM has no kernel")?)?,
+            "initramfs": spec.initrd.as_deref().map(text).transpose()?,
+            "cmdline": spec.cmdline,
+        }),
+        Firmware::File(path) => json!({ "firmware": text(path)? }),
+        _ => json!({ "firmware": text(&firmware::find(firmware::FOR_CLOUD_HYPERVISOR)?)? }),
+    })
 }
 
 fn text(path: &Path) -> Result<String> {

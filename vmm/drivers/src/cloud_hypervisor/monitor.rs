@@ -28,6 +28,7 @@ struct Shared {
     seen: Observation,
     /// The balloon's target is an older Bellows', although it looks like the operator's.
     is_target_ours: bool,
+    presses_power_button: bool,
     /// When the calls that are under way began.
     calling_since: Option<Instant>,
     /// Why the VM could not be booted.
@@ -170,6 +171,10 @@ impl Monitor for CloudMonitor {
         }
     }
 
+    fn press_power_button(&mut self) {
+        self.shared.lock().presses_power_button = true;
+    }
+
     fn quit(&mut self) {
         self.nudge = None;
     }
@@ -246,6 +251,9 @@ impl Caller {
         self.pausing = false;
         if paused && wanted.running {
             self.api.put("vm.resume", None)?;
+        }
+        if running && std::mem::take(&mut self.shared.lock().presses_power_button) {
+            self.api.put("vm.power-button", None)?;
         }
         Ok(())
     }

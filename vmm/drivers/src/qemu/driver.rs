@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf, absolute};
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow};
-use bellows_api::{Aio, MIB, VmSpec, VmStatus};
+use bellows_api::{Aio, Firmware, MIB, VmSpec, VmStatus};
 
 use super::monitor::{Owner, QemuMonitor};
 use crate::direct::cache_of;
 use crate::driver::{Driver, Monitor, Vmm, Wiring};
-use crate::host;
+use crate::{firmware, host};
 use crate::process::Process;
 
 /// TCG's cache of translated code is outside the guest's DRAM, and defaults to 1 GiB.
@@ -54,7 +54,6 @@ impl Qemu {
             ),
         };
         let align = super::alignment::for_huge_pages(spec.memory_bytes);
-        let kernel = spec.kernel.as_ref().context("the VM has no kernel")?;
         let mut command = wiring.command(&self.program);
         command
             .stdin(wiring.serial_input.try_clone()?)
@@ -83,9 +82,21 @@ impl Qemu {
             .arg(
                 "virtio-balloon-pci,id=balloon,deflate-on-oom=on,free-page-reporting=on,\
                  guest-stats-polling-interval=1",
-            )
-            .args(["-append", &spec.cmdline, "-kernel"])
-            .arg(absolute(kernel)?);
+            );
+        match &spec.firmware {
+            Firmware::None => {
+                let kernel = spec.kernel.as_ref().context("the VM has no kernel")?;
+                command.args(["-append", &spec.cmdline, "-kernel"]).arg(absolute(kernel)?)
+            }
+            // The BIOS then writes to the serial port, and so does a boot loader that writes through it.
+            Firmware::Any | Firmware::Bios => command.args(["-machine", "graphics=off"]),
+            Firmware::Uefi => command.arg("-bios").arg(firmware::find(firmware::FOR_QEMU)?),
+            Firmware::File(path) => command.arg("-bios").arg(absolute(path)?),
+        };
+        if spec.firmware != Firmware::None {
+            // Some images' boot loaders set a video mode, and reset if there is no card to set it on.
+            command.args(["-device", "VGA,vgamem_mb=4"]);
+        }
         if let Some(initrd) = &spec.initrd {
             command.arg("-initrd").arg(absolute(initrd)?);
         }
@@ -93,18 +104,24 @@ impl Qemu {
             let read_only = if disk.read_only { "on" } else { "off" };
             let cache = cache_of(disk, wiring.direct_io).name();
             let aio = disk.aio.unwrap_or(Aio::Threads).name();
+            let format = disk.format.unwrap_or_default().name();
             let mut drive = OsString::from(format!(
-                "id=disk{index},if=none,format=raw,cache={cache},aio={aio},werror=report,\
+                "id=disk{index},if=none,format={format},cache={cache},aio={aio},werror=report,\
                  readonly={read_only},file="
             ));
             drive.push(option_value(&disk.path)?);
             command.arg("-drive").arg(drive);
-            command.args(["-device", &format!("virtio-blk-pci,drive=disk{index}")]);
+            let boots = index == 0 && spec.firmware != Firmware::None;
+            let order = if boots { ",bootindex=0" } else { "" };
+            command.args(["-device", &format!("virtio-blk-pci,drive=disk{index}{order}")]);
         }
-        if let Some(tap) = &spec.tap {
-            let (interface, mac) = (tap.interface(), spec.mac_text());
-            let host = format!("tap,id=net,ifname={interface},script=no,downscript=no,vhost=off");
-            let card = format!("virtio-net-pci,netdev=net,mac={mac},romfile=");
+        for (index, (net, mac)) in spec.cards().enumerate() {
+            let mut host = match net.tap() {
+                Some(tap) => format!("tap,id=net{index},ifname={tap},script=no,downscript=no,vhost=off"),
+                None => format!("user,id=net{index}"),
+            };
+            host.extend(net.forwards().iter().map(|it| format!(",hostfwd={it}")));
+            let card = format!("virtio-net-pci,netdev=net{index},mac={mac},romfile=");
             command.args(["-netdev", &host, "-device", &card]);
         }
         Ok(command)

@@ -227,6 +227,10 @@ impl Monitor for QemuMonitor {
         devices::unplug(&mut self.qmp, device);
     }
 
+    fn press_power_button(&mut self) {
+        (self.qmp).request(Request::PowerButton, "system_powerdown", json!({}));
+    }
+
     fn quit(&mut self) {
         self.qmp.request(Request::Quit, "quit", json!({}));
     }

@@ -19,6 +19,7 @@ pub enum Request {
     SetBalloon,
     QueryBalloon,
     QueryStatistics,
+    PowerButton,
     Quit,
 }
 

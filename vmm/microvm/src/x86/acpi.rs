@@ -2,13 +2,13 @@
 
 use acpi_tables::Aml;
 use acpi_tables::aml::{
-    Device, EISAName, IO, Interrupt, Memory32Fixed, Name, Package, ResourceTemplate,
+    Device, EISAName, IO, Interrupt, Memory32Fixed, Method, Name, Notify, Package, Path, ResourceTemplate,
 };
 use acpi_tables::rsdp::Rsdp;
 use acpi_tables::sdt::Sdt;
 
 use super::ports::{COM1, POWER, POWER_RESET, SLEEP_TYPE_OFF};
-use super::{IOAPIC, LOCAL_APIC, RSDP, SERIAL_IRQ, VIRTIO_WINDOW_BYTES, virtio_slot};
+use super::{IOAPIC, LOCAL_APIC, POWER_BUTTON_IRQ, RSDP, SERIAL_IRQ, VIRTIO_WINDOW_BYTES, virtio_slot};
 
 const OEM: [u8; 6] = *b"BELLOW";
 const HEADER_BYTES: u32 = 36;
@@ -101,10 +101,28 @@ fn dsdt(cpus: u8, virtio_devices: usize) -> Sdt {
         let name = format!("V{index:03X}");
         device(name, &"LNRO0005", index, vec![&window, &rising_edge(irq)]);
     }
+    device("PWRB".into(), &EISAName::new("PNP0C0C"), 0, Vec::new());
+    describe_power_event(&mut code);
     Name::new("_S5_".into(), &Package::new(vec![&SLEEP_TYPE_OFF])).to_aml_bytes(&mut code);
     let mut dsdt = table(b"DSDT", HEADER_BYTES, 6);
     dsdt.append_slice(&code);
     dsdt
+}
+
+/// A generic event device, whose one interrupt says that the power button was pressed.
+fn describe_power_event(code: &mut Vec<u8>) {
+    const PRESSED: u8 = 0x80;
+    let interrupt = Interrupt::new(true, true, false, false, POWER_BUTTON_IRQ);
+    let button = Path::new("\\_SB_.PWRB");
+    Device::new(
+        "\\_SB_.GED_".into(),
+        vec![
+            &Name::new("_HID".into(), &"ACPI0013"),
+            &Name::new("_CRS".into(), &ResourceTemplate::new(vec![&interrupt])),
+            &Method::new("_EVT".into(), 1, true, vec![&Notify::new(&button, &PRESSED)]),
+        ],
+    )
+    .to_aml_bytes(code);
 }
 
 #[cfg(test)]

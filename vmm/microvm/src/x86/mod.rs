@@ -47,6 +47,7 @@ const LOCAL_APIC: u32 = 0xfee0_0000;
 const KVM_TSS: usize = 0xfffb_d000;
 const HIGH_RAM_START: u64 = 4 << 30;
 
+pub(crate) const POWER_BUTTON_IRQ: u32 = 3;
 pub(crate) const SERIAL_IRQ: u32 = 4;
 const FIRST_VIRTIO_IRQ: u32 = 5;
 const IOAPIC_PINS: u32 = 24;

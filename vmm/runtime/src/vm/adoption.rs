@@ -84,7 +84,7 @@ impl Adoptee {
         if let Some(ledger) = self.ledger {
             keeper::start(ledger, Arc::clone(&block))?;
         }
-        let mut vm = Vm::supervise(self.parts, self.console_input, block, None, self.status)?;
+        let mut vm = Vm::supervise(self.parts, self.console_input, block, None, self.status, None)?;
         vm.let_outlive();
         Ok(vm)
     }

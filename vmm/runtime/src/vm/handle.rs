@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use bellows_api::{State, VmStatus};
 
 use super::console::Console;
-use super::pace::Wishes;
+use super::pace::{Then, Wishes};
 use super::status::{STATE_POLL, StatusReader, record_block, record_usage};
 use super::supervisor::{Parts, Supervisor};
 use crate::block::handle::Block;
@@ -25,13 +25,15 @@ pub struct Vm {
 }
 
 impl Vm {
-    /// `member` is for the block, once the VMM has mapped its RAM.
+    /// `member` is for the block, once the VMM has mapped its RAM. `earlier` is the status of the boot
+    /// before, if this one follows it.
     pub(crate) fn supervise(
         parts: Parts,
         console_input: UnixStream,
         block: Arc<Block>,
         member: Option<Member>,
         mut status: VmStatus,
+        earlier: Option<StatusReader>,
     ) -> Result<Self> {
         status.vmm_pid = Some(parts.process.pid());
         record_block(&mut status, block.summary());
@@ -40,7 +42,10 @@ impl Vm {
         }
         status.cgroup = (block.cgroup().ok()).map(|it| it.path().display().to_string());
         status.cgroup_reason = block.cgroup().err().map(str::to_owned);
-        let status = StatusReader::new(status);
+        let status = match earlier {
+            Some(reader) => reader.carry_on(status),
+            None => StatusReader::new(status),
+        };
         let wishes = Arc::new(Wishes::new(parts.run_state.read().paused)?);
         block.listen(&wishes.news);
         let console = Arc::clone(&parts.console);
@@ -65,7 +70,7 @@ impl Vm {
 
     /// Waits until the guest runs, or says why it never will. The supervisor bounds the wait.
     pub fn wait_until_started(&self) -> Result<()> {
-        while self.status.state() == State::Starting {
+        while self.status.state() == State::Starting && !self.is_between_boots() {
             thread::sleep(STATE_POLL);
         }
         let status = self.status.read();
@@ -79,6 +84,21 @@ impl Vm {
     /// Asks for the vCPUs to stop or to go on, and returns what was asked for before.
     pub fn set_paused(&self, paused: bool) -> bool {
         self.wishes.set_paused(paused)
+    }
+
+    /// Presses the guest's power button, now and then, until it has shut down.
+    pub fn shut_down(&self, then: Then) {
+        self.wishes.shut_down(then);
+    }
+
+    /// Like [`Self::stop`], and does not wait. What was to follow a shutdown still does.
+    pub fn pull_plug(&self) {
+        self.wishes.stop();
+    }
+
+    /// Whether its VMM has gone, and it waits to be launched again. Its state is then `Starting`.
+    pub fn is_between_boots(&self) -> bool {
+        self.status.is_between_boots()
     }
 
     /// A handle on the status, which outlives the VM.

@@ -6,7 +6,7 @@ pub mod console;
 pub mod descriptor_store;
 pub mod handle;
 pub mod host_cache;
-mod pace;
+pub mod pace;
 pub mod run_state;
 pub mod status;
 pub mod supervisor;

@@ -6,19 +6,32 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use crate::bell::{self, Bell};
 
 pub const TICK: Duration = Duration::from_millis(100);
 /// How often a VMM at rest is asked all the same. The guest's statistics go stale after 5 s.
 const RESTING_TICK: Duration = Duration::from_secs(2);
 
+/// What is to become of a VM once its guest has shut down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Then {
+    /// It stays down.
+    Stop,
+    /// Its owner launches it again.
+    Boot,
+}
+
 /// What others want of a supervisor.
 pub struct Wishes {
     /// The operator wants the VM paused.
     paused: AtomicBool,
+    /// The operator wants the guest to shut down.
+    shutdown: Mutex<Option<Then>>,
     stopped: AtomicBool,
     stop: Bell,
-    /// For the other wish, and for the block's news.
+    /// For the other wishes, and for the block's news.
     pub(crate) news: Arc<Bell>,
 }
 
@@ -26,6 +39,7 @@ impl Wishes {
     pub fn new(paused: bool) -> io::Result<Self> {
         Ok(Self {
             paused: paused.into(),
+            shutdown: Mutex::default(),
             stopped: false.into(),
             stop: Bell::new()?,
             news: Arc::new(Bell::new()?),
@@ -41,6 +55,17 @@ impl Wishes {
 
     pub fn is_paused(&self) -> bool {
         self.paused.load(Ordering::Relaxed)
+    }
+
+    /// A paused guest goes on, so that it can.
+    pub fn shut_down(&self, then: Then) {
+        if self.shutdown.lock().replace(then).is_none() {
+            self.set_paused(false);
+        }
+    }
+
+    pub fn shutdown(&self) -> Option<Then> {
+        *self.shutdown.lock()
     }
 
     pub fn stop(&self) {

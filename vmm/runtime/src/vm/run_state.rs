@@ -16,7 +16,7 @@ const BYTES: usize = 512;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RunState {
-    /// When the VMM started, on the host's monotonic clock.
+    /// When the VM started, on the host's monotonic clock.
     pub started: Duration,
     /// The operator wants the VM paused.
     pub paused: bool,
@@ -40,14 +40,15 @@ pub struct RunStateFile {
 }
 
 impl RunStateFile {
-    /// The state of a VM that starts now.
-    pub fn create() -> Result<Self> {
+    /// The state of a VM whose VMM starts now, and that has been up so long under earlier ones.
+    pub fn create(uptime: Duration, reboots: u64) -> Result<Self> {
         let mut file = Self {
             file: memfd_create("vm-memo", MemfdFlags::CLOEXEC)?.into(),
             written: RunState::default(),
         };
         file.write(RunState {
-            started: now(),
+            started: now().saturating_sub(uptime),
+            reboots,
             ..RunState::default()
         })?;
         Ok(file)

@@ -12,6 +12,9 @@ use parking_lot::Mutex;
 use crate::block::shared::Summary;
 
 pub const STATE_POLL: Duration = Duration::from_millis(10);
+/// The reason of a VM whose guest has shut down unasked.
+pub const POWERED_OFF: &str = "the guest powered off";
+pub const BETWEEN_BOOTS: &str = "it is between two boots";
 const STATE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A VM's latest status. Reading it never waits on a VMM or a pager.
@@ -22,6 +25,26 @@ impl StatusReader {
     /// A status that nothing updates yet.
     pub fn new(status: VmStatus) -> Self {
         Self(Arc::new(Mutex::new(status)), Arc::default())
+    }
+
+    /// The same handle, for the boot that follows. What counts over a VM's whole run goes on.
+    pub(super) fn carry_on(self, status: VmStatus) -> Self {
+        let earlier = self.read();
+        self.publish(&VmStatus {
+            uptime_seconds: earlier.uptime_seconds,
+            reboots: earlier.reboots,
+            peak_used_bytes: earlier.peak_used_bytes,
+            peak_spilled_bytes: earlier.peak_spilled_bytes,
+            peak_balloon_bytes: earlier.peak_balloon_bytes,
+            ..status
+        });
+        self
+    }
+
+    /// Whether its VMM has gone, and it waits to be launched again.
+    pub fn is_between_boots(&self) -> bool {
+        let status = self.0.lock();
+        status.state == State::Starting && status.reason.as_deref() == Some(BETWEEN_BOOTS)
     }
 
     /// The state alone.
@@ -108,7 +131,7 @@ pub fn record_block(status: &mut VmStatus, block: Summary) {
 
 pub fn record_usage(status: &mut VmStatus, usage: &VmUsage) {
     status.used_bytes = usage.used_bytes;
-    status.peak_used_bytes = usage.peak_used_bytes;
+    status.peak_used_bytes = usage.peak_used_bytes.max(status.peak_used_bytes);
     status.resident_bytes = usage.resident_bytes;
     status.huge_bytes = usage.huge_bytes;
     status.pinned_bytes = usage.pinned_bytes;
@@ -122,7 +145,7 @@ pub fn record_usage(status: &mut VmStatus, usage: &VmUsage) {
     status.metadata_bytes = usage.metadata_bytes;
     status.staging_bytes = usage.staging_bytes;
     status.spilled_bytes = usage.spilled_bytes;
-    status.peak_spilled_bytes = usage.peak_spilled_bytes;
+    status.peak_spilled_bytes = usage.peak_spilled_bytes.max(status.peak_spilled_bytes);
     status.tracking = match usage.tracking {
         pager::Tracking::ReadsAndWrites => Tracking::ReadsAndWrites,
         _ => Tracking::Writes,

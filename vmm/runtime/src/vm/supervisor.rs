@@ -17,9 +17,9 @@ use bellows_policy::{BalloonController, BalloonReport, Hindrance};
 use super::agent::Agent;
 use super::console::Console;
 use super::host_cache::HostCache;
-use super::pace::{Pace, TICK, Wishes};
+use super::pace::{Pace, TICK, Then, Wishes};
 use super::run_state::{self, RunState, RunStateFile};
-use super::status::{StatusReader, kernel_table_bytes, record_block, record_usage};
+use super::status::{BETWEEN_BOOTS, POWERED_OFF, StatusReader, kernel_table_bytes, record_block, record_usage};
 use super::vhost_user::Review;
 use crate::block::handle::Block;
 use crate::block::shared::Member;
@@ -37,6 +37,8 @@ const MONITOR_ERROR_SHOWN: Duration = Duration::from_secs(2);
 const PANIC_WINDOW: Duration = Duration::from_secs(5);
 /// A guest that reboots this often within `START_TIMEOUT`, in silence, cannot boot.
 const BOOT_LOOP_REBOOTS: u64 = 5;
+/// A guest that is still booting misses a press of its power button.
+const PRESS_EVERY: Duration = Duration::from_secs(5);
 
 pub const PAUSED_ON_REQUEST: &str = "paused on request";
 const PAUSED_BY_OWNER: &str = "its own monitor has paused it, or has yet to start it";
@@ -74,6 +76,10 @@ pub struct Supervisor {
     wanted: Wanted,
     run_state: RunStateFile,
     rebooted_at: Option<Instant>,
+    /// When it took over, and how often the guest had rebooted under earlier VMMs.
+    since: Instant,
+    earlier_reboots: u64,
+    pressed_at: Option<Instant>,
     /// When the guest was last seen to stand still.
     stood_at: Option<Instant>,
     status: VmStatus,
@@ -104,6 +110,9 @@ impl Supervisor {
             monitor_error: None,
             mappings_noted: 0,
             adopted: member.is_none(),
+            since: Instant::now(),
+            earlier_reboots: member.as_ref().map_or(0, |_| status.reboots),
+            pressed_at: None,
             block,
             member,
             remap: None,
@@ -147,6 +156,10 @@ impl Supervisor {
         self.process.kill();
         self.block.detach(&self.status.name);
         let (state, reason) = match outcome {
+            Ok(_) if self.wishes.shutdown() == Some(Then::Boot) => {
+                self.status.reboots += 1;
+                (State::Starting, BETWEEN_BOOTS.to_owned())
+            }
             Ok(reason) => (State::Stopped, reason.to_owned()),
             Err(error) => (State::Failed, format!("{error:#}")),
         };
@@ -154,6 +167,7 @@ impl Supervisor {
         self.status.blocked = false;
         (self.status.agent_connected, self.status.guest_stall_percent) = (false, None);
         self.publish();
+        self.block.tell_news();
     }
 
     fn supervise(&mut self) -> Result<&'static str> {
@@ -167,9 +181,13 @@ impl Supervisor {
                 end => end.map_err(|error| self.process.explain(vmm, error))?,
             };
             if end == Some(GuestEnd::PoweredOff) {
-                return Ok("the guest powered off");
+                return Ok(match self.wishes.shutdown() {
+                    Some(_) => "the guest shut down on request",
+                    None => POWERED_OFF,
+                });
             }
             self.check_panic(end)?;
+            self.press_power_button();
             self.publish();
             match (self.monitor.socket(), self.status.state) {
                 (Some(monitor), _) if self.is_at_rest() => {
@@ -186,16 +204,24 @@ impl Supervisor {
         }
     }
 
+    fn press_power_button(&mut self) {
+        let is_due = (self.pressed_at).is_none_or(|at| at.elapsed() >= PRESS_EVERY);
+        if self.wishes.shutdown().is_some() && self.seen.running && is_due {
+            self.pressed_at = Some(Instant::now());
+            self.monitor.press_power_button();
+        }
+    }
+
     /// Whether only an event can give the next tick something to do.
     fn is_at_rest(&self) -> bool {
         let (seen, status) = (&self.seen, &self.status);
         let is_settling = |since: Duration| since < PANIC_WINDOW;
-        self.is_unpressed
+        (self.is_unpressed && self.wishes.shutdown().is_none())
             && (status.state != State::Starting && !status.blocked)
             && (seen.running == self.wanted.running && seen.unanswered_for < TICK)
             && (status.balloon_bytes == 0 && status.balloon_target_bytes == 0)
             && (seen.reboots <= status.reboots && self.monitor_error.is_none())
-            && !is_settling(self.uptime())
+            && !is_settling(self.since.elapsed())
             && !self.rebooted_at.is_some_and(|at| is_settling(at.elapsed()))
     }
 
@@ -215,6 +241,7 @@ impl Supervisor {
         match self.monitor.poll(self.wanted) {
             Ok(seen) => {
                 self.seen = seen;
+                self.seen.reboots += self.earlier_reboots;
                 (self.monitor_error).take_if(|(_, at)| at.elapsed() >= MONITOR_ERROR_SHOWN);
             }
             Err(error) if error.is::<Fatal>() || self.status.state == State::Starting => {
@@ -259,7 +286,7 @@ impl Supervisor {
             self.block.attach(member);
         }
         ensure!(
-            self.status.state != State::Starting || self.uptime() < START_TIMEOUT,
+            self.status.state != State::Starting || self.since.elapsed() < START_TIMEOUT,
             "the {} did not start within {} s",
             if seen.ready { "guest" } else { "VMM" },
             START_TIMEOUT.as_secs()

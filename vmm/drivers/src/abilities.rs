@@ -1,0 +1,60 @@
+//! What a VM may ask for that not every VMM has.
+
+use bellows_api::VmmChoice::{self, Builtin, CloudHypervisor, Qemu};
+use bellows_api::{Aio, Cache, DiskFormat, Firmware, Mistaken, VmSpec};
+
+use crate::direct;
+
+/// Something that a VM asks for.
+pub struct Need {
+    /// It completes "the VMM has no".
+    pub what: String,
+    /// The VMMs that have it.
+    pub met_by: &'static [VmmChoice],
+}
+
+/// The first thing that the VM asks for and that `vmm` lacks.
+pub fn lack(vmm: VmmChoice, spec: &VmSpec) -> Option<Need> {
+    (needs(spec).into_iter()).find(|need| !need.met_by.contains(&vmm))
+}
+
+fn needs(spec: &VmSpec) -> Vec<Need> {
+    const WITH_FIRMWARE: &[VmmChoice] = &[Qemu, CloudHypervisor];
+    let mut needs = Vec::new();
+    let mut need = |is_asked: bool, what: &str, met_by| {
+        let what = what.to_owned();
+        needs.extend(is_asked.then_some(Need { what, met_by }));
+    };
+    need(spec.firmware == Firmware::Bios, "BIOS", &[Qemu]);
+    let boots_disk = spec.firmware != Firmware::None;
+    need(boots_disk, "firmware, which a disk needs to boot with no kernel given", WITH_FIRMWARE);
+    if let Some(path) = &spec.kernel {
+        let what = format!("way to run firmware, which kernel {path:?} is");
+        need(Mistaken::of(path).is_some(), &what, WITH_FIRMWARE);
+    }
+    let is_user = spec.nets.iter().any(|net| net.tap().is_none());
+    need(is_user, "user networking", &[Qemu]);
+    need(spec.nets.len() > 1, "second network card", &[Qemu, CloudHypervisor]);
+    for disk in &spec.disks {
+        let mut need = |is_asked, what, met_by| {
+            let what = format!("{what}, which disk {:?} asks for", disk.path);
+            need(is_asked, &what, met_by);
+        };
+        let is_unsuited = disk.asks_for_direct_io() && !direct::suits(&disk.path);
+        need(disk.format == Some(DiskFormat::Qcow2), "qcow2", WITH_FIRMWARE);
+        let is_asynchronous = matches!(disk.aio, Some(Aio::Native | Aio::IoUring));
+        need(is_asynchronous, "Linux AIO or io_uring", &[Qemu, CloudHypervisor]);
+        need(disk.cache == Some(Cache::Directsync), "cache=directsync", &[Qemu, CloudHypervisor]);
+        need(is_unsuited, "direct I/O for that file system, sector size or image size", &[Qemu, CloudHypervisor]);
+    }
+    needs
+}
+
+/// What a sentence calls a VMM.
+pub fn title(vmm: VmmChoice) -> &'static str {
+    match vmm {
+        VmmChoice::Auto | Builtin => "the built-in VMM",
+        CloudHypervisor => "Cloud Hypervisor",
+        Qemu => "QEMU",
+    }
+}
