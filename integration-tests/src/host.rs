@@ -20,6 +20,8 @@ pub enum Vmm {
     Builtin,
     /// Cloud Hypervisor.
     CloudHypervisor,
+    /// Firecracker.
+    Firecracker,
     /// QEMU.
     Qemu,
 }
@@ -44,6 +46,7 @@ impl Vmm {
         match self {
             Self::Builtin => "builtin",
             Self::CloudHypervisor => "cloud-hypervisor",
+            Self::Firecracker => "firecracker",
             Self::Qemu => "qemu",
         }
     }
@@ -117,9 +120,8 @@ impl Host {
         static MACHINE: OnceLock<Result<Machine>> = OnceLock::new();
         let machine = MACHINE.get_or_init(Machine::detect).as_ref();
         let machine = machine.map_err(|error| anyhow!("{error:#}"))?;
-        if vmm == Vmm::CloudHypervisor && programs::cloud_hypervisor().is_none() {
-            let reason = "cloud-hypervisor is not on PATH, and BELLOWS_CLOUD_HYPERVISOR is not set";
-            return Err(Skip(reason.into()).into());
+        if matches!(vmm, Vmm::CloudHypervisor | Vmm::Firecracker) {
+            programs::rust_vmm(vmm.name())?;
         }
         Ok(Self { machine, vmm })
     }
@@ -167,7 +169,7 @@ impl Host {
         self.require_vmm()?;
         match self.vmm {
             Vmm::Qemu => programs::qemu(),
-            Vmm::CloudHypervisor => programs::cloud_hypervisor().context("it has gone"),
+            Vmm::CloudHypervisor | Vmm::Firecracker => programs::rust_vmm(self.vmm.name()),
             Vmm::Builtin => bail!("the built-in VMM has no program of its own"),
         }
     }

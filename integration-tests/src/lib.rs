@@ -45,7 +45,7 @@ pub use namespace::{isolate, private_network};
 pub use notes::{add_note, take_notes};
 pub use piped::Piped;
 pub use programs::{
-    bellows_binary, installed, output, qemu, qemu_major, spawn_tied, withhold_pin_test,
+    bellows_binary, installed, output, qemu, qemu_major, rust_vmm, spawn_tied, withhold_pin_test,
 };
 pub use run::{Ending, Run};
 pub use scratch::scratch;

@@ -51,8 +51,11 @@ pub fn withhold_pin_test() -> Result<()> {
     Ok(nix::errno::Errno::result(dropped).map(drop)?)
 }
 
-pub(crate) fn cloud_hypervisor() -> Option<PathBuf> {
-    named_by("BELLOWS_CLOUD_HYPERVISOR").or_else(|| require("cloud-hypervisor").ok())
+/// Cloud Hypervisor or Firecracker, by its program's name. Fails with [`Skip`] if it is not there.
+pub fn rust_vmm(name: &str) -> Result<PathBuf> {
+    let variable = format!("BELLOWS_{}", name.to_uppercase().replace('-', "_"));
+    let found = named_by(&variable).or_else(|| require(name).ok());
+    found.ok_or_else(|| Skip(format!("{name} is not on PATH, and {variable} is not set")).into())
 }
 
 /// The `bellows` under test: `$BELLOWS_BIN`, or else one built now.

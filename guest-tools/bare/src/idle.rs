@@ -32,6 +32,18 @@ pub fn prepare() {
 
 pub fn nap() {
     write(TIMER_COUNT, NAP_NS);
+    await_interrupt();
+}
+
+/// Gives it back for good.
+pub fn halt() -> ! {
+    prepare();
+    loop {
+        await_interrupt();
+    }
+}
+
+fn await_interrupt() {
     // SAFETY: this faults in ring 3. The boot code's handler halts instead, and then resumes at the
     // next instruction with only RAX changed.
     unsafe { asm!("hlt", out("rax") _, options(nostack)) };

@@ -8,7 +8,7 @@ use std::process::{Command, ExitCode, Stdio};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use bellows_integration_tests::{installed, is_full_run, qemu_major};
+use bellows_integration_tests::{installed, is_full_run, qemu_major, rust_vmm};
 use procfs_core::FromRead;
 use procfs_core::process::Status;
 
@@ -28,9 +28,9 @@ const EXCUSES: &[Excuse] = &[
     ("loop device", || lacks_device("/dev/loop-control")),
     ("no vmx or svm flag", lacks_virtualization),
     ("nested state", lacks_virtualization),
-    ("cloud-hypervisor is not on PATH", || {
-        installed("cloud-hypervisor").is_err() && env::var_os("BELLOWS_CLOUD_HYPERVISOR").is_none()
-    }),
+    ("cloud-hypervisor is not on PATH", || rust_vmm("cloud-hypervisor").is_err()),
+    ("firecracker is not on PATH", || rust_vmm("firecracker").is_err()),
+    ("jailer is not on PATH", || installed("jailer").is_err()),
     ("nomad is not on PATH", || installed("nomad").is_err()),
     ("virtiofsd is not on PATH", || {
         installed("virtiofsd").is_err()

@@ -79,7 +79,9 @@ impl Lab {
 
     fn on(kernel: &Kernel, bellows: &Path) -> Result<Self> {
         let mut programs = vec![("bellows", bellows.to_owned())];
-        programs.extend(programs::cloud_hypervisor().map(|path| ("cloud-hypervisor", path)));
+        for name in ["cloud-hypervisor", "firecracker"] {
+            programs.extend(programs::rust_vmm(name).map(|path| (name, path)));
+        }
         for name in ["ip", "ping"] {
             programs.push((name, programs::require(name)?));
         }

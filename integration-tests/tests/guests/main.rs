@@ -40,7 +40,7 @@ mod wrapping;
 
 use std::process::ExitCode;
 
-use bellows_integration_tests::Vmm::{Builtin, CloudHypervisor, Qemu};
+use bellows_integration_tests::Vmm::{Builtin, CloudHypervisor, Firecracker, Qemu};
 use bellows_integration_tests::{Lab, Suite, Test, Vmm};
 
 macro_rules! tests {
@@ -228,8 +228,8 @@ fn main() -> ExitCode {
     }
     Suite::leaving_out(is_slow)
         .direct(&[Qemu], DIRECT)
-        .in_lab(&[Builtin, CloudHypervisor], KVM)
-        .direct(&[Builtin, CloudHypervisor], KVM)
+        .in_lab(&[Builtin, CloudHypervisor, Firecracker], KVM)
+        .direct(&[Builtin, CloudHypervisor, Firecracker], KVM)
         .direct(&[Qemu, Builtin, CloudHypervisor], LINUX)
         .in_lab_with(Lab::with_libvirt, &[Qemu], CONFINED)
         .in_lab(&[Builtin], SETTINGS)
@@ -253,6 +253,6 @@ fn main() -> ExitCode {
         .direct(&[Qemu], QEMU_ONLY)
         .direct(&[Qemu, Builtin], HUGE)
         .direct(&[Vmm::for_bare()], DAEMON_BARE)
-        .direct(&[Qemu, Builtin, CloudHypervisor], BARE)
+        .direct(&[Qemu, Builtin, CloudHypervisor, Firecracker], BARE)
         .run()
 }

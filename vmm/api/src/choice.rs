@@ -15,6 +15,8 @@ pub enum VmmChoice {
     Builtin,
     /// Cloud Hypervisor
     CloudHypervisor,
+    /// Firecracker
+    Firecracker,
     /// QEMU, on KVM where the CPU supports it and emulated otherwise
     Qemu,
 }

@@ -1,6 +1,6 @@
 //! What a VM may ask for that not every VMM has.
 
-use bellows_api::VmmChoice::{self, Builtin, CloudHypervisor, Qemu};
+use bellows_api::VmmChoice::{self, Builtin, CloudHypervisor, Firecracker, Qemu};
 use bellows_api::{Aio, Cache, DiskFormat, Firmware, Mistaken, VmSpec};
 
 use crate::direct;
@@ -32,9 +32,10 @@ fn needs(spec: &VmSpec) -> Vec<Need> {
         let what = format!("way to run firmware, which kernel {path:?} is");
         need(Mistaken::of(path).is_some(), &what, WITH_FIRMWARE);
     }
+    need(spec.cpus > 32, "room for more than 32 vCPUs", &[Qemu, CloudHypervisor, Builtin]);
     let is_user = spec.nets.iter().any(|net| net.tap().is_none());
     need(is_user, "user networking", &[Qemu]);
-    need(spec.nets.len() > 1, "second network card", &[Qemu, CloudHypervisor]);
+    need(spec.nets.len() > 1, "second network card", &[Qemu, CloudHypervisor, Firecracker]);
     for disk in &spec.disks {
         let mut need = |is_asked, what, met_by| {
             let what = format!("{what}, which disk {:?} asks for", disk.path);
@@ -42,8 +43,9 @@ fn needs(spec: &VmSpec) -> Vec<Need> {
         };
         let is_unsuited = disk.asks_for_direct_io() && !direct::suits(&disk.path);
         need(disk.format == Some(DiskFormat::Qcow2), "qcow2", WITH_FIRMWARE);
-        let is_asynchronous = matches!(disk.aio, Some(Aio::Native | Aio::IoUring));
-        need(is_asynchronous, "Linux AIO or io_uring", &[Qemu, CloudHypervisor]);
+        need(disk.aio == Some(Aio::Native), "Linux AIO", &[Qemu, CloudHypervisor]);
+        need(disk.aio == Some(Aio::IoUring), "io_uring", &[Qemu, CloudHypervisor, Firecracker]);
+        need(disk.asks_for_direct_io(), "direct I/O", &[Qemu, CloudHypervisor, Builtin]);
         need(disk.cache == Some(Cache::Directsync), "cache=directsync", &[Qemu, CloudHypervisor]);
         need(is_unsuited, "direct I/O for that file system, sector size or image size", &[Qemu, CloudHypervisor]);
     }
@@ -55,6 +57,7 @@ pub fn title(vmm: VmmChoice) -> &'static str {
     match vmm {
         VmmChoice::Auto | Builtin => "the built-in VMM",
         CloudHypervisor => "Cloud Hypervisor",
+        Firecracker => "Firecracker",
         Qemu => "QEMU",
     }
 }

@@ -91,6 +91,8 @@ pub struct Wiring<'a> {
     /// A lease to lock and a descriptor store to keep, by which a later daemon finds the VMM and
     /// adopts it. Without them it dies with this process.
     pub adoption: Option<[BorrowedFd<'a>; 2]>,
+    /// A folder on a disk, for nameless files.
+    pub scratch_dir: &'a Path,
     /// What [`Driver::direct_io`] said.
     pub direct_io: bool,
 }
@@ -160,6 +162,11 @@ pub trait Monitor: Send {
         unreachable!("this monitor lists no devices, yet was given {device:?}")
     }
 
+    /// Whether its VMM exits when the guest resets, so that each boot takes a new one.
+    fn exits_at_reset(&self) -> bool {
+        false
+    }
+
     /// Asks the guest to shut down, which it may not notice.
     fn press_power_button(&mut self);
 
@@ -208,6 +215,8 @@ pub struct Observation {
     pub shared_balloon: Option<SharedBalloon>,
     /// How long the oldest unanswered request has waited.
     pub unanswered_for: Duration,
+    /// How long no vCPU has run although it could, from a VMM that cannot tell a guest that has shut down.
+    pub idle_for: Duration,
     /// It has begun to exit, and needs a SIGTERM to go on.
     pub is_stuck_exiting: bool,
 }
@@ -221,11 +230,13 @@ pub struct VhostUserDevice {
     pub driver: String,
 }
 
-/// A way in which a guest stops for good.
+/// A way in which a guest stops for good, under its present VMM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GuestEnd {
     /// By its own wish.
     PoweredOff,
     /// By a panic of its kernel.
     Panicked,
+    /// By a reset, which its VMM does not outlive.
+    Reset,
 }

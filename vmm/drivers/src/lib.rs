@@ -2,11 +2,14 @@
 //! Memory is the pager's job, and works the same under all of them.
 
 mod abilities;
+mod api;
 mod builtin;
+mod caller;
 mod cloud_hypervisor;
 mod direct;
 mod driver;
 mod findings;
+pub mod firecracker;
 mod firmware;
 mod host;
 mod libvirt;
@@ -16,16 +19,18 @@ mod plan;
 mod process;
 mod qemu;
 mod registry;
+mod relay;
 mod virtiofsd;
 
-pub use cloud_hypervisor::api::open as open_api;
+pub use api::open as open_api;
 pub use driver::{
     Driver, Fatal, GuestEnd, Monitor, Observation, VhostUserDevice, Vmm, Wanted, Wiring,
 };
+pub use cloud_hypervisor::gate::{KVM_CREATE_VM, KVM_SET_MEMORY};
 pub use findings::{Findings, Objection};
 pub use host::hardware_kvm;
 pub use libvirt::Domain;
 pub use line::{Kind, Line, Rewritten};
 pub use plan::Plan;
 pub use process::{EXIT_TIMEOUT, Process, kill_vmm, probe};
-pub use registry::{Needs, adopt, join, known_name, select, select_for, wrapped_name};
+pub use registry::{Needs, adopt, discard_gate, join, known_name, select, select_for, wrapped_name};

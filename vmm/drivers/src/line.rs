@@ -13,10 +13,10 @@ use anyhow::{Context, Result, bail};
 use bellows_api::VmmChoice;
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::cloud_hypervisor::gate::Gate;
-use crate::cloud_hypervisor::{api, line as cloud_hypervisor};
+use crate::cloud_hypervisor::line as cloud_hypervisor;
+use crate::firecracker::line as firecracker;
 use crate::findings::Findings;
-use crate::host;
+use crate::{api, host};
 use crate::plan::{Control, Inherited, Plan, Word};
 use crate::qemu::{driver, line as qemu};
 
@@ -27,6 +27,8 @@ pub enum Kind {
     Qemu,
     /// Cloud Hypervisor
     CloudHypervisor,
+    /// Firecracker, or its jailer
+    Firecracker,
 }
 
 impl From<Kind> for VmmChoice {
@@ -34,6 +36,7 @@ impl From<Kind> for VmmChoice {
         match kind {
             Kind::Qemu => Self::Qemu,
             Kind::CloudHypervisor => Self::CloudHypervisor,
+            Kind::Firecracker => Self::Firecracker,
         }
     }
 }
@@ -58,8 +61,6 @@ pub struct Rewritten {
     pub theirs: Vec<OwnedFd>,
     /// The command line's own API socket, for [`crate::open_api`] once the VMM listens there.
     pub api_path: Option<PathBuf>,
-    /// Has the number at which Cloud Hypervisor will wait once it has mapped its RAM.
-    pub gate: Option<File>,
 }
 
 impl Line {
@@ -70,8 +71,9 @@ impl Line {
         let kind = match kind {
             Some(kind) => kind,
             None if file_name.contains("cloud-hypervisor") => Kind::CloudHypervisor,
+            None if file_name.contains("firecracker") || file_name.contains("jailer") => Kind::Firecracker,
             None if file_name.contains("qemu") || file_name == "kvm" => Kind::Qemu,
-            None => bail!("cannot tell whether {name:?} is QEMU or Cloud Hypervisor; use --vmm"),
+            None => bail!("cannot tell whether {name:?} is QEMU, Cloud Hypervisor or Firecracker; use --vmm"),
         };
         Ok(Self {
             kind,
@@ -117,6 +119,7 @@ impl Line {
                 (Some(ours), Some(theirs.into()), None)
             }
             Control::ApiAt(path) => (None, None, Some(path.clone())),
+            Control::Found => (None, None, None),
         };
         let create = |_| memfd_create("bellows-config", MemfdFlags::CLOEXEC).map(File::from);
         let configs = plan.configs.iter().map(create);
@@ -133,11 +136,8 @@ impl Line {
             let text: OsString = words.iter().map(spell).collect();
             (file.write_all(text.as_encoded_bytes())).context("cannot copy a -readconfig file")?;
         }
-        let mut command = self.command(&plan.words.iter().map(spell).collect::<Vec<_>>());
-        let gate = (self.kind == Kind::CloudHypervisor).then(|| Gate::install(&mut command));
         Ok(Rewritten {
-            gate: gate.transpose()?,
-            command,
+            command: self.command(&plan.words.iter().map(spell).collect::<Vec<_>>()),
             ours,
             theirs: (theirs.into_iter())
                 .chain(configs.into_iter().map(OwnedFd::from))
@@ -151,6 +151,7 @@ impl Line {
         match self.kind {
             Kind::Qemu => qemu::is_probe(&self.arguments),
             Kind::CloudHypervisor => cloud_hypervisor::is_probe(&self.arguments),
+            Kind::Firecracker => firecracker::is_probe(&self.arguments),
         }
     }
 
@@ -177,6 +178,7 @@ impl Line {
         let plan = match self.kind {
             Kind::Qemu => qemu::plan(&self.arguments, agent, &mut findings),
             Kind::CloudHypervisor => cloud_hypervisor::plan(&self.arguments, agent, &mut findings),
+            Kind::Firecracker => firecracker::plan(&self.arguments, agent, &mut findings),
         };
         findings.check_memory(plan.memory_bytes, plan.backed_bytes);
         (plan, findings)

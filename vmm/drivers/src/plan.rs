@@ -4,6 +4,13 @@ use std::ffi::OsString;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
 
+use bellows_api::MIB;
+
+use crate::firecracker::Setup;
+
+/// What a VM is booked with until its API has been told its size.
+const UNKNOWN_MEMORY: u64 = 64 * MIB;
+
 /// How the host will steer the balloon.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Control {
@@ -13,6 +20,8 @@ pub enum Control {
     NewApi,
     /// Through the command line's own API socket.
     ApiAt(PathBuf),
+    /// Through an API socket that is found while the VMM is followed.
+    Found,
 }
 
 /// A descriptor that the VMM inherits, whose number is not known until it starts.
@@ -81,8 +90,32 @@ pub struct Plan {
     pub direct_io: Option<String>,
     /// How often the VMM moves into a child before it maps its RAM.
     pub forks: u32,
+    /// How it is set up, if it is Firecracker.
+    pub firecracker: Option<Setup>,
     pub(crate) control: Control,
     pub(crate) words: Vec<Word>,
     /// The contents of the files that the VMM reads in place of the user's.
     pub(crate) configs: Vec<Vec<Word>>,
+}
+
+impl Plan {
+    /// For a VMM with one piece of RAM, and nothing else of note.
+    pub(crate) fn new(memory_bytes: Option<u64>, control: Control, words: Vec<Word>) -> Self {
+        let bytes = memory_bytes.unwrap_or(UNKNOWN_MEMORY);
+        Self {
+            memory_bytes: bytes,
+            ram_bytes: bytes,
+            backed_bytes: bytes,
+            maps_more: false,
+            virtio_fs: Vec::new(),
+            agent: false,
+            name: None,
+            direct_io: None,
+            forks: 0,
+            firecracker: None,
+            control,
+            words,
+            configs: Vec::new(),
+        }
+    }
 }

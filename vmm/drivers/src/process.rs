@@ -96,21 +96,31 @@ impl Process {
     /// Like [`Self::spawn`] for an unmodified program, which is made to create a userfaultfd.
     /// It has the `inherited` descriptors under their present numbers.
     pub(crate) fn spawn_traced(
-        mut command: Command,
+        command: Command,
         inherited: &[BorrowedFd<'_>],
     ) -> Result<(Self, OwnedFd)> {
         let device = open_device();
         let mut inherited = inherited.to_vec();
         inherited.extend(device.as_ref().map(AsFd::as_fd));
         let device = device.as_ref().map(AsRawFd::as_raw_fd);
-        // SAFETY: the hook makes one system call; it neither allocates nor takes a lock.
-        unsafe { command.pre_exec(|| Ok(ptrace::traceme().map_err(|_| PTRACE_DENIED)?)) };
-        rights::bequeath(&mut command, &inherited);
-        Self::spawn_with(command, move |process| {
-            let mut tracee = Tracee::of_child(process.pid()).map_err(TraceError::from)?;
+        Self::spawn_followed(command, &inherited, move |tracee| {
             let userfaultfd = tracee.userfaultfd(device)?;
             tracee.release().map_err(TraceError::from)?;
             Ok(userfaultfd)
+        })
+    }
+
+    /// Starts a program, and has `follow` take it from its first system call and let it go.
+    pub(crate) fn spawn_followed<T: Send + 'static>(
+        mut command: Command,
+        inherited: &[BorrowedFd<'_>],
+        follow: impl FnOnce(&mut Tracee) -> Result<T> + Send + 'static,
+    ) -> Result<(Self, T)> {
+        // SAFETY: the hook makes one system call; it neither allocates nor takes a lock.
+        unsafe { command.pre_exec(|| Ok(ptrace::traceme().map_err(|_| PTRACE_DENIED)?)) };
+        rights::bequeath(&mut command, inherited);
+        Self::spawn_with(command, move |process| {
+            follow(&mut Tracee::of_child(process.pid()).map_err(TraceError::from)?)
         })
     }
 
@@ -187,6 +197,12 @@ impl Process {
     /// Waits up to `timeout` for the process to end, and says whether it has.
     pub fn has_exited(&self, timeout: Duration) -> bool {
         self.pidfd.has_exited(timeout)
+    }
+
+    /// Whether it has exited with status 0. Only its parent can tell.
+    pub fn has_succeeded(&mut self) -> bool {
+        let status = self.child.as_mut().and_then(|child| child.try_wait().ok()?);
+        status.is_some_and(|status| status.success())
     }
 
     /// Sends SIGTERM, and does not wait.

@@ -9,6 +9,7 @@ use bellows_process::PidFd;
 use crate::abilities::{lack, title};
 use crate::cloud_hypervisor::driver as cloud_hypervisor;
 use crate::driver::{Driver, Monitor, exactly};
+use crate::firecracker::driver as firecracker;
 use crate::qemu::driver as qemu;
 use crate::{builtin, host};
 
@@ -42,6 +43,11 @@ pub fn select(choice: VmmChoice, needs: Needs) -> Result<Box<dyn Driver>> {
             on_kvm("Cloud Hypervisor")?;
             Box::new(driver)
         }
+        VmmChoice::Firecracker => {
+            let driver = firecracker::Firecracker::find()?;
+            on_kvm("Firecracker")?;
+            Box::new(driver)
+        }
     })
 }
 
@@ -61,7 +67,7 @@ pub fn select_for(choice: VmmChoice, spec: &VmSpec) -> Result<Box<dyn Driver>> {
 
 /// The [`Driver::name`] that is spelled so.
 pub fn known_name(name: &str) -> Option<&'static str> {
-    let names = [builtin::NAME, cloud_hypervisor::NAME, qemu::NAME];
+    let names = [builtin::NAME, cloud_hypervisor::NAME, firecracker::NAME, qemu::NAME];
     names.into_iter().find(|known| *known == name)
 }
 
@@ -70,6 +76,7 @@ pub fn adopt(vm: &VmStatus, process: &PidFd, handles: Vec<OwnedFd>) -> Result<Bo
     match vm.vmm {
         Some(builtin::NAME) => Ok(builtin::adopt(exactly(handles)?)),
         Some(cloud_hypervisor::NAME) => cloud_hypervisor::adopt(vm, process, handles),
+        Some(firecracker::NAME) => firecracker::adopt(vm, process, handles),
         Some(qemu::NAME) => qemu::adopt(vm, exactly(handles)?),
         _ => bail!("the VMM is of an unknown kind"),
     }
@@ -79,14 +86,21 @@ pub fn adopt(vm: &VmStatus, process: &PidFd, handles: Vec<OwnedFd>) -> Result<Bo
 pub fn wrapped_name(vmm: Option<VmmChoice>) -> &'static str {
     match vmm {
         Some(VmmChoice::CloudHypervisor) => cloud_hypervisor::NAME,
+        Some(VmmChoice::Firecracker) => firecracker::NAME,
         _ => qemu::NAME,
     }
 }
 
 /// A monitor for a wrapped VMM that is held where it has just mapped its RAM.
-pub fn join(name: &str, memory_bytes: u64, handles: Vec<OwnedFd>) -> Result<Box<dyn Monitor>> {
+pub fn join(name: &str, handles: Vec<OwnedFd>) -> Result<Box<dyn Monitor>> {
     match name {
         qemu::NAME => qemu::join(exactly(handles)?),
-        _ => cloud_hypervisor::join(memory_bytes, exactly(handles)?),
+        firecracker::NAME => firecracker::join(exactly(handles)?),
+        _ => cloud_hypervisor::join(handles),
     }
+}
+
+/// Among a VMM's [`crate::Vmm::handles`], the gate at which its discards wait for the pager, if they do.
+pub fn discard_gate<'a>(vm: &VmStatus, handles: &'a [OwnedFd]) -> Option<&'a OwnedFd> {
+    handles.first().filter(|_| vm.vmm == Some(firecracker::NAME))
 }

@@ -24,6 +24,7 @@ pub struct AddressSpace {
     pub(crate) uffd: Uffd,
     pub(crate) pidfd: PidFd,
     pub(crate) pagemap: File,
+    pub(crate) discard_gate: Option<OwnedFd>,
 }
 
 impl AddressSpace {
@@ -46,7 +47,14 @@ impl AddressSpace {
             uffd: uffd.into(),
             pidfd,
             pagemap,
+            discard_gate: None,
         })
+    }
+
+    /// For a VMM that punches no holes itself. `listener` is that of a firm gate, which holds each
+    /// `madvise` and `mmap` by which it frees guest RAM.
+    pub fn set_discard_gate(&mut self, listener: OwnedFd) {
+        self.discard_gate = Some(listener);
     }
 
     /// The VMM's process id.

@@ -175,6 +175,7 @@ impl Pager {
             space.pidfd.as_fd(),
             space.pagemap.as_fd(),
         ]);
+        fds.extend(space.discard_gate.as_ref().map(AsFd::as_fd));
         fds.extend(back_ends.iter().flat_map(|it| it.descriptors()));
         self.tell(&request, &fds)
     }

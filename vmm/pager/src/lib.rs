@@ -15,6 +15,7 @@
 mod address_space;
 mod back_end;
 mod client;
+mod discard_gate;
 mod engine;
 mod error;
 mod guest_memory;

@@ -12,6 +12,7 @@ use bellows_policy::tuning::{ARM_PAGES, DISCARD_GUESS_BAN};
 use bytemuck::Zeroable;
 use nix::errno::Errno;
 
+use crate::discard_gate::DiscardGate;
 use crate::protocol::{Tracking, VmOptions};
 use crate::reach::Reach;
 use crate::region::Region;
@@ -29,6 +30,7 @@ pub(crate) struct Mapping {
     /// What is protected in the VMM is protected in these as well.
     views: Vec<View>,
     events: EventLog,
+    pub discard_gate: Option<DiscardGate>,
     /// When the process last discarded pages, if that may have been just now.
     discarded_at: Option<Instant>,
     tracking: Tracking,
@@ -55,6 +57,7 @@ impl Mapping {
             joining: 0..0,
             views: Vec::new(),
             events,
+            discard_gate: None,
             discarded_at: None,
             tracking: Tracking::ReadsAndWrites,
             swap_shielded: options.swap_shielded,
@@ -75,8 +78,11 @@ impl Mapping {
         &self.views
     }
 
-    pub fn userfaultfds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        std::iter::once(self.reach.uffd.as_fd()).chain(self.views.iter().map(AsFd::as_fd))
+    /// What becomes readable when a process waits for the pager.
+    pub fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let views = self.views.iter().map(AsFd::as_fd);
+        let gate = self.discard_gate.as_ref().map(AsFd::as_fd);
+        std::iter::once(self.reach.uffd.as_fd()).chain(views).chain(gate)
     }
 
     /// From here on the process gets no page unless we put it there.

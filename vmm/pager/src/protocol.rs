@@ -14,7 +14,7 @@ pub const PROCESS_NAME: &str = "bellows-pager";
 
 /// Changes when a pager and a supervisor of different builds could misread each other, or their
 /// stored formats differ. Every version answers [`Request::Status`] with its number.
-pub(crate) const VERSION: u32 = 2;
+pub(crate) const VERSION: u32 = 3;
 
 /// How a VM's cold pages are encoded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -249,8 +249,8 @@ pub struct BlockStatus {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Request {
     SetObjectives(Objectives),
-    /// Comes with the descriptors of the memory, then the userfaultfd, pidfd and pagemap, and then
-    /// those of [`Self::Share`].
+    /// Comes with the descriptors of the memory, then the userfaultfd, pidfd and pagemap, then any
+    /// discard gate, and then those of [`Self::Share`].
     Attach {
         name: String,
         regions: Vec<Region>,

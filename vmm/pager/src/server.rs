@@ -59,13 +59,13 @@ fn watch(epoll: &OwnedFd, source: impl AsFd, token: u64) -> rustix::io::Result<(
 
 fn watch_guest(epoll: &OwnedFd, guest: &Guest) -> Result<()> {
     let token = guest.pages.ids().start.into();
-    (guest.mapping.userfaultfds())
+    (guest.mapping.sources())
         .try_for_each(|uffd| watch(epoll, uffd, token))
         .during("watch a userfaultfd")
 }
 
 fn unwatch_guest(epoll: &OwnedFd, guest: &Guest) -> Result<()> {
-    (guest.mapping.userfaultfds())
+    (guest.mapping.sources())
         .try_for_each(|uffd| epoll::delete(epoll, uffd))
         .during("stop watching a userfaultfd")
 }

@@ -51,7 +51,7 @@ impl Diverted {
         ptrace::setoptions(pid, options).inspect_err(|_| _ = ptrace::detach(pid, None))?;
         let entry = ptrace::getregs(pid)?;
         // A filter may kill for the number that stands for no call, so it makes one that does nothing.
-        ptrace::setregs(pid, arch::instead(entry, libc::SYS_getpid))?;
+        ptrace::setregs(pid, arch::instead(entry, libc::SYS_sched_yield))?;
         tracee.step_to_call_stop()?;
         Ok(Self {
             tracee,

@@ -1,6 +1,7 @@
 //! A seccomp filter at which a process waits, until another has looked at its call.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use libc::{c_long, c_ulong};
@@ -8,11 +9,12 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use seccompiler::SeccompAction;
 
-use crate::seccomp::{Denial, compile};
+use crate::seccomp::{Denial, compile, compile_within};
 
 mod ioctl {
     nix::ioctl_readwrite!(receive, b'!', 0, libc::seccomp_notif);
     nix::ioctl_readwrite!(respond, b'!', 1, libc::seccomp_notif_resp);
+    nix::ioctl_write_ptr!(is_valid, b'!', 2, u64);
     nix::ioctl_write_ptr!(add_descriptor, b'!', 3, libc::seccomp_notif_addfd);
 }
 
@@ -20,19 +22,35 @@ mod ioctl {
 pub(crate) const FLAGS: c_ulong =
     libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
 
+/// The requests that [`Listener::next_call_into`] and an answer take.
+pub const LISTENER_IOCTLS: [u32; 3] = [0xc050_2100, 0xc018_2101, 0x4008_2102];
+/// seccompiler has no action for user notification, so this stands in for it.
+const STAND_IN: SeccompAction = SeccompAction::Trace(0);
+
+/// Where the kernel writes a call.
+pub type Slot = [u64; size_of::<libc::seccomp_notif>() / 8];
+
 /// The program of a gate.
 pub struct Filter(pub(crate) Vec<seccompiler::sock_filter>);
 
 impl Filter {
     /// Holds the calls that match all of one of `groups`.
     pub fn holding<'a>(groups: impl IntoIterator<Item = &'a [Denial]>) -> io::Result<Self> {
-        // seccompiler has no action for user notification, so another stands in for it.
-        let mut program = compile(groups, SeccompAction::Trace(0))?;
+        compile(groups, STAND_IN).map(Self::of)
+    }
+
+    /// Holds only those of them whose first argument is one of `addresses`.
+    pub fn holding_at(groups: &[&[Denial]], addresses: &[Range<u64>]) -> io::Result<Self> {
+        let pairs = (groups.iter()).flat_map(|group| addresses.iter().map(|range| (*group, Some(range))));
+        compile_within(pairs, STAND_IN).map(Self::of)
+    }
+
+    fn of(mut program: Vec<seccompiler::sock_filter>) -> Self {
         let stand_in = (libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_TRACE);
         (program.iter_mut())
             .filter(|step| (step.code.into(), step.k) == stand_in)
             .for_each(|step| step.k = libc::SECCOMP_RET_USER_NOTIF);
-        Ok(Self(program))
+        Self(program)
     }
 
     /// Puts this thread behind the gate, and returns the listener. It does not allocate.
@@ -59,6 +77,19 @@ pub struct Held {
     pub number: c_long,
     /// Its arguments, used or not.
     pub arguments: [u64; 6],
+}
+
+impl Held {
+    /// The call that the kernel has written to a slot.
+    fn of(&[id, thread, number, _, a, b, c, d, e, f]: &Slot) -> Self {
+        let low_half = |word: u64| u32::try_from(word & u64::from(u32::MAX)).expect("it is masked");
+        Self {
+            id,
+            thread: low_half(thread),
+            number: low_half(number).into(),
+            arguments: [a, b, c, d, e, f],
+        }
+    }
 }
 
 /// The listener's side of a gate. Once its last copy has closed, those calls fail with `ENOSYS`.
@@ -90,38 +121,46 @@ impl Listener {
 
     /// The next call that waits. Never blocks.
     pub fn next_call(&self) -> nix::Result<Option<Held>> {
+        self.next_call_into(&mut Slot::default())
+    }
+
+    /// The same, by way of a slot that may outlive this process. A call is handed out only once, so
+    /// one that is still in the slot and has no answer comes first.
+    pub fn next_call_into(&self, slot: &mut Slot) -> nix::Result<Option<Held>> {
+        // SAFETY: the kernel only reads the id.
+        if *slot != Slot::default() && unsafe { ioctl::is_valid(self.0.as_raw_fd(), &slot[0]) }.is_ok() {
+            return Ok(Some(Held::of(slot)));
+        }
+        *slot = Slot::default();
         if !self.has(PollFlags::POLLIN) {
             return Ok(None);
         }
-        // SAFETY: the structure is plain integers, and the kernel wants it zeroed.
-        let mut call: libc::seccomp_notif = unsafe { std::mem::zeroed() };
-        // SAFETY: the kernel writes one `seccomp_notif`, whose size is part of the request.
-        match unsafe { ioctl::receive(self.0.as_raw_fd(), &mut call) } {
+        // SAFETY: the kernel writes one `seccomp_notif`, whose size and alignment a slot has.
+        match unsafe { ioctl::receive(self.0.as_raw_fd(), slot.as_mut_ptr().cast()) } {
             Err(Errno::EINTR | Errno::ENOENT) => Ok(None),
-            Err(errno) => Err(errno),
-            Ok(_) => Ok(Some(Held {
-                id: call.id,
-                thread: call.pid,
-                number: call.data.nr.into(),
-                arguments: call.data.args,
-            })),
+            received => received.map(|_| Some(Held::of(slot))),
         }
+    }
+
+    /// Has a call return `value`, unmade.
+    pub fn pretend(&self, call: &Held, value: i64) {
+        self.answer(call, value, 0, 0);
     }
 
     /// Lets a call be made.
     pub fn allow(&self, call: &Held) {
-        self.answer(call, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE);
+        self.answer(call, 0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE);
     }
 
     /// Has a call fail.
     pub fn refuse(&self, call: &Held, errno: Errno) {
-        self.answer(call, -(errno as i32), 0);
+        self.answer(call, 0, -(errno as i32), 0);
     }
 
-    fn answer(&self, call: &Held, error: i32, flags: c_ulong) {
+    fn answer(&self, call: &Held, val: i64, error: i32, flags: c_ulong) {
         let mut response = libc::seccomp_notif_resp {
             id: call.id,
-            val: 0,
+            val,
             error,
             flags: flags.try_into().expect("the flags are low bits"),
         };
@@ -132,11 +171,17 @@ impl Listener {
     /// Gives the process of a call a copy of `file`, and says which number it has there. It is
     /// `ENOENT` if the call no longer waits.
     pub fn give(&self, call: &Held, file: impl AsFd) -> nix::Result<RawFd> {
+        self.give_as(call, file, None)
+    }
+
+    /// The same, in the place of its descriptor `number` if there is one.
+    pub fn give_as(&self, call: &Held, file: impl AsFd, number: Option<RawFd>) -> nix::Result<RawFd> {
+        const SET_NUMBER: u32 = 1;
         let request = libc::seccomp_notif_addfd {
             id: call.id,
-            flags: 0,
+            flags: number.map_or(0, |_| SET_NUMBER),
             srcfd: file.as_fd().as_raw_fd().cast_unsigned(),
-            newfd: 0,
+            newfd: number.unwrap_or(0).cast_unsigned(),
             newfd_flags: libc::O_CLOEXEC.cast_unsigned(),
         };
         // SAFETY: the kernel only reads `request`.
@@ -173,7 +218,13 @@ mod tests {
         let listener = Listener::from(unsafe { OwnedFd::from_raw_fd(listener.recv().unwrap()) });
         let next = || std::iter::repeat_with(|| listener.next_call().unwrap()).flatten();
         listener.refuse(&next().next().unwrap(), Errno::EXDEV);
-        listener.allow(&next().next().unwrap());
+        // Whoever has the slot next finds the call in it, until it is answered.
+        let mut slot = Slot::default();
+        while listener.next_call_into(&mut slot).unwrap().is_none() {}
+        let call = listener.next_call_into(&mut slot).unwrap().unwrap();
+        assert_eq!(call.number, libc::SYS_getpgid);
+        listener.allow(&call);
+        assert!(listener.next_call_into(&mut slot).unwrap().is_none());
         assert_eq!(caller.join().unwrap(), [None, Some(Errno::EXDEV), None]);
     }
 }

@@ -6,7 +6,7 @@ use nix::errno::Errno;
 
 const SETTINGS: &str = "/sys/kernel/mm/transparent_hugepage";
 /// `PR_THP_DISABLE_EXCEPT_ADVISED`, which Linux 6.18 has and libc lacks.
-const EXCEPT_ADVISED: libc::c_ulong = 1 << 1;
+pub(crate) const EXCEPT_ADVISED: libc::c_ulong = 1 << 1;
 
 /// The word in brackets in one of the host's settings, such as `never`.
 pub fn setting(name: &str) -> io::Result<String> {

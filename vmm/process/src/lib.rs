@@ -11,6 +11,7 @@ pub mod huge;
 pub mod lock;
 mod maps;
 mod pidfd;
+mod remote;
 pub mod rights;
 mod seccomp;
 pub mod trace;

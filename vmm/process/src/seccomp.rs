@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 
 use libc::c_long;
-use seccompiler::SeccompCmpOp::{self, Eq, MaskedEq};
+use seccompiler::SeccompCmpOp::{self, Eq, Ge, Lt, MaskedEq};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCondition, SeccompFilter, SeccompRule,
 };
@@ -72,7 +73,7 @@ impl Allowlist {
         comparison: &SeccompCmpOp,
         values: impl IntoIterator<Item = u32>,
     ) -> Self {
-        let rule = |value| rule([(argument, comparison.clone(), value)]);
+        let rule = |value| rule([low_half(argument, comparison.clone(), value)]);
         self.0.insert(call, values.into_iter().map(rule).collect());
         self
     }
@@ -133,10 +134,20 @@ pub(crate) fn compile<'a>(
     groups: impl IntoIterator<Item = &'a [Denial]>,
     action: SeccompAction,
 ) -> io::Result<BpfProgram> {
+    compile_within(groups.into_iter().map(|group| (group, None)), action)
+}
+
+/// The same, where a group may also need the call's first argument to lie in a range.
+pub(crate) fn compile_within<'a>(
+    groups: impl IntoIterator<Item = (&'a [Denial], Option<&'a Range<u64>>)>,
+    action: SeccompAction,
+) -> io::Result<BpfProgram> {
     let mut rules: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for group in groups {
-        let tests = (group.iter()).map(|it| (it.argument, MaskedEq(it.mask.into()), it.value));
-        rules.entry(group[0].call).or_default().push(rule(tests));
+    for (group, range) in groups {
+        let tests = (group.iter()).map(|it| low_half(it.argument, MaskedEq(it.mask.into()), it.value));
+        let bounds = range.into_iter().flat_map(|it| [(Ge, it.start), (Lt, it.end)]);
+        let bounds = bounds.map(|(is, bound)| SeccompCondition::new(0, SeccompCmpArgLen::Qword, is, bound));
+        rules.entry(group[0].call).or_default().push(rule(tests.chain(bounds)));
     }
     let build = || {
         let arch = std::env::consts::ARCH.try_into()?;
@@ -145,11 +156,14 @@ pub(crate) fn compile<'a>(
     build().map_err(explain)
 }
 
-fn rule(tests: impl IntoIterator<Item = (u8, SeccompCmpOp, u32)>) -> SeccompRule {
-    let conditions = tests.into_iter().map(|(argument, comparison, value)| {
-        SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value.into())
-    });
-    (conditions.collect::<Result<_, _>>())
+type Condition = Result<SeccompCondition, seccompiler::BackendError>;
+
+fn low_half(argument: u8, comparison: SeccompCmpOp, value: u32) -> Condition {
+    SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value.into())
+}
+
+fn rule(conditions: impl IntoIterator<Item = Condition>) -> SeccompRule {
+    (conditions.into_iter().collect::<Result<_, _>>())
         .and_then(SeccompRule::new)
         .expect("a system call has six arguments")
 }

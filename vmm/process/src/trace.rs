@@ -15,7 +15,6 @@ use procfs_core::FromRead;
 use procfs_core::process::Status;
 
 pub use crate::arch::Call;
-use crate::gate::{self, Filter};
 use crate::{PidFd, arch};
 
 const USERFAULTFD_IOC_NEW: u64 = nix::request_code_none!(0xaa, 0);
@@ -80,9 +79,11 @@ pub(crate) enum Stop {
 
 /// A process that this thread traces. Once it has ended, every method fails with `ESRCH`.
 pub struct Tracee {
-    pid: Pid,
+    pub(crate) pid: Pid,
     /// How many more forks to follow into the child.
     forks: u32,
+    /// It has no threads until then, so a `clone` is such a fork too.
+    clones_are_forks: bool,
     /// Signals that came while it was making calls of ours.
     deferred: Vec<c_int>,
 }
@@ -108,6 +109,7 @@ impl Tracee {
         Self {
             pid: Pid::from_raw(pid.cast_signed()),
             forks,
+            clones_are_forks: false,
             deferred: Vec::new(),
         }
     }
@@ -115,6 +117,7 @@ impl Tracee {
     fn options(&self) -> Options {
         match self.forks {
             0 => OPTIONS,
+            _ if self.clones_are_forks => OPTIONS | Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACECLONE,
             _ => OPTIONS | Options::PTRACE_O_TRACEFORK,
         }
     }
@@ -127,6 +130,25 @@ impl Tracee {
     /// Waits for a process that was seized to start its program.
     pub fn await_exec(&self) -> nix::Result<()> {
         self.run_to(&Stop::Event(libc::PTRACE_EVENT_EXEC, libc::SIGTRAP))
+    }
+
+    /// Like [`Self::await_exec`], for a program that starts no thread before its last fork, and may
+    /// make that one with `clone`.
+    pub fn await_exec_of_launcher(&mut self) -> nix::Result<()> {
+        self.await_exec()?;
+        self.clones_are_forks = true;
+        ptrace::setoptions(self.pid, self.options())
+    }
+
+    /// Whether it has made all of its forks.
+    pub fn has_forked(&self) -> bool {
+        self.forks == 0
+    }
+
+    /// Lets it run until its main thread has succeeded in another call, and returns that.
+    pub fn next_call(&mut self) -> nix::Result<Call> {
+        self.run_past(|_, _| true)?;
+        Ok(arch::call(&ptrace::getregs(self.pid)?))
     }
 
     fn run_to(&self, wanted: &Stop) -> nix::Result<()> {
@@ -144,7 +166,7 @@ impl Tracee {
         loop {
             self.go_on(libc::PTRACE_SYSCALL, &stop)?;
             stop = self.wait()?;
-            if matches!(stop, Stop::Event(libc::PTRACE_EVENT_FORK, _)) {
+            if matches!(stop, Stop::Event(libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_CLONE, _)) {
                 let child = Pid::from_raw(int(ptrace::getevent(self.pid)?)?);
                 ptrace::detach(std::mem::replace(&mut self.pid, child), None)?;
                 self.forks -= 1;
@@ -184,82 +206,6 @@ impl Tracee {
         copy.map_err(TraceError::CopyDenied)
     }
 
-    /// Has it map the file that it has just mapped privately again, shared, in the same place. Its
-    /// descriptor is then swapped for one that can only write: that still punches holes, but another
-    /// process that is handed it cannot map it.
-    pub fn share_mapping(&mut self) -> nix::Result<()> {
-        let Call {
-            arguments: [_, length, protection, _, file, offset],
-            result: address,
-            ..
-        } = arch::call(&ptrace::getregs(self.pid)?);
-        let (address, flags) = (address.cast_unsigned(), libc::MAP_SHARED | libc::MAP_FIXED);
-        let mapping = [address, length, protection, argument(flags), file, offset];
-        self.make(libc::SYS_mmap, mapping)??;
-        let path = self.put(format!("/proc/self/fd/{file}\0").as_bytes())?;
-        let opening = [argument(libc::AT_FDCWD), path, argument(libc::O_WRONLY)];
-        let write_only = self.make(libc::SYS_openat, opening)??;
-        self.move_descriptor(int(write_only)?, int(file.cast_signed())?)
-    }
-
-    /// Has its descriptor `from` take the place of `to`.
-    pub fn move_descriptor(&mut self, from: RawFd, to: RawFd) -> nix::Result<()> {
-        self.make(libc::SYS_dup3, [from, to, libc::O_CLOEXEC].map(argument))??;
-        self.close(from)
-    }
-
-    /// Has it close a descriptor.
-    pub fn close(&mut self, fd: RawFd) -> nix::Result<()> {
-        self.make(libc::SYS_close, [argument(fd)])?.map(drop)
-    }
-
-    /// Puts all threads of its process behind a gate, and returns the only listener. It is `EBUSY`
-    /// if the process is behind one already.
-    pub fn install_gate(&mut self, filter: &Filter) -> Result<OwnedFd, TraceError> {
-        let steps = filter.0.iter().map(|step| {
-            let jumps = u64::from(step.jt) << 16 | u64::from(step.jf) << 24;
-            u64::from(step.code) | jumps | u64::from(step.k) << 32
-        });
-        // A `sock_fprog`, and behind it the steps that it points to.
-        let program = self.scratch(8 * (2 + steps.len()))?;
-        let words = [steps.len() as u64, program + 16].into_iter().chain(steps);
-        self.put(&words.flat_map(u64::to_ne_bytes).collect::<Vec<_>>())?;
-        self.make(libc::SYS_prctl, [argument(libc::PR_SET_NO_NEW_PRIVS), 1])??;
-        let all_threads = libc::SECCOMP_FILTER_FLAG_TSYNC | libc::SECCOMP_FILTER_FLAG_TSYNC_ESRCH;
-        let mode = libc::SECCOMP_SET_MODE_FILTER.into();
-        let arguments = [mode, gate::FLAGS | all_threads, program];
-        let remote = int(self.make(libc::SYS_seccomp, arguments)??)?;
-        let listener = self.copy_descriptor(remote);
-        self.close(remote)?;
-        listener
-    }
-
-    fn scratch(&self, bytes: usize) -> nix::Result<u64> {
-        Ok(arch::scratch(&ptrace::getregs(self.pid)?, bytes))
-    }
-
-    /// Copies bytes to its stack, and returns their address.
-    fn put(&self, bytes: &[u8]) -> nix::Result<u64> {
-        let address = self.scratch(bytes.len())?;
-        for (at, part) in (address..).step_by(8).zip(bytes.chunks(8)) {
-            let word = std::array::from_fn(|index| part.get(index).copied().unwrap_or(0));
-            ptrace::write(
-                self.pid,
-                at as ptrace::AddressType,
-                c_long::from_ne_bytes(word),
-            )?;
-        }
-        Ok(address)
-    }
-
-    /// Has it take [the lock](crate::lock) on its descriptor `file`.
-    pub fn lock(&mut self, file: RawFd) -> nix::Result<()> {
-        let whole_file: [c_long; size_of::<libc::flock>() / 8] = [libc::F_WRLCK.into(), 0, 0, 0];
-        let address = self.put(whole_file.map(c_long::to_ne_bytes).as_flattened())?;
-        let arguments = [argument(file), argument(libc::F_SETLK), address];
-        self.make(libc::SYS_fcntl, arguments)?.map(drop)
-    }
-
     /// Lets it go.
     pub fn release(&mut self) -> nix::Result<()> {
         for signal in self.deferred.drain(..) {
@@ -267,6 +213,14 @@ impl Tracee {
             unsafe { libc::kill(self.pid.as_raw(), signal) };
         }
         ptrace::detach(self.pid, None)
+    }
+
+    /// Lets it go, and it stops before its next instruction until it is sent `SIGCONT`.
+    pub fn release_stopped(&mut self) -> nix::Result<()> {
+        let pid = self.pid.as_raw();
+        // SAFETY: the call takes only integers. Another thread might take a signal to the process late.
+        Errno::result(unsafe { libc::syscall(libc::SYS_tgkill, pid, pid, libc::SIGSTOP) })?;
+        self.release()
     }
 
     /// Has it exit, as if by itself.
@@ -352,6 +306,6 @@ pub(crate) fn argument(number: c_int) -> u64 {
 }
 
 /// A process id, a descriptor or an errno, out of its register.
-fn int(register: c_long) -> nix::Result<c_int> {
+pub(crate) fn int(register: c_long) -> nix::Result<c_int> {
     register.try_into().map_err(|_| Errno::EOVERFLOW)
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use bellows_api::{MIB, Refusal, VmSpec, VmStatus, failed, invalid};
-use bellows_drivers::{Driver, Vmm, Wiring};
+use bellows_drivers::{Driver, Vmm, Wiring, discard_gate};
 use bellows_pager::{AddressSpace, GuestMemory, VmOptions};
 use bellows_policy::Objectives;
 use nix::fcntl::{FcntlArg, fcntl};
@@ -129,6 +129,7 @@ fn start_vmm(
         agent: agent_port.into(),
         cgroup: site.block.cgroup().ok(),
         adoption: site.store.as_ref().map(DescriptorStore::descriptors),
+        scratch_dir: site.spill_dir,
         direct_io: options.direct_io,
     };
     let earlier = site.earlier.as_ref().map(StatusReader::read).unwrap_or_default();
@@ -139,8 +140,11 @@ fn start_vmm(
         monitor,
         mut handles,
     } = driver.start(spec, wiring)?;
-    let address_space = AddressSpace::new(process.pid(), userfaultfd)
+    let mut address_space = AddressSpace::new(process.pid(), userfaultfd)
         .map_err(|error| process.explain(driver.name(), error.into()))?;
+    if let Some(gate) = discard_gate(&status, &handles) {
+        address_space.set_discard_gate(gate.try_clone()?);
+    }
     let member = Member {
         name: status.name.clone(),
         memory: Arc::clone(memory),
@@ -163,7 +167,7 @@ fn start_vmm(
         store.fill(memory, &member.address_space, ends, shelf, &handles)?;
     }
     if let Some(ledger) = ledger {
-        keeper::start(ledger, Arc::clone(&site.block))?;
+        keeper::start(ledger, Arc::clone(&site.block), &status)?;
     }
     let console = Console::start(OwnedFd::from(console_output).into(), site.console)?;
     let parts = Parts {

@@ -1,8 +1,10 @@
-//! Virtio over MMIO, at the built-in VMM's addresses.
+//! Virtio over MMIO, at the built-in VMM's addresses or Firecracker's.
 
 use super::transport::{Doorbell, Registers, Transport};
+use crate::power::is_firecracker;
 
-const FIRST_WINDOW: usize = 0xd000_0000;
+const BUILTIN_WINDOW: usize = 0xd000_0000;
+const FIRECRACKER_WINDOW: usize = 0xc000_1000;
 const WINDOW_BYTES: usize = 0x1000;
 const MAX_WINDOWS: usize = 32;
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
@@ -24,8 +26,9 @@ pub struct Window(Registers);
 
 impl Window {
     pub(super) fn find(id: u16) -> Option<Self> {
+        let first = if is_firecracker() { FIRECRACKER_WINDOW } else { BUILTIN_WINDOW };
         (0..MAX_WINDOWS)
-            .map(|index| Registers(FIRST_WINDOW + index * WINDOW_BYTES))
+            .map(|index| Registers(first + index * WINDOW_BYTES))
             .take_while(|window| window.read::<u32>(0) == MAGIC)
             .find(|window| window.read::<u32>(DEVICE_ID) == u32::from(id))
             .map(Self)

@@ -145,7 +145,7 @@ fn demonstrate(
     ));
     let (started, mut progress) = (Instant::now(), Progress::new());
     let timeout = Duration::from_secs(300 + workload / MIB);
-    let result = foreground::watch(launched.vm, status, |status| {
+    let result = foreground::watch(launched.vm, status, |_| bail!("the guest reset"), |status| {
         let measured = launched.memory.kernel_bytes()?;
         verdict.peak_measured_bytes = verdict.peak_measured_bytes.max(measured);
         let Heard { record, at, .. } = *heard.lock();

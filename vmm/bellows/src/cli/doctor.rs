@@ -57,6 +57,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
         ("spill", spill(&args.spill_dir)),
         ("QEMU", qemu()),
         ("Cloud Hypervisor", cloud_hypervisor()),
+        ("Firecracker", firecracker()),
     ];
     let mut failed = Vec::new();
     for (subject, finding) in findings {
@@ -205,6 +206,10 @@ fn cloud_hypervisor() -> Finding {
         |error| Finding::Warn(format!("{error:#}")),
         judge_cloud_hypervisor,
     )
+}
+
+fn firecracker() -> Finding {
+    version(VmmChoice::Firecracker).map_or_else(|error| Finding::Warn(format!("{error:#}")), Finding::Ok)
 }
 
 /// `text` ends in the likes of `cloud-hypervisor v52.0.0`.

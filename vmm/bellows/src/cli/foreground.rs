@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use bellows_api::{State, VmStatus};
-use bellows_runtime::Vm;
+use bellows_runtime::{StatusReader, Vm};
 
 use super::output::{complain, say};
 use super::signals::{self, Interrupted};
@@ -26,10 +26,12 @@ impl PagerDeaths {
 }
 
 /// Shows `observe` the status until the VM ends, `observe` fails or a signal arrives. Leaves no
-/// process behind and the last status in `status`, and succeeds only after a power-off.
+/// process behind and the last status in `status`, and succeeds only after a power-off. `boot_again`
+/// launches the VM once more, if its VMM does not outlive a reboot.
 pub(super) fn watch(
     mut vm: Vm,
     status: &mut VmStatus,
+    mut boot_again: impl FnMut(StatusReader) -> Result<Vm>,
     mut observe: impl FnMut(&VmStatus) -> Result<()>,
 ) -> Result<()> {
     let reader = vm.status_reader();
@@ -39,6 +41,7 @@ pub(super) fn watch(
         let status = reader.read();
         deaths.tell(&status);
         match status.state {
+            _ if vm.is_between_boots() => vm = boot_again(reader.clone())?,
             State::Stopped => return Ok(()),
             State::Failed => bail!(status.reason.unwrap_or_default()),
             State::Starting | State::Running | State::Paused => observe(&status)?,

@@ -47,7 +47,7 @@ struct Cli {
 enum Command {
     /// Run one VM in the foreground, with its serial console on standard input and output
     Run(Box<run::Args>),
-    /// Run a QEMU or Cloud Hypervisor command line as it is, inside an amount of DRAM
+    /// Run a QEMU, Cloud Hypervisor or Firecracker command line as it is, inside an amount of DRAM
     Wrap(Box<wrap::Args>),
     /// Boot a guest that uses more memory than its DRAM, and check its data and the limit
     Demo(demo::Args),

@@ -2,12 +2,14 @@
 
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Result;
 use bellows_api::{Disk, Firmware, Labels, Name, Size, State, VmSpec, VmStatus, guest_memory};
 use bellows_daemon::{Socket, serve_status};
 use bellows_drivers::select_for;
 use bellows_runtime::{Site, Wording, check_spill_dir, first_status, launch, make_seed, purchase};
+use parking_lot::Mutex;
 
 use super::machine::{DEFAULT_SPILL_DIR, Machine};
 use super::output::say;
@@ -84,6 +86,7 @@ fn boot(args: &Args, disks: Vec<Disk>, status: &mut VmStatus) -> Result<()> {
     signals::check()?;
 
     let site = Site::alone(&*driver, objectives, &args.spill_dir, io::stdout())?;
+    let block = Arc::clone(&site.block);
     let vm = launch(&*driver, &spec, site)?.vm;
     if let Some(socket) = &socket {
         // The server's own pages need the room in the VM's overhead.
@@ -91,10 +94,24 @@ fn boot(args: &Args, disks: Vec<Disk>, status: &mut VmStatus) -> Result<()> {
         let status = vm.status_reader();
         serve_status(socket, move || vec![status.read().at_present()])?;
     }
-    let _raw = terminal::forward_input(vm.console_input()?)?;
+    let input = Arc::new(Mutex::new(vm.console_input()?));
+    let _raw = terminal::forward_input(Arc::clone(&input))?;
+    let boot_again = |earlier| {
+        let site = Site {
+            block: Arc::clone(&block),
+            block_name: None,
+            spill_dir: &args.spill_dir,
+            console: Box::new(io::stdout()),
+            store: None,
+            earlier: Some(earlier),
+        };
+        let vm = launch(&*driver, &spec, site)?.vm;
+        *input.lock() = vm.console_input()?;
+        Ok(vm)
+    };
     let mut notice = driver.notice();
     let mut paused = false;
-    foreground::watch(vm, status, |status| {
+    foreground::watch(vm, status, boot_again, |status| {
         // Held back until the VMM has accepted its input, so that a refusal is the only line.
         if let Some(notice) = notice.take_if(|_| status.state == State::Running) {
             say(notice);

@@ -1,7 +1,8 @@
 //! Connects standard input to a guest's console.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::thread;
 
 use anyhow::{Context, Result};
@@ -9,6 +10,7 @@ use nix::sys::termios::{
     self, _POSIX_VDISABLE, LocalFlags, SetArg, SpecialCharacterIndices, Termios,
 };
 use nix::unistd::{getpgrp, tcgetpgrp};
+use parking_lot::Mutex;
 
 /// Keeps a terminal raw until it is dropped.
 pub(super) struct RawTerminal(Termios);
@@ -54,8 +56,8 @@ impl Drop for RawTerminal {
     }
 }
 
-/// Sends standard input to `console` from now on. Its end does not end the guest.
-pub(super) fn forward_input(mut console: UnixStream) -> Result<Option<RawTerminal>> {
+/// Sends standard input to whichever `console` there is, from now on. Its end does not end the guest.
+pub(super) fn forward_input(console: Arc<Mutex<UnixStream>>) -> Result<Option<RawTerminal>> {
     // A background job that touches its terminal is stopped, supervisor and all.
     if in_background() {
         return Ok(None);
@@ -63,7 +65,13 @@ pub(super) fn forward_input(mut console: UnixStream) -> Result<Option<RawTermina
     let raw = RawTerminal::enter(CtrlC::Interrupts)?;
     thread::Builder::new()
         .name("stdin".into())
-        .spawn(move || io::copy(&mut io::stdin(), &mut console))?;
+        .spawn(move || {
+            let mut buffer = [0; 1024];
+            while let Ok(length @ 1..) = io::stdin().read(&mut buffer) {
+                // What is typed between two boots is lost.
+                let _ = console.lock().write_all(&buffer[..length]);
+            }
+        })?;
     Ok(raw)
 }
 

@@ -1,7 +1,7 @@
 //! Starts Cloud Hypervisor, or takes on one that runs.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::path::{Path, PathBuf, absolute};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -10,10 +10,10 @@ use bellows_process::PidFd;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use super::api::{self, Api};
 use super::gate::Gate;
 use super::monitor::{CloudMonitor, Origin, Ports};
-use super::relay::{self, Relay};
+use crate::api::{self, Api, path_text};
+use crate::relay::{self, Relay};
 use crate::direct::cache_of;
 use crate::driver::{Driver, Monitor, Vmm, Wiring, exactly};
 use crate::{firmware, host};
@@ -75,7 +75,7 @@ impl Driver for CloudHypervisor {
             process,
             userfaultfd,
             handles: copies.collect::<Result<_, _>>()?,
-            monitor: monitor(handles, spec.memory_bytes, Origin::New(config))?,
+            monitor: monitor(handles, Origin::New(config))?,
         })
     }
 }
@@ -87,20 +87,17 @@ pub fn adopt(vm: &VmStatus, process: &PidFd, handles: Vec<OwnedFd>) -> Result<Bo
     std::thread::sleep(STOP_TIME);
     process.signal(Signal::SIGCONT);
     let reboots = vm.reboots;
-    monitor(handles, vm.memory_bytes, Origin::Adopted { reboots })
+    monitor(handles, Origin::Adopted { reboots })
 }
 
-/// A monitor for one that `bellows wrap` has started, and that waits at its gate.
-pub fn join(memory_bytes: u64, handles: [OwnedFd; 2]) -> Result<Box<dyn Monitor>> {
-    monitor(handles.into(), memory_bytes, Origin::Wrapped)
+/// A monitor for one that `bellows wrap` has started.
+pub fn join(handles: Vec<OwnedFd>) -> Result<Box<dyn Monitor>> {
+    monitor(handles, Origin::Wrapped)
 }
 
-/// The handles are the API's and the gate's, and then those of the ports unless it is wrapped.
-fn monitor(
-    mut handles: Vec<OwnedFd>,
-    memory_bytes: u64,
-    origin: Origin,
-) -> Result<Box<dyn Monitor>> {
+/// The handles are the API's, then the gate's unless it has banks, and then those of the ports unless
+/// it is wrapped.
+fn monitor(mut handles: Vec<OwnedFd>, origin: Origin) -> Result<Box<dyn Monitor>> {
     let ports = match handles.len() {
         ..=2 => None,
         _ => {
@@ -108,13 +105,12 @@ fn monitor(
             Some(Ports::new(Relay::start(serial, terminal)?, agent))
         }
     };
-    let [api, gate] = exactly(handles)?;
-    let gate = match origin {
-        Origin::New(_) | Origin::Wrapped => Gate::new(gate),
-        Origin::Adopted { .. } => Gate::adopt(gate),
-    };
-    let monitor = CloudMonitor::start(Api(api), origin, gate, ports, memory_bytes)?;
-    Ok(Box::new(monitor))
+    let gate = handles.split_off(handles.len().min(1)).pop().map(match origin {
+        Origin::New(_) | Origin::Wrapped => Gate::new,
+        Origin::Adopted { .. } => Gate::adopt,
+    });
+    let [api] = exactly(handles)?;
+    Ok(Box::new(CloudMonitor::start(Api(api), origin, gate, ports)?))
 }
 
 /// The VM as JSON, in which no path can be taken for an option.
@@ -123,7 +119,7 @@ fn config(spec: &VmSpec, wiring: &Wiring<'_>) -> Result<Value> {
     let disk = |disk: &Disk| {
         let is_qcow2 = disk.format == Some(DiskFormat::Qcow2);
         Ok(json!({
-            "path": text(&disk.path)?, "readonly": disk.read_only,
+            "path": path_text(&disk.path)?, "readonly": disk.read_only,
             "image_type": if is_qcow2 { "Qcow2" } else { "Raw" }, "backing_files": is_qcow2,
             "direct": cache_of(disk, wiring.direct_io).is_direct(),
             // It takes the first that is left of io_uring, native and threads.
@@ -147,18 +143,11 @@ fn config(spec: &VmSpec, wiring: &Wiring<'_>) -> Result<Value> {
 fn payload(spec: &VmSpec) -> Result<Value> {
     Ok(match &spec.firmware {
         Firmware::None => json!({
-            "kernel": text(spec.kernel.as_deref().context("the VM has no kernel")?)?,
-            "initramfs": spec.initrd.as_deref().map(text).transpose()?,
+            "kernel": path_text(spec.kernel.as_deref().context("the VM has no kernel")?)?,
+            "initramfs": spec.initrd.as_deref().map(path_text).transpose()?,
             "cmdline": spec.cmdline,
         }),
-        Firmware::File(path) => json!({ "firmware": text(path)? }),
-        _ => json!({ "firmware": text(&firmware::find(firmware::FOR_CLOUD_HYPERVISOR)?)? }),
+        Firmware::File(path) => json!({ "firmware": path_text(path)? }),
+        _ => json!({ "firmware": path_text(&firmware::find(firmware::FOR_CLOUD_HYPERVISOR)?)? }),
     })
-}
-
-fn text(path: &Path) -> Result<String> {
-    absolute(path)?
-        .into_os_string()
-        .into_string()
-        .map_err(|_| anyhow!("Cloud Hypervisor needs {path:?} to be UTF-8"))
 }

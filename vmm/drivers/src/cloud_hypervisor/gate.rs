@@ -15,15 +15,11 @@ use bellows_process::Denial;
 use bellows_process::gate::{Filter, Held, Listener};
 use nix::errno::Errno;
 
-// Neither linux-raw-sys nor kvm-ioctls exports KVM's requests.
-const KVM_CREATE_VM: u32 = 0xae01;
-const KVM_SET_USER_MEMORY_REGION: u32 = 0x4020_ae46;
-const KVM_SET_USER_MEMORY_REGION2: u32 = 0x40a0_ae49;
-const HELD: [u32; 3] = [
-    KVM_CREATE_VM,
-    KVM_SET_USER_MEMORY_REGION,
-    KVM_SET_USER_MEMORY_REGION2,
-];
+/// KVM's request for a new guest. Neither linux-raw-sys nor kvm-ioctls exports these.
+pub const KVM_CREATE_VM: u32 = 0xae01;
+/// Its two requests that give a guest memory.
+pub const KVM_SET_MEMORY: [u32; 2] = [0x4020_ae46, 0x40a0_ae49];
+const HELD: [u32; 3] = [KVM_CREATE_VM, KVM_SET_MEMORY[0], KVM_SET_MEMORY[1]];
 
 pub struct Gate {
     listener: Listener,

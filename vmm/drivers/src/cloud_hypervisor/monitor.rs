@@ -1,61 +1,25 @@
-//! Brings Cloud Hypervisor to the wanted state. Its API blocks, so a thread makes the calls.
+//! Brings Cloud Hypervisor to the wanted state. Of a wrapped one it steers only the balloon.
 
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use bellows_policy::SharedBalloon;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::api::{Api, Refused};
 use super::gate::Gate;
-use super::relay::{self, Relay};
-use crate::driver::{Fatal, GuestEnd, Monitor, Observation, Wanted};
-
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
-
-#[derive(Default)]
-struct Shared {
-    /// Absent until the first poll.
-    wanted: Option<Wanted>,
-    /// The VMM was adopted, and has not yet said how it is.
-    unheard: bool,
-    seen: Observation,
-    /// The balloon's target is an older Bellows', although it looks like the operator's.
-    is_target_ours: bool,
-    presses_power_button: bool,
-    /// When the calls that are under way began.
-    calling_since: Option<Instant>,
-    /// Why the VM could not be booted.
-    failure: Option<String>,
-    /// Why the latest calls failed, until a poll has said so.
-    error: Option<anyhow::Error>,
-}
-
-impl Shared {
-    /// The target for a balloon that is configured so, while Bellows wants `own_bytes`.
-    fn balloon_target(&mut self, config: &Value, own_bytes: u64) -> u64 {
-        let Some(balloon) = &mut self.seen.shared_balloon else {
-            return own_bytes;
-        };
-        balloon.deflates_on_oom = config["deflate_on_oom"].as_bool();
-        if let Some(found) = config["size"].as_u64().filter(|_| !self.is_target_ours) {
-            balloon.note_target(found);
-        }
-        balloon.target_bytes(own_bytes)
-    }
-}
+use crate::api::{Api, Refused};
+use crate::caller::{BRISK, Caller, Conversation, Notes};
+use crate::driver::{GuestEnd, Monitor, Observation, Wanted};
+use crate::relay::{self, Relay};
 
 /// How the VMM came to be ours.
 pub enum Origin {
     /// It has yet to be given this configuration.
     New(Value),
-    /// It has its configuration from its command line, and boots by itself.
+    /// Its owner describes it and boots it.
     Wrapped,
     /// It is running, and has rebooted this often.
     Adopted { reboots: u64 },
@@ -93,169 +57,160 @@ impl Ports {
 }
 
 pub struct CloudMonitor {
-    earlier_reboots: u64,
-    shared: Arc<Mutex<Shared>>,
-    gate: Gate,
-    /// Wakes the thread. Dropping it makes the thread shut the VMM down.
-    nudge: Option<Sender<()>>,
+    caller: Caller,
+    /// Absent where its RAM is in banks, whose keeper has the only gate.
+    gate: Option<Gate>,
+    /// How often it had rebooted when it was adopted.
+    adopted_after: Option<u64>,
 }
 
 impl CloudMonitor {
-    pub fn start(
-        api: Api,
-        origin: Origin,
-        gate: Gate,
-        ports: Option<Ports>,
-        memory_bytes: u64,
-    ) -> Result<Self> {
-        let shared = Arc::<Mutex<Shared>>::default();
-        shared.lock().unheard = matches!(origin, Origin::Adopted { .. });
-        shared.lock().seen.shared_balloon = ports.is_none().then(SharedBalloon::default);
-        let (config, earlier_reboots) = match origin {
-            Origin::New(config) => (Some(config), 0),
-            Origin::Wrapped => (None, 0),
-            Origin::Adopted { reboots } => (None, reboots),
+    pub fn start(api: Api, origin: Origin, gate: Option<Gate>, ports: Option<Ports>) -> Result<Self> {
+        let (config, adopted_after) = match origin {
+            Origin::New(config) => (Some(config), None),
+            Origin::Wrapped => (None, None),
+            Origin::Adopted { reboots } => (None, Some(reboots)),
         };
-        let (nudge, nudges) = mpsc::channel();
-        let mut caller = Caller {
-            api,
-            shared: Arc::clone(&shared),
-            memory_bytes,
-            ports,
-            pausing: false,
+        let seen = Observation {
+            ready: adopted_after.is_none(),
+            reboots: adopted_after.unwrap_or(0),
+            shared_balloon: ports.is_none().then(SharedBalloon::default),
+            ..Observation::default()
         };
-        thread::Builder::new()
-            .name("cloud-hypervisor".into())
-            .spawn(move || {
-                if let Err(error) = caller.run(config.as_ref(), &nudges) {
-                    caller.shared.lock().failure = Some(format!("{error:#}"));
-                }
-            })?;
-        Ok(Self {
-            earlier_reboots,
-            shared,
-            gate,
-            nudge: Some(nudge),
-        })
+        let calls = Calls { api, config, ports, pausing: false };
+        Ok(Self { caller: Caller::start(seen, calls)?, gate, adopted_after })
     }
 }
 
 impl Monitor for CloudMonitor {
     fn poll(&mut self, wanted: Wanted) -> Result<Observation> {
-        let mut shared = self.shared.lock();
-        if let Some(failure) = &shared.failure {
-            bail!(Fatal(failure.clone()));
+        let mut is_mapped = true;
+        if let Some(gate) = &mut self.gate {
+            let seen = &mut self.caller.notes().seen;
+            // The first mapping is served once the guest is wanted running.
+            let is_past_first = wanted.running || seen.running || self.adopted_after.is_some();
+            let mappings = gate.poll(wanted.remaps_served + u64::from(is_past_first));
+            let mappings = mappings.context("cannot follow the VMM's memory mappings")?;
+            (is_mapped, seen.remaps) = (mappings > 0, mappings.saturating_sub(1));
+            seen.reboots = self.adopted_after.unwrap_or(0) + seen.remaps;
         }
-        // The first mapping is served once the guest is wanted running.
-        let is_past_first = wanted.running || shared.seen.running || shared.unheard;
-        let served = wanted.remaps_served + u64::from(is_past_first);
-        let mappings = self.gate.poll(served);
-        let mappings = mappings.context("cannot follow the VMM's memory mappings")?;
-        shared.seen.ready = mappings > 0 && !shared.unheard;
-        shared.seen.remaps = mappings.saturating_sub(1);
-        shared.seen.reboots = self.earlier_reboots + shared.seen.remaps;
-        let waited = shared.calling_since.map(|since| since.elapsed());
-        shared.seen.unanswered_for = waited.unwrap_or_default();
-        if shared.wanted.replace(wanted) != Some(wanted) {
-            // A thread that has ended has said why in `failure`.
-            let _ = self.nudge.as_ref().map(|nudge| nudge.send(()));
-        }
-        (shared.error.take()).map_or_else(|| Ok(shared.seen.clone()), Err)
+        let mut seen = self.caller.poll(wanted)?;
+        seen.ready &= is_mapped;
+        Ok(seen)
     }
 
     fn inherit_floor(&mut self, floor_bytes: Option<u64>) {
-        let mut shared = self.shared.lock();
-        shared.is_target_ours = floor_bytes.is_none();
-        if let Some(balloon) = &mut shared.seen.shared_balloon {
-            balloon.floor_bytes = floor_bytes.unwrap_or(0);
-        }
+        self.caller.inherit_floor(floor_bytes);
     }
 
     fn press_power_button(&mut self) {
-        self.shared.lock().presses_power_button = true;
+        self.caller.press_power_button();
     }
 
     fn quit(&mut self) {
-        self.nudge = None;
+        self.caller.close();
     }
 }
 
-struct Caller {
+struct Calls {
     api: Api,
-    shared: Arc<Mutex<Shared>>,
-    memory_bytes: u64,
-    /// Absent if it is wrapped, and then only its balloon is ours to steer.
+    /// What it has yet to be given.
+    config: Option<Value>,
+    /// Absent if it is wrapped.
     ports: Option<Ports>,
     /// A pause has been refused. It may have stopped some vCPUs, and only one that succeeds can be
     /// undone.
     pausing: bool,
 }
 
-impl Caller {
-    fn run(&mut self, config: Option<&Value>, nudges: &Receiver<()>) -> Result<()> {
-        if config.is_some() {
-            self.api.put("vm.create", config)?;
-            self.api.put("vm.boot", None)?;
+/// The RAM that a memory configuration has at boot, and what virtio-mem is asked to add.
+fn memory_of(config: &Value) -> (u64, u64) {
+    let zones = config["zones"].as_array().into_iter().flatten();
+    let sum = |key| zones.clone().chain([config]).filter_map(|it| it[key].as_u64()).sum();
+    (sum("size"), sum("hotplugged_size"))
+}
+
+/// Notes the guest's memory and its balloon's size, which it gives only as a difference.
+fn note_sizes(seen: &mut Observation, info: &Value) {
+    let (base, plugged) = memory_of(&info["config"]["memory"]);
+    let guest_bytes = info["memory_actual_size"].as_u64().unwrap_or(u64::MAX);
+    let missing = (base + plugged).saturating_sub(guest_bytes);
+    // What the guest has not taken from virtio-mem yet is missing too.
+    let most = info["config"]["balloon"]["size"].as_u64().filter(|_| plugged > 0);
+    seen.balloon.size_bytes = missing.min(most.unwrap_or(u64::MAX));
+    seen.memory_bytes = Some(base + plugged);
+}
+
+/// The target for a balloon that is configured so, while Bellows wants `own_bytes`.
+fn balloon_target(notes: &mut Notes, config: &Value, own_bytes: u64) -> u64 {
+    let Some(balloon) = &mut notes.seen.shared_balloon else {
+        return own_bytes;
+    };
+    balloon.deflates_on_oom = config["deflate_on_oom"].as_bool();
+    if let Some(found) = config["size"].as_u64().filter(|_| !notes.is_target_ours) {
+        balloon.note_target(found);
+    }
+    balloon.target_bytes(own_bytes)
+}
+
+impl Conversation for Calls {
+    fn open(&mut self) -> Result<()> {
+        if let Some(config) = self.config.take() {
+            self.api.put("/api/v1/vm.create", Some(&config))?;
+            self.api.put("/api/v1/vm.boot", None)?;
         }
-        loop {
-            self.shared.lock().calling_since = Some(Instant::now());
-            match self.reconcile() {
-                // A reboot or a power-off came between looking and asking. Look again.
-                Err(error) if error.is::<Refused>() => {}
-                // It closes its API on the way to an exit that must be its own.
-                Err(_) if self.ports.is_none() => {}
-                other => self.shared.lock().error = other.err(),
-            }
-            self.shared.lock().calling_since = None;
-            if nudges.recv_timeout(POLL_INTERVAL) == Err(mpsc::RecvTimeoutError::Disconnected) {
-                return self.api.put("vmm.shutdown", None);
-            }
-        }
+        Ok(())
     }
 
-    fn reconcile(&mut self) -> Result<()> {
-        let boot = self.shared.lock().seen.reboots;
-        let info = self.api.get("vm.info")?;
+    fn reconcile(&mut self, notes: &Mutex<Notes>) -> Result<Duration> {
+        let boot = notes.lock().seen.reboots;
+        let info = match self.api.get("/api/v1/vm.info") {
+            // Its owner has not described a VM yet, or has deleted it.
+            Err(error) if error.is::<Refused>() && self.ports.is_none() => Value::Null,
+            info => info?,
+        };
         let (running, paused) = (info["state"] == "Running", info["state"] == "Paused");
         let wanted = {
-            let mut shared = self.shared.lock();
-            shared.seen.running = running;
+            let notes = &mut *notes.lock();
+            (notes.seen.ready, notes.seen.running) = (true, running);
             if !running && !paused {
-                shared.seen.end = self.ports.as_ref().map(|_| GuestEnd::PoweredOff);
-                shared.unheard = false;
-                return Ok(());
+                notes.seen.end = self.ports.as_ref().map(|_| GuestEnd::PoweredOff);
+                return Ok(BRISK);
             }
-            let guest_bytes = info["memory_actual_size"].as_u64().unwrap_or(u64::MAX);
-            shared.seen.balloon.size_bytes = self.memory_bytes.saturating_sub(guest_bytes);
-            shared.unheard = false;
-            shared.wanted
+            note_sizes(&mut notes.seen, &info);
+            notes.wanted
         };
         let Some(wanted) = wanted else {
-            return Ok(());
+            return Ok(BRISK);
         };
         let balloon = &info["config"]["balloon"];
-        let target = (self.shared.lock()).balloon_target(balloon, wanted.balloon_bytes);
-        if balloon["size"] != target {
+        let target = balloon_target(&mut notes.lock(), balloon, wanted.balloon_bytes);
+        if balloon.is_object() && balloon["size"] != target {
             let size = json!({ "desired_balloon": target });
-            self.api.put("vm.resize", Some(&size))?;
+            self.api.put("/api/v1/vm.resize", Some(&size))?;
         }
-        self.shared.lock().is_target_ours = false;
+        notes.lock().is_target_ours = false;
         let Some(ports) = &mut self.ports else {
-            return Ok(());
+            return Ok(BRISK);
         };
         ports.follow_agent_port(boot, &info);
         if running && (self.pausing || !wanted.running) {
             self.pausing = true;
-            self.api.put("vm.pause", None)?;
+            self.api.put("/api/v1/vm.pause", None)?;
         }
         self.pausing = false;
         if paused && wanted.running {
-            self.api.put("vm.resume", None)?;
+            self.api.put("/api/v1/vm.resume", None)?;
         }
-        if running && std::mem::take(&mut self.shared.lock().presses_power_button) {
-            self.api.put("vm.power-button", None)?;
+        if running && std::mem::take(&mut notes.lock().presses_power_button) {
+            self.api.put("/api/v1/vm.power-button", None)?;
         }
-        Ok(())
+        Ok(BRISK)
+    }
+
+    fn close(&mut self) {
+        // One that does not answer is killed.
+        let _ = self.api.put("/api/v1/vmm.shutdown", None);
     }
 }
 
@@ -267,17 +222,23 @@ mod tests {
 
     #[test]
     fn a_wrapped_balloon_keeps_the_operators_size_and_grows_only_if_it_gives_way() {
-        let mut shared = Shared::default();
-        shared.seen.shared_balloon = Some(SharedBalloon::default());
+        let mut notes = Notes::default();
+        notes.seen.shared_balloon = Some(SharedBalloon::default());
         let mut target = |size: u64, deflates: bool, own: u64| {
-            shared.balloon_target(
-                &json!({"size": size, "deflate_on_oom": deflates}),
-                own * MIB,
-            )
+            balloon_target(&mut notes, &json!({"size": size, "deflate_on_oom": deflates}), own * MIB)
         };
         assert_eq!(target(8 * MIB, false, 100), 8 * MIB);
         let ours = target(8 * MIB, true, 100);
         assert_eq!(ours / MIB, 99);
         assert_eq!([target(ours, true, 0), target(0, true, 0)], [8 * MIB, 0]);
+    }
+
+    #[test]
+    fn memory_that_is_yet_to_be_plugged_is_not_taken_for_the_balloon() {
+        let memory = json!({"size": 0, "zones": [{"size": 300}, {"size": 200, "hotplugged_size": 400}]});
+        let mut seen = Observation::default();
+        let config = json!({"memory": memory, "balloon": {"size": 50}});
+        note_sizes(&mut seen, &json!({"config": config, "memory_actual_size": 450}));
+        assert_eq!((seen.memory_bytes, seen.balloon.size_bytes), (Some(900), 50));
     }
 }

@@ -59,10 +59,33 @@ pub(super) fn read_events(guest: &mut Guest, states: &mut PageStates) -> Result<
         let faults = (waits.iter()).map(|wait| Fault::new(wait.page, wait.protected, since));
         guest.faults.waiting.extend(faults);
     }
-    Ok(discarded)
+    Ok(answer_discard_gate(guest, states)? || discarded)
 }
 
-/// Applies the remove events that were read before the guest was on the books.
+/// Does what another VMM does for itself, a punch and then its event, and says whether there was one.
+fn answer_discard_gate(guest: &mut Guest, states: &mut PageStates) -> Result<bool> {
+    let (Some(gate), mut waiting) = (&mut guest.mapping.discard_gate, None) else {
+        return Ok(false);
+    };
+    let read = ticket::between_installs(guest.arrivals.tickets(), || {
+        waiting = gate.next()?;
+        Ok::<_, std::io::Error>(waiting.is_some())
+    });
+    read.transpose().during("read a VMM's discard gate")?;
+    let Some(discard) = waiting else {
+        return Ok(false);
+    };
+    fail_point!("discard.read");
+    for pages in guest.mapping.pages_at(discard.addresses()) {
+        (guest.pages.ram().punch(pages.clone())).during("free guest pages")?;
+        states.discard(&mut guest.pages, pages)?;
+    }
+    fail_point!("discard.applied");
+    (guest.mapping.discard_gate.iter()).for_each(|gate| gate.finish(&discard));
+    Ok(true)
+}
+
+/// Applies the discards that were read before the guest was on the books.
 pub(super) fn finish_discards(guest: &mut Guest, states: &mut PageStates) -> Result<()> {
     let messages = guest.mapping.unapplied();
     for event in messages.iter().filter_map(Message::event) {
@@ -72,7 +95,7 @@ pub(super) fn finish_discards(guest: &mut Guest, states: &mut PageStates) -> Res
         }
     }
     guest.mapping.mark_applied(&messages);
-    Ok(())
+    answer_discard_gate(guest, states).map(drop)
 }
 
 /// Answers every fault that can be answered now.

@@ -15,6 +15,7 @@ use super::first_aid::FirstAid;
 use super::guest::Guest;
 use super::kits::Kit;
 use super::{faults, returns};
+use crate::discard_gate::DiscardGate;
 use crate::error::{During, Error, Result};
 use crate::guest_memory::GuestMemory;
 use crate::mapping::Mapping;
@@ -44,17 +45,21 @@ impl Newcomer {
         options: VmOptions,
         mut fds: Vec<OwnedFd>,
     ) -> Result<Self> {
-        let space = fds.split_off(GuestMemory::DESCRIPTORS.min(fds.len()));
+        let mut space = fds.split_off(GuestMemory::DESCRIPTORS.min(fds.len()));
+        let gate = space.split_off(space.len().min(3)).pop();
         let (Ok(memory), Ok(space)) = (fds.try_into(), space.try_into()) else {
             let reason = "the pager did not get the VM's files";
             return Err(Error::Refused(reason.to_owned()));
         };
         let memory = GuestMemory::adopt(memory)?;
         let events = EventLog::open(&memory.journal).during("open the pager's notes")?;
+        let mut mapping = Mapping::new(space, regions, events, &options);
+        let gate = gate.map(|listener| DiscardGate::open(listener, &memory.journal));
+        mapping.discard_gate = gate.transpose().during("open the pager's notes")?;
         Ok(Self {
             name,
             memory,
-            mapping: Mapping::new(space, regions, events, &options),
+            mapping,
             options,
             wants_huge_pages: false,
         })

@@ -1,5 +1,5 @@
-//! What a pager leaves for the next beside the store: the events that it has read and not applied,
-//! and the seal of each spilled page. The file, and messages to operators, call it the notes.
+//! What a pager leaves for the next beside the store: the events and the call that it has read and
+//! not applied, and the seal of each spilled page. The file, and messages to operators, call it the notes.
 
 use std::fs::File;
 use std::io;
@@ -7,6 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use bellows_compressor::{PAGE_SIZE, SpillSlot};
+use bellows_process::gate::Slot;
 use memmap2::{Advice, MmapMut, MmapOptions};
 
 use super::cipher::Seal;
@@ -24,6 +25,7 @@ const NONCE_AT: usize = 16;
 const EVENTS_AT: u64 = 64;
 /// How many messages one read of a userfaultfd takes.
 pub(crate) const EVENTS: usize = 32;
+const CALL_AT: u64 = 1536;
 const SEALS_AT: usize = 2048;
 
 fn bytes_for(slots: u32) -> usize {
@@ -54,6 +56,20 @@ impl EventLog {
     pub fn messages(&mut self) -> &mut [Message] {
         compiler_fence(Ordering::SeqCst);
         bytemuck::cast_slice_mut(&mut self.0)
+    }
+}
+
+/// The part that holds the latest call at a VMM's discard gate. It is all zeros for a VMM with none.
+pub(crate) struct CallLog(MmapMut);
+
+impl CallLog {
+    /// Opens a file that has passed [`Journal::check`].
+    pub fn open(file: &File) -> io::Result<Self> {
+        map(file, MmapOptions::new().offset(CALL_AT).len(size_of::<Slot>())).map(Self)
+    }
+
+    pub fn slot(&mut self) -> &mut Slot {
+        bytemuck::from_bytes_mut(&mut self.0)
     }
 }
 

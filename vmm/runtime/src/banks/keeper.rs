@@ -3,12 +3,14 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use bellows_api::Size;
+use bellows_api::{Size, VmStatus, VmmChoice};
+use bellows_drivers::wrapped_name;
 use bellows_pager::{AddressSpace, BackEnd, GuestMemory, metadata_bytes, minimum_dram};
 use bellows_policy::PAGE_BYTES;
 use bellows_process::divert::{Diverted, OwnFilters};
@@ -48,16 +50,23 @@ struct Keeper {
     is_making_room: bool,
     /// No bank has had this number, or any above it.
     next_number: u32,
+    /// See [`gates::judge`] for both. QEMU may lay out RAM at any time.
+    lays_out_ram: bool,
+    unfinished: Option<u64>,
+    has_booted: bool,
 }
 
 /// Starts a VM's keeper, which ends with its VMM. The block has all banks that are paged.
-pub fn start(ledger: Ledger, block: Arc<Block>) -> Result<()> {
+pub fn start(ledger: Ledger, block: Arc<Block>, vm: &VmStatus) -> Result<()> {
     let mut keeper = Keeper {
         vmm: PidFd::open(ledger.pid())?,
         tried: ledger.back_end_gates.keys().copied().collect(),
         connections: BTreeSet::new(),
         is_making_room: false,
         next_number: ledger.banks.keys().max().map_or(0, |last| last + 1),
+        lays_out_ram: vm.vmm == Some(wrapped_name(Some(VmmChoice::Qemu))) || ledger.banks.len() == 1,
+        unfinished: None,
+        has_booted: ledger.banks.len() > 1,
         ledger,
         block,
     };
@@ -142,6 +151,11 @@ impl Keeper {
             let mapped = self.let_vmm_map(&gate, &call);
             return mapped.inspect_err(|_| gate.refuse(&call, Errno::ENOMEM));
         }
+        if call.number == libc::SYS_ioctl {
+            self.follow_boot(gates::creates_guest(&call));
+            gate.allow(&call);
+            return Ok(());
+        }
         let held = self.hold_back_ends();
         self.count_back_ends();
         // The main thread is setting up the device, which then fails by name.
@@ -152,10 +166,17 @@ impl Keeper {
         held
     }
 
+    fn follow_boot(&mut self, creates_guest: bool) {
+        let has_laid_out = std::mem::replace(&mut self.lays_out_ram, creates_guest) && !creates_guest;
+        if has_laid_out && std::mem::replace(&mut self.has_booted, true) {
+            self.block.note_reboot(&self.ledger.vm);
+        }
+    }
+
     fn let_vmm_map(&mut self, gate: &Listener, call: &Held) -> Result<()> {
         // A child that QEMU has forked is behind the same gate.
         let verdict = match process_of(call.thread) == Ok(self.ledger.pid()) {
-            true => gates::judge(call)?,
+            true => gates::judge(call, self.lays_out_ram, self.unfinished)?,
             false => Verdict::Harmless,
         };
         match verdict {
@@ -173,15 +194,17 @@ impl Keeper {
         self.sweep()?;
         let is_full = self.ledger.banks.len() >= MAX_BANKS;
         ensure!(!is_full, "a VM has {MAX_BANKS} memory backends at most");
-        let [_, bytes, _, flags, ..] = call.arguments;
+        let bytes = call.arguments[1];
         // `reserve=off` marks a backend that may stay empty, such as virtio-mem's.
-        let contents = match flags & u64::from(libc::MAP_NORESERVE.cast_unsigned()) {
-            0 => self.check_dram(Some(bytes)).map(|()| Contents::Wanted)?,
-            _ => Contents::Empty,
+        let contents = match gates::is_unreserved(call) {
+            false => self.check_dram(Some(bytes)).map(|()| Contents::Wanted)?,
+            true => Contents::Empty,
         };
         let (number, ledger) = (self.next_number, &mut self.ledger);
         self.next_number += 1;
         let ram = GuestMemory::create_ram(&bank_name(&ledger.vm, number), bytes)?;
+        let unfinished = &mut self.unfinished;
+        *unfinished = Some(ram.metadata()?.ino());
         let swap = Swap {
             gate,
             call,
@@ -196,6 +219,7 @@ impl Keeper {
             space.hold(&ram)?;
             let bank = Bank::new(ram.try_clone()?, space, contents)?;
             ledger.banks.insert(number, bank);
+            *unfinished = None;
             ledger.save()
         })
     }
@@ -302,6 +326,7 @@ impl Keeper {
 
     fn hold_back_ends(&mut self) -> Result<()> {
         for pid in back_ends::of(self.ledger.pid()) {
+            ensure!(self.ledger.options.direct_io, "refused virtiofsd (process {pid}), which takes the pin test; run the daemon as root");
             if self.tried.insert(pid)
                 && let Some(gate) = back_ends::hold(pid)?
             {
@@ -399,7 +424,9 @@ fn threads_at_a_gate(pid: u32) -> Vec<u32> {
     let waiting = threads.flatten().filter(|thread| {
         let call = fs::read_to_string(thread.path().join("syscall")).unwrap_or_default();
         let number = call.split(' ').next().and_then(|word| word.parse().ok());
-        matches!(number, Some(libc::SYS_mmap | libc::SYS_eventfd2))
+        // Of its ioctls, only a vCPU's lasts, and that is never held.
+        let runs_vcpu = call.split(' ').nth(2) == Some("0xae80");
+        matches!(number, Some(libc::SYS_mmap | libc::SYS_eventfd2 | libc::SYS_sendmsg | libc::SYS_ioctl) if !runs_vcpu)
     });
     (waiting.filter_map(|thread| thread.file_name().to_str()?.parse().ok())).collect()
 }

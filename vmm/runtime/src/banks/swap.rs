@@ -55,7 +55,6 @@ pub struct Swap<'a> {
 struct Given {
     ram: RawFd,
     device: Option<RawFd>,
-    write_only: Option<RawFd>,
 }
 
 impl Swap<'_> {
@@ -75,13 +74,13 @@ impl Swap<'_> {
             let path = format!("/proc/self/fd/{}", self.ram.as_raw_fd());
             File::options().write(true).open(path)
         };
-        let replaces = self.replaces_descriptor && gates::descriptor(self.call).is_some();
-        let write_only = replaces.then(reopen).transpose()?;
+        if let Some(number) = gates::descriptor(self.call).filter(|_| self.replaces_descriptor) {
+            self.gate.give_as(self.call, reopen()?, Some(number))?;
+        }
         let device = open_device().filter(|_| self.needs_userfaultfd);
         Ok(Given {
             ram: give(self.ram)?,
             device: device.as_ref().map(give).transpose()?,
-            write_only: write_only.as_ref().map(give).transpose()?,
         })
     }
 
@@ -89,7 +88,7 @@ impl Swap<'_> {
         let mut thread = Diverted::take(self.call.thread, self.filters)?;
         let next = thread.call();
         if (next.number, next.arguments) != (self.call.number, self.call.arguments) {
-            let mut given = [Some(given.ram), given.device, given.write_only].into_iter();
+            let mut given = [Some(given.ram), given.device].into_iter();
             return Ok(given.try_for_each(|fd| fd.map_or(Ok(()), |fd| thread.tracee().close(fd)))?);
         }
         match self.map(&mut thread, given, secure) {
@@ -110,9 +109,6 @@ impl Swap<'_> {
         let address = thread.map_closed(given.ram);
         let tracee = thread.tracee();
         tracee.close(given.ram)?;
-        if let Some((ours, theirs)) = given.write_only.zip(gates::descriptor(self.call)) {
-            tracee.move_descriptor(ours, theirs)?;
-        }
         let userfaultfd = (self.needs_userfaultfd).then(|| tracee.userfaultfd(given.device));
         let address = address.context("cannot map guest RAM")?;
         secure(Closed {

@@ -242,6 +242,16 @@ impl Block {
         self.shared.lock().back_ends.get(vm).copied().unwrap_or(0)
     }
 
+    /// Says that a VM's keeper has seen its guest reboot.
+    pub(crate) fn note_reboot(&self, vm: &str) {
+        *self.shared.lock().reboots.entry(vm.to_owned()).or_default() += 1;
+    }
+
+    /// How often it has since this was last asked.
+    pub(crate) fn take_reboots(&self, vm: &str) -> u64 {
+        self.shared.lock().reboots.remove(vm).unwrap_or(0)
+    }
+
     /// Waits a short while for figures newer than this call.
     pub fn refresh(&self) {
         let (pending, done) = mpsc::channel();

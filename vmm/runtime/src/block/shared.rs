@@ -70,6 +70,8 @@ pub struct Shared {
     pub concerns: HashMap<String, (String, Instant)>,
     /// How many back ends each VM's keeper has put behind a gate so far.
     pub back_ends: HashMap<String, usize>,
+    /// The reboots that it has seen, until the VM's supervisor has counted them.
+    pub reboots: HashMap<String, u64>,
     /// Why the VMs must stay paused, while pagers keep dying.
     pub trouble: Option<String>,
     /// Why a running VM has no pager, for each that the present one would not take over.

@@ -225,6 +225,7 @@ impl PagerSupervisor {
                 shared.peaks.remove(&name);
                 shared.concerns.remove(&name);
                 shared.back_ends.remove(&name);
+                shared.reboots.remove(&name);
                 let known = self.members.keys().chain(shared.vms.keys());
                 let banks = known.filter(|bank| **bank == name || vm_of(bank) == name);
                 leaving.extend(banks.cloned());

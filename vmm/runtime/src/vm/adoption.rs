@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bellows_api::{State, VmStatus};
-use bellows_drivers::Process;
+use bellows_drivers::{Process, discard_gate};
 use bellows_pager::VmOptions;
 
 use super::agent::Agent;
@@ -33,7 +33,7 @@ pub struct Adoptee {
 impl Adoptee {
     /// `status` has the VM's name, memory and VMM.
     pub fn new(
-        orphan: Orphan,
+        mut orphan: Orphan,
         mut status: VmStatus,
         options: VmOptions,
         spill_dir: &Path,
@@ -50,6 +50,10 @@ impl Adoptee {
         status.balloon_target_bytes = known.balloon_target_bytes;
         status.balloon_bytes = known.balloon_target_bytes;
         (status.reboots, status.peak_balloon_bytes) = (known.reboots, known.peak_balloon_bytes);
+        status.vmm_pid = Some(orphan.pid);
+        if let Some(gate) = discard_gate(&status, &orphan.monitor) {
+            orphan.space.set_discard_gate(gate.try_clone()?);
+        }
         let parts = Parts {
             monitor: bellows_drivers::adopt(&status, &orphan.process, orphan.monitor)?,
             process: Process::adopt(orphan.pid, orphan.process, ends.stderr)?,
@@ -82,7 +86,7 @@ impl Adoptee {
     /// Starts to watch over it.
     pub fn supervise(self, block: Arc<Block>) -> Result<Vm> {
         if let Some(ledger) = self.ledger {
-            keeper::start(ledger, Arc::clone(&block))?;
+            keeper::start(ledger, Arc::clone(&block), &self.status)?;
         }
         let mut vm = Vm::supervise(self.parts, self.console_input, block, None, self.status, None)?;
         vm.let_outlive();

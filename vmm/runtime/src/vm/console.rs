@@ -1,4 +1,4 @@
-//! Carries a guest's serial output to its reader, and notices a kernel panic on the way.
+//! Carries a guest's serial output to its reader, and notices its kernel's last words on the way.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
@@ -10,6 +10,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 const PANIC_MARKER: &str = "Kernel panic - not syncing: ";
+/// How Linux's last line ends when it has shut down, and found no way to cut the power.
+const HALT_MARKERS: [&str; 3] = ["reboot: System halted", "System halted instead", "reboot: Power down"];
+const RESET_MARKERS: [&str; 2] = ["reboot: Restarting system", "reboot: machine restart"];
 const MAX_LINE_BYTES: usize = 512;
 
 /// Cuts a guest's output into lines, keeping a bounded start of each.
@@ -34,6 +37,7 @@ impl Lines {
 pub struct Console {
     last_panic: Arc<Mutex<Option<(String, Instant)>>>,
     has_spoken: Arc<AtomicBool>,
+    last_line: Arc<Mutex<String>>,
     pump: JoinHandle<()>,
 }
 
@@ -44,6 +48,8 @@ impl Console {
         let shared = Arc::clone(&last_panic);
         let has_spoken = Arc::<AtomicBool>::default();
         let spoken = Arc::clone(&has_spoken);
+        let last_line = Arc::<Mutex<String>>::default();
+        let last = Arc::clone(&last_line);
         let pump = thread::Builder::new()
             .name("console".into())
             .spawn(move || {
@@ -56,6 +62,7 @@ impl Console {
                     };
                     spoken.store(true, Ordering::Relaxed);
                     lines.feed(bytes, |line| {
+                        line.clone_into(&mut last.lock());
                         if let Some((_, message)) = line.split_once(PANIC_MARKER) {
                             let message = message.trim_end_matches(" ]---").to_owned();
                             *shared.lock() = Some((message, Instant::now()));
@@ -68,6 +75,7 @@ impl Console {
         Ok(Self {
             last_panic,
             has_spoken,
+            last_line,
             pump,
         })
     }
@@ -77,6 +85,16 @@ impl Console {
     pub fn panic_within(&self, age: Duration) -> Option<String> {
         let (message, at) = self.last_panic.lock().clone()?;
         (at.elapsed() <= age).then_some(message)
+    }
+
+    /// Whether its last line says that it has shut down. This alone proves nothing either.
+    pub fn tells_of_halt(&self) -> bool {
+        HALT_MARKERS.iter().any(|it| self.last_line.lock().ends_with(it))
+    }
+
+    /// The same for a reset.
+    pub fn tells_of_reset(&self) -> bool {
+        RESET_MARKERS.iter().any(|it| self.last_line.lock().ends_with(it))
     }
 
     /// Whether the guest has printed anything at all.

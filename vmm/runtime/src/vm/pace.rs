@@ -64,6 +64,11 @@ impl Wishes {
         }
     }
 
+    /// Its guest has reset, and its VMM has exited over that. Unless it was to stop, it boots again.
+    pub fn note_reset(&self) {
+        self.shutdown.lock().get_or_insert(Then::Boot);
+    }
+
     pub fn shutdown(&self) -> Option<Then> {
         *self.shutdown.lock()
     }

@@ -37,10 +37,13 @@ const MONITOR_ERROR_SHOWN: Duration = Duration::from_secs(2);
 const PANIC_WINDOW: Duration = Duration::from_secs(5);
 /// A guest that reboots this often within `START_TIMEOUT`, in silence, cannot boot.
 const BOOT_LOOP_REBOOTS: u64 = 5;
+/// A guest that says that it has halted, and then does nothing for this long, has.
+const HALT_SILENCE: Duration = Duration::from_secs(1);
 /// A guest that is still booting misses a press of its power button.
 const PRESS_EVERY: Duration = Duration::from_secs(5);
 
 pub const PAUSED_ON_REQUEST: &str = "paused on request";
+const SHUT_DOWN_ON_REQUEST: &str = "the guest shut down on request";
 const PAUSED_BY_OWNER: &str = "its own monitor has paused it, or has yet to start it";
 
 /// The supervisor's handles on a VM.
@@ -76,7 +79,7 @@ pub struct Supervisor {
     wanted: Wanted,
     run_state: RunStateFile,
     rebooted_at: Option<Instant>,
-    /// When it took over, and how often the guest had rebooted under earlier VMMs.
+    /// When it took over, and how many reboots its monitor knows nothing of.
     since: Instant,
     earlier_reboots: u64,
     pressed_at: Option<Instant>,
@@ -178,11 +181,17 @@ impl Supervisor {
                 Err(_) if self.status.wrapped && self.process.has_exited(EXIT_TIMEOUT) => {
                     return Ok("its VMM has exited");
                 }
+                Err(_) if self.has_reset() => Some(GuestEnd::Reset),
                 end => end.map_err(|error| self.process.explain(vmm, error))?,
             };
-            if end == Some(GuestEnd::PoweredOff) {
+            if end == Some(GuestEnd::Reset) {
+                self.check_panic(end)?;
+                self.check_boot_loop(self.status.reboots + 1)?;
+                self.wishes.note_reset();
+                return Ok(SHUT_DOWN_ON_REQUEST);
+            } else if end == Some(GuestEnd::PoweredOff) {
                 return Ok(match self.wishes.shutdown() {
-                    Some(_) => "the guest shut down on request",
+                    Some(_) => SHUT_DOWN_ON_REQUEST,
                     None => POWERED_OFF,
                 });
             }
@@ -202,6 +211,31 @@ impl Supervisor {
                 return Ok("stopped on request");
             }
         }
+    }
+
+    /// Whether the VMM has exited because its guest has reset. An adopted one has no exit status.
+    fn has_reset(&mut self) -> bool {
+        if !self.monitor.exits_at_reset() || !self.process.has_exited(EXIT_TIMEOUT) {
+            return false;
+        }
+        let deadline = Instant::now() + EXIT_TIMEOUT;
+        while !self.console.is_drained() && Instant::now() < deadline {
+            std::thread::sleep(STARTING_TICK);
+        }
+        self.process.has_succeeded() || (self.adopted && self.console.tells_of_reset())
+    }
+
+    fn check_boot_loop(&self, reboots: u64) -> Result<()> {
+        ensure!(
+            reboots < BOOT_LOOP_REBOOTS
+                || self.status.wrapped
+                || self.adopted
+                || self.console.has_spoken()
+                || self.uptime() > START_TIMEOUT,
+            "the guest reset {BOOT_LOOP_REBOOTS} times without printing anything; check that its \
+             kernel and initrd fit in its memory, and that it has console=ttyS0"
+        );
+        Ok(())
     }
 
     fn press_power_button(&mut self) {
@@ -262,6 +296,8 @@ impl Supervisor {
         let mut seen = self.observe()?;
         if seen.end.is_some() {
             return Ok(seen.end);
+        } else if seen.idle_for >= HALT_SILENCE && self.console.tells_of_halt() {
+            return Ok(Some(GuestEnd::PoweredOff));
         }
         ensure!(
             !self.process.has_exited(Duration::ZERO),
@@ -296,17 +332,13 @@ impl Supervisor {
             self.status.kernel_table_bytes = kernel_table_bytes(bytes);
             self.balloon.resize(bytes);
         }
+        // The keeper of its banks sees those that its monitor cannot.
+        let noticed = self.block.take_reboots(&self.status.name);
+        self.earlier_reboots += noticed;
+        seen.reboots += noticed;
         if seen.reboots > self.status.reboots {
             self.status.reboots = seen.reboots;
-            ensure!(
-                seen.reboots < BOOT_LOOP_REBOOTS
-                    || self.status.wrapped
-                    || self.adopted
-                    || self.console.has_spoken()
-                    || self.uptime() > START_TIMEOUT,
-                "the guest reset {BOOT_LOOP_REBOOTS} times without printing anything; check that \
-                 its kernel and initrd fit in its memory, and that it has console=ttyS0"
-            );
+            self.check_boot_loop(seen.reboots)?;
             self.rebooted_at = Some(Instant::now());
             self.balloon = BalloonController::new(self.status.memory_bytes);
             self.agent.forget();
@@ -457,7 +489,7 @@ impl Supervisor {
     fn check_panic(&self, end: Option<GuestEnd>) -> Result<()> {
         let just_rebooted = (self.rebooted_at).is_some_and(|at| at.elapsed() < PANIC_WINDOW);
         match self.console.panic_within(PANIC_WINDOW) {
-            Some(message) if just_rebooted || end == Some(GuestEnd::Panicked) => {
+            Some(message) if just_rebooted || end.is_some() => {
                 bail!("the guest's kernel panicked: {message}")
             }
             _ if end == Some(GuestEnd::Panicked) => bail!("the guest's kernel panicked"),

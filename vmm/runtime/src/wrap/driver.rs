@@ -57,7 +57,7 @@ impl Driver for Wrapped<'_> {
         self.request.store_fd
     }
 
-    fn start(&self, spec: &VmSpec, wiring: Wiring<'_>) -> Result<Vmm> {
+    fn start(&self, _: &VmSpec, wiring: Wiring<'_>) -> Result<Vmm> {
         let nameless = memfd_create("vm-lease", MemfdFlags::CLOEXEC)?;
         let (lease, store) = match wiring.adoption {
             Some([lease, store]) => (lease, Some(store)),
@@ -81,7 +81,7 @@ impl Driver for Wrapped<'_> {
         let (pid, pidfd) = holder.context(VmmExited)?;
         let copies = handles.iter().map(OwnedFd::try_clone);
         let copies = copies.collect::<io::Result<_>>()?;
-        let monitor = join(self.name(), spec.memory_bytes, copies);
+        let monitor = join(self.name(), copies);
         handles.extend(gate);
         // Its standard error stays where it was.
         let (silence, _) = io::pipe()?;

@@ -51,8 +51,9 @@ pub fn install(kind: Kind, allow_direct_io: bool) -> io::Result<()> {
         // migration. When it cannot look for them, it copies everything through its mapping.
         let seeks = [libc::SEEK_DATA, libc::SEEK_HOLE].map(i32::cast_unsigned);
         denials.extend(seeks.map(|whence| denial(libc::SYS_lseek, 2, u32::MAX, whence)));
-        // This is how it would pass that file to a vhost-user back end, or in a local migration.
-        denials.push(denial(libc::SYS_sendmsg, 0, 0, 0));
+    } else if kind == Kind::Firecracker {
+        // For a diff snapshot with no dirty pages tracked, it would save only those that are in RAM.
+        denials.push(denial(libc::SYS_mincore, 0, 0, 0));
     }
     let direct_io = direct_io.into_iter().filter(|_| !allow_direct_io);
     deny_groups(denials.chunks(1).chain(direct_io))

@@ -5,12 +5,14 @@
 //! memory comes from a host: from a daemon, or else from the tracer.
 
 mod driver;
+mod firecracker;
 mod guard;
+mod host;
 mod protocol;
 mod tracer;
 mod wrapper;
 
 pub use driver::Wrapped;
 pub use protocol::{Request, conclude, socket_beside};
-pub use tracer::Host;
+pub use host::Host;
 pub use wrapper::exec;

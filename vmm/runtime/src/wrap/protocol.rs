@@ -31,6 +31,13 @@ pub const MAPPING_TIMEOUT: Duration = Duration::from_secs(300);
 #[error("the VMM has exited")]
 pub struct VmmExited;
 
+impl VmmExited {
+    /// Whether that is all there is to a tracer's error.
+    pub fn caused(error: &anyhow::Error) -> bool {
+        error.is::<Self>() || error.root_cause().downcast_ref() == Some(&nix::errno::Errno::ESRCH)
+    }
+}
+
 type Verdict<T = ()> = Result<T, String>;
 
 /// Where the daemon whose API is at `socket` takes wrapped VMs.

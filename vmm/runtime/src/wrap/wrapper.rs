@@ -5,20 +5,17 @@ use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 use bellows_api::{DIRECT_IO, NewVm};
-use bellows_drivers::{Line, Plan, Rewritten};
+use bellows_drivers::{Kind, Line, Plan, Rewritten};
 use bellows_process::{channel, child, huge, rights};
-use rustix::io::fcntl_dupfd_cloexec;
 
-use super::guard;
+use super::host::Host;
+use super::{firecracker, guard};
 use super::protocol::{self, Grant, Needs, Request};
-use super::tracer::{self, Briefing, Host};
-
-/// Cloud Hypervisor's snapshots and migrations name the RAM file by its number. Wherever else they
-/// are opened, this one is unlikely to mean some other file.
-const RAM_DESCRIPTOR: i32 = 900;
+use super::tracer::{self, Briefing};
 
 /// Becomes the VMM of `line`, or says why not. This process must have only one thread.
 /// What fails after that, the tracer gives to `report`.
@@ -29,13 +26,19 @@ pub fn exec(
     host: Host<impl FnOnce(UnixStream) + Send + 'static>,
     report: fn(anyhow::Error),
 ) -> Result<Infallible> {
+    if let Some(setup) = plan.firecracker.clone() {
+        let command = line.rewrite(plan, -1, None)?.command;
+        firecracker::start(setup, plan.forks, vm, host, report)?;
+        child::prepare_for_guest_memory()?;
+        return become_guarded(command, line.kind, false);
+    }
     let needs = Needs {
         ram_bytes: Some(plan.ram_bytes).filter(|bytes| *bytes != vm.memory.0),
         maps_more: plan.maps_more,
         virtio_fs: plan.virtio_fs.clone(),
         agent: plan.agent,
     };
-    let (link, tracer) = tracer::start(host, report)?;
+    let (link, tracer) = tracer::start(line.kind, host, report)?;
     let mut store_slot = OwnedFd::from(File::open("/dev/null")?);
     let Grant {
         ram,
@@ -49,7 +52,6 @@ pub fn exec(
     if let Some(option) = plan.direct_io.as_ref().filter(|_| !direct_io) {
         bail!("cannot wrap this VM: {option} {DIRECT_IO}");
     }
-    let ram = fcntl_dupfd_cloexec(&ram, RAM_DESCRIPTOR).unwrap_or(ram);
     if let Some(store) = store {
         // The copy stays open across the exec.
         nix::unistd::dup2(store, &mut store_slot)?;
@@ -60,7 +62,6 @@ pub fn exec(
         ours,
         theirs,
         api_path,
-        gate,
     } = line.rewrite(
         plan,
         ram.as_raw_fd(),
@@ -77,7 +78,6 @@ pub fn exec(
         ram: ram.as_raw_fd(),
         lease: lease.as_raw_fd(),
         device: device.as_ref().map(AsRawFd::as_raw_fd),
-        gate: gate.as_ref().map(AsRawFd::as_raw_fd),
         api_path,
         maps_more: plan.maps_more,
         has_back_ends: !plan.virtio_fs.is_empty(),
@@ -89,6 +89,10 @@ pub fn exec(
     if huge_pages {
         huge::allow()?;
     }
-    guard::install(line.kind, direct_io)?;
+    become_guarded(command, line.kind, direct_io)
+}
+
+fn become_guarded(mut command: Command, kind: Kind, direct_io: bool) -> Result<Infallible> {
+    guard::install(kind, direct_io)?;
     Err(command.exec()).with_context(|| format!("cannot start {:?}", command.get_program()))
 }

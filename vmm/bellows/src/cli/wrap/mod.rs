@@ -15,7 +15,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use bellows_api::{DEFAULT_SOCKET, MIB, Name, NewVm, Size, State, VmSpec};
 use bellows_drivers::{Kind, Line};
-use bellows_policy::Objectives;
 use bellows_runtime::wrap::{self, Host, Request, Wrapped};
 use bellows_runtime::{Site, Wording, launch, purchase};
 use clap::Parser;
@@ -106,7 +105,7 @@ fn become_vmm(line: &Line, settings: impl FnOnce() -> Result<Settings>) -> Resul
     )?;
     let plan = line.plan(settings.agent).context("cannot wrap this VM")?;
     let memory = Size(plan.memory_bytes.next_multiple_of(MIB));
-    let objectives = purchase(
+    purchase(
         plan.backed_bytes,
         dram,
         settings.min_uncompressed,
@@ -123,8 +122,8 @@ fn become_vmm(line: &Line, settings: impl FnOnce() -> Result<Settings>) -> Resul
         ..NewVm::new(&name, memory)
     };
     let host = match find_daemon(&settings)? {
-        Some(link) => Host::Daemon(link),
-        None => Host::Tracer(move |link| host_alone(link, objectives, &settings.spill_dir)),
+        Some(path) => Host::Daemon(path),
+        None => Host::Tracer(move |link| host_alone(link, dram, &settings)),
     };
     wrap::exec(line, &plan, vm, host, complain)
 }
@@ -141,10 +140,10 @@ fn fit_name(guest: Option<&str>) -> Name {
     })
 }
 
-fn find_daemon(settings: &Settings) -> Result<Option<UnixStream>> {
+fn find_daemon(settings: &Settings) -> Result<Option<PathBuf>> {
     let (socket, path) = (&settings.socket, wrap::socket_beside(&settings.socket));
     match UnixStream::connect(&path).map_err(|error| (error.kind(), error)) {
-        Ok(link) => Ok(Some(link)),
+        Ok(_) => Ok(Some(path)),
         Err((ErrorKind::NotFound | ErrorKind::ConnectionRefused, _)) => {
             if settings.require_daemon {
                 bail!("no daemon is listening on {socket:?}; start `bellows serve`");
@@ -163,11 +162,12 @@ fn find_daemon(settings: &Settings) -> Result<Option<UnixStream>> {
 }
 
 /// Does a daemon's part for one VM, until it ends.
-fn host_alone(link: UnixStream, objectives: Objectives, spill_dir: &Path) {
+fn host_alone(link: UnixStream, dram: Size, settings: &Settings) {
     let start = || {
         let (link, request) = (&link, &Request::receive(&link)?);
         let (driver, spec) = (Wrapped { link, request }, VmSpec::of(&request.vm)?);
-        let site = Site::alone(&driver, objectives, spill_dir, io::sink())?;
+        let objectives = purchase(spec.memory_bytes, dram, settings.min_uncompressed, Wording::Flags)?;
+        let site = Site::alone(&driver, objectives, &settings.spill_dir, io::sink())?;
         let vm = launch(&driver, &spec, site)?.vm;
         vm.wait_until_started().map(|()| vm)
     };

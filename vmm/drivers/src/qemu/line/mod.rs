@@ -83,6 +83,7 @@ pub fn plan(arguments: &[OsString], agent: bool, findings: &mut Findings) -> Pla
         } else {
             0
         },
+        firecracker: None,
         control: Control::Qmp,
         words,
         configs,

@@ -1,4 +1,4 @@
-//! Joins one of Cloud Hypervisor's terminals to the socket that other VMMs would take directly.
+//! Joins a VMM's terminal to the socket that other VMMs would take directly.
 
 use std::fs::File;
 use std::io::{self, PipeWriter};

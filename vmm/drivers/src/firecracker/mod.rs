@@ -1,0 +1,12 @@
+//! An unmodified Firecracker.
+
+mod config;
+pub(crate) mod driver;
+mod kernel;
+pub(crate) mod line;
+mod monitor;
+mod ram;
+mod setup;
+
+pub use ram::Ram;
+pub use setup::Setup;
