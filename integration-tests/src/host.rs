@@ -138,7 +138,7 @@ impl Host {
     }
 
     /// Succeeds if the VMM can run a stock kernel here, which not every `/dev/kvm` can.
-    pub(crate) fn require_linux(&self) -> Result<(), Skip> {
+    pub fn require_linux(&self) -> Result<(), Skip> {
         self.require_vmm()?;
         if self.vmm == Vmm::Qemu || has_hardware_kvm() {
             return Ok(());

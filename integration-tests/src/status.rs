@@ -42,6 +42,7 @@ pub struct Status {
     pub peak_balloon_bytes: u64,
     pub balloon_target_bytes: u64,
     pub balloon_reason: Option<String>,
+    pub guest_available_bytes: Option<u64>,
     pub agent_connected: bool,
     pub rung: String,
     pub tracking: String,

@@ -75,6 +75,12 @@ impl Daemon<'_> {
         self.metered(Vm::running(Tenant::wrapped(self, name, console)?, guest))
     }
 
+    /// Like [`Self::follow`], for a Linux that is booting. Returns once it takes commands.
+    pub fn follow_linux(&self, name: &str, console: File) -> Result<Vm<Tenant<'_>>> {
+        let mut vm = self.follow(name, console, Guest::Linux)?;
+        vm.await_boot().map(|()| vm)
+    }
+
     fn metered<'t>(&self, mut vm: Vm<Tenant<'t>>) -> Result<Vm<Tenant<'t>>> {
         self.meter(&vm.status()?)?;
         Ok(vm)

@@ -36,12 +36,18 @@ pub struct Terminal {
 impl Terminal {
     /// Waits for the bare guest at the other end to boot.
     pub fn await_bare(host: &Host, ours: File) -> Result<Vm<Self>> {
+        let mut vm = Self::running_bare(host, ours)?;
+        vm.await_boot().map(|()| vm)
+    }
+
+    /// The same for one that has booted elsewhere.
+    pub fn running_bare(host: &Host, ours: File) -> Result<Vm<Self>> {
         let terminal = Self {
             screen: Lines::follow(ours.try_clone()?),
             keyboard: ours,
             deadline: Instant::now() + host.timeout(),
         };
-        Vm::booted(terminal, Guest::Bare)
+        Ok(Vm::running(terminal, Guest::Bare))
     }
 }
 

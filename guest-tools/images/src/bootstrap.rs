@@ -19,8 +19,7 @@ const OPTIONS: [&str; 4] = [
 ];
 
 /// The excluded file holds the host's proxy settings.
-const UNPACK: &str =
-    "mkdir root; tar -xpf root.tar -C root --numeric-owner --exclude='./dev/*' --exclude=99mmdebstrap";
+const UNPACK: &str = "mkdir root; tar -xpf root.tar -C root --numeric-owner --exclude='./dev/*' --exclude=99mmdebstrap";
 
 /// The host's settings that apt needs to reach the same mirrors from a new root.
 const APT_SETTINGS: [&str; 4] = [
@@ -33,7 +32,10 @@ const APT_SETTINGS: [&str; 4] = [
 /// A read-only disk in the cache, built on first use. mmdebstrap gets `options`, and then `script`
 /// makes the file `entry` of the folder `root`.
 pub(crate) fn disk(stem: &str, title: &str, options: &[String], script: &str) -> Result<PathBuf> {
-    let options: Vec<_> = (OPTIONS.into_iter().chain(options.iter().map(String::as_str))).collect();
+    let options: Vec<_> = (OPTIONS
+        .into_iter()
+        .chain(options.iter().map(String::as_str)))
+    .collect();
     let script = format!("{UNPACK}\n{script}");
     let name = format!("{stem}-{}.img", cache::key((&options, &script)));
     Cache::locate()?.entry("disks", &name, title, |scratch, draft| {

@@ -97,7 +97,12 @@ fn build(more_options: &[String]) -> Result<DatabaseImage> {
             recipe.file(path, 0o755, script)
         })
         .build()?;
-    let disk = bootstrap::disk("database", "the Redis and PostgreSQL disk", &options, MAKE_DISK)?;
+    let disk = bootstrap::disk(
+        "database",
+        "the Redis and PostgreSQL disk",
+        &options,
+        MAKE_DISK,
+    )?;
     Ok(DatabaseImage {
         kernel,
         initrd,

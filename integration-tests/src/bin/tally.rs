@@ -28,8 +28,12 @@ const EXCUSES: &[Excuse] = &[
     ("loop device", || lacks_device("/dev/loop-control")),
     ("no vmx or svm flag", lacks_virtualization),
     ("nested state", lacks_virtualization),
-    ("cloud-hypervisor is not on PATH", || rust_vmm("cloud-hypervisor").is_err()),
-    ("firecracker is not on PATH", || rust_vmm("firecracker").is_err()),
+    ("cloud-hypervisor is not on PATH", || {
+        rust_vmm("cloud-hypervisor").is_err()
+    }),
+    ("firecracker is not on PATH", || {
+        rust_vmm("firecracker").is_err()
+    }),
     ("jailer is not on PATH", || installed("jailer").is_err()),
     ("nomad is not on PATH", || installed("nomad").is_err()),
     ("virtiofsd is not on PATH", || {

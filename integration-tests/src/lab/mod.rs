@@ -126,6 +126,11 @@ impl Lab {
         Ok(self.program("virsh", programs::installed("virsh")?))
     }
 
+    /// Adds the host's virtiofsd.
+    pub fn with_virtiofsd(self) -> Result<Self> {
+        Ok(self.program("virtiofsd", programs::installed("virtiofsd")?))
+    }
+
     /// Adds a raw image as `/dev/vdc`. What the lab writes there is thrown away.
     pub fn disk(mut self, path: &Path) -> Self {
         let path = path.to_string_lossy().replace(',', ",,");

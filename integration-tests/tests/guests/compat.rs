@@ -15,8 +15,8 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::selling::books;
-use crate::vmm::Stock;
-use crate::wrapping::{await_exit, wrap};
+use crate::vmm::{Stock, wrap};
+use crate::wrapping::await_exit;
 
 const DRAM: u64 = 64 * MIB;
 /// The guest reads nothing back before the upgrade, so the new pager meets the pages as the released

@@ -18,8 +18,8 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use serde_json::json;
 
 use crate::disk::{self, whole_page};
-use crate::vmm::Stock;
-use crate::wrapping::{await_exit, wrap};
+use crate::vmm::{Stock, wrap};
+use crate::wrapping::await_exit;
 
 const LIMIT: u64 = 64 * MIB;
 const SIZE: u64 = 3 * LIMIT;
@@ -91,7 +91,11 @@ pub fn a_disk_is_direct_where_that_suits_it_and_is_safe(host: &Host) -> Result<(
         if !can_test_pins {
             withhold_pin_test()?;
         }
-        let is_direct = can_test_pins || host.vmm() == Vmm::Builtin;
+        let is_direct = match host.vmm() {
+            Vmm::Builtin => true,
+            Vmm::Firecracker => false,
+            _ => can_test_pins,
+        };
         let daemon = Daemon::start(host, 256 * MIB, "")?;
         let mut create = daemon.command("create");
         create.args("vm --memory 64M --dram 64M --vmm".split(' '));
@@ -116,7 +120,7 @@ pub fn a_disk_is_direct_where_that_suits_it_and_is_safe(host: &Host) -> Result<(
             Ok(())
         })?;
         ensure!(whole.len() as u64 == PAGES);
-        if can_test_pins {
+        if can_test_pins && is_direct {
             // What is on tmpfs cannot be dropped, and so is all that is left to report.
             let held = cached_bytes(&in_memory)?;
             ensure!(held > 0 && cached_bytes(&plain)? == 0);
@@ -136,10 +140,13 @@ pub fn a_wrapped_vms_cache_stays_small(host: &Host) -> Result<()> {
     let daemon = Daemon::start(host, 256 * MIB, "")?;
     let is_qemu = host.vmm() == Vmm::Qemu;
     let stock = Stock::new(host, &format!("wait load:size={}M wait", SIZE / MIB))?;
-    let stock = stock.with(match is_qemu {
-        true => "-M pc -S",
-        false => "--disk path=disk,image_type=raw,readonly=on",
-    });
+    let stock = match host.vmm() {
+        Vmm::Qemu => stock.with("-M pc -S"),
+        Vmm::Firecracker => stock.configure("drives", json!([
+            {"drive_id": "a", "path_on_host": "disk", "is_root_device": false, "is_read_only": true}
+        ]))?,
+        _ => stock.with("--disk path=disk,image_type=raw,readonly=on"),
+    };
     let image = stock.path("disk");
     make_image(&image, &disk::pages(SIZE / PAGE / 4), SIZE)?;
     let (mut child, terminal) = stock.spawn(wrap(daemon.command("wrap"), "vm"))?;

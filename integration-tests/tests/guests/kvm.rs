@@ -4,18 +4,18 @@ use std::fs::File;
 
 use anyhow::{Result, bail, ensure};
 use bellows_integration_tests::{
-    Cgroup, GRACE, Host, MIB, Skip, Vm, mib, note, scratch, swap_device,
+    Cgroup, GRACE, Host, Link, MIB, Skip, Vm, mib, note, scratch, swap_device,
 };
 
 use crate::swap::Swap;
 use crate::{disk, tap};
 
 // In the lab a page takes about a millisecond to touch, so the sizes are as small as Linux allows.
-const MEMORY: u64 = 320 * MIB;
-const DRAM: u64 = 80 * MIB;
+pub const MEMORY: u64 = 320 * MIB;
+pub const DRAM: u64 = 80 * MIB;
 const DISK: u64 = 16 * MIB;
 /// In the lab, printing progress records would take much of the CPU.
-const NO_PROGRESS: &str = "| grep -v progress";
+pub const NO_PROGRESS: &str = "| grep -v progress";
 /// In the lab, timer ticks would too. With its TSC overstated, Linux sets each timer several times
 /// too far ahead. The rest leaves out what is dear to emulate.
 const FOR_THE_LAB: &str =
@@ -24,6 +24,11 @@ const FOR_THE_LAB: &str =
 const PROCESSES: u64 = 16 * MIB;
 /// The kernel gathers a cgroup's counters in batches.
 const BATCHING: u64 = 2 * MIB;
+
+/// What to add to Linux's command line here.
+pub fn parameters() -> &'static str {
+    swap_device().map_or("", |_| FOR_THE_LAB)
+}
 
 pub fn linux_lives_within_its_cgroup(host: &Host) -> Result<()> {
     let swap = swap_device().map(|path| Swap::turn_on(&path)).transpose()?;
@@ -37,7 +42,7 @@ pub fn linux_lives_within_its_cgroup(host: &Host) -> Result<()> {
         .flag("--disk", &image)
         .flag("--net", tap::NET)
         .flag("--format", "zstd")
-        .kernel_parameter(if swap.is_some() { FOR_THE_LAB } else { "" })
+        .kernel_parameter(parameters())
         .boot()?;
     note!("booted after {:.0} s", vm.status()?.uptime_seconds);
     ensure!(vm.shell("nproc")? == "2");
@@ -98,7 +103,7 @@ pub fn linux_lives_within_its_cgroup(host: &Host) -> Result<()> {
     Ok(())
 }
 
-fn confirm_limit(vm: &mut Vm, cgroup: &Cgroup) -> Result<()> {
+pub fn confirm_limit(vm: &mut Vm<impl Link>, cgroup: &Cgroup) -> Result<()> {
     let status = vm.settle()?;
     let members = cgroup.read("cgroup.procs")?;
     for pid in [status.vmm_pid, status.pager_pid] {

@@ -3,16 +3,20 @@
 mod agent_unit;
 mod banks;
 mod blocks;
+mod cloud_hypervisor;
+mod cloud_image;
 mod compat;
 mod confinement;
 mod devices;
 mod direct;
 mod disk;
 mod failures;
+mod firecracker;
 mod host_cache;
 mod huge;
 mod kvm;
 mod ladder;
+mod lasting;
 mod libvirt;
 mod libvirtd;
 mod lifecycle;
@@ -24,10 +28,12 @@ mod objectives;
 mod operating;
 mod pins;
 mod restarts;
+mod restored;
 mod selling;
 mod settings;
 mod sizes;
 mod sizing;
+mod snapshot;
 mod stacks;
 mod stock_balloons;
 mod swap;
@@ -48,6 +54,28 @@ macro_rules! tests {
 }
 
 const KVM: &[Test] = tests![kvm::linux_lives_within_its_cgroup,];
+
+const RESTORED: &[Test] =
+    tests![restored::linux_holds_twice_its_dram_through_a_dead_pager_and_a_snapshot,];
+const POWER_BUTTON: &[Test] = tests![lasting::linux_shuts_down_when_it_is_asked,];
+
+const CLOUD_IMAGE: &[Test] = tests![
+    cloud_image::debian_is_reached_by_ssh_and_lasts,
+    cloud_image::it_boots_through_uefi_too,
+];
+
+const GROWING: &[Test] = tests![cloud_hypervisor::linux_is_given_memory_and_shares_a_folder,];
+const MIGRATING: &[Test] = tests![cloud_hypervisor::a_guest_migrates_and_leaves_bellows_whole,];
+const ZONES: &[Test] =
+    tests![cloud_hypervisor::zones_share_one_purchase_through_reboots_and_a_new_daemon,];
+
+const FIRECRACKER: &[Test] = tests![
+    firecracker::one_that_its_api_describes_keeps_its_operators_balloon,
+    firecracker::what_its_api_adds_past_the_pager_is_refused_by_name,
+    firecracker::a_copy_that_would_lack_pages_is_refused,
+    firecracker::a_discard_outlasts_its_pager_and_frees_its_pages,
+    firecracker::it_is_paged_in_its_jail_with_its_filter_on,
+];
 
 const SETTINGS: &[Test] = tests![
     settings::without_a_cgroup_only_writes_are_tracked_and_nothing_is_swapped,
@@ -102,7 +130,6 @@ const QEMU_ONLY: &[Test] = tests![
 const LINUX: &[Test] = tests![
     linux::redis_keeps_its_digest_after_postgres_displaces_it,
     linux::the_balloon_reclaims_incompressible_page_cache,
-    linux::the_agent_drops_incompressible_page_cache,
     linux::a_compressed_guest_reboots,
     linux::the_demo_succeeds,
     linux::each_format_keeps_a_guest_intact,
@@ -111,6 +138,8 @@ const LINUX: &[Test] = tests![
     devices::two_vcpus_use_memory_above_4_gib,
     devices::a_tap_carries_pings_while_the_guest_is_paged,
 ];
+
+const AGENT: &[Test] = tests![linux::the_agent_drops_incompressible_page_cache,];
 
 const BARE: &[Test] = tests![
     ladder::memory_above_4_gib_is_paged,
@@ -128,6 +157,8 @@ const BARE: &[Test] = tests![
     failures::a_killed_pager_is_replaced,
     restarts::vms_run_on_without_the_daemon_and_are_adopted,
     lifecycle::a_guest_reboots_while_inflated,
+    lasting::a_stopped_vm_holds_no_dram_and_starts_through_admission,
+    lasting::a_guest_that_resets_boots_again_under_a_new_daemon,
     host_cache::a_disk_is_direct_where_that_suits_it_and_is_safe,
 ];
 
@@ -135,6 +166,8 @@ const DAEMON_LINUX: &[Test] =
     tests![tenants::each_gets_what_it_bought_and_together_they_hold_thrice_the_host,];
 
 const DAEMON_BARE: &[Test] = tests![
+    lasting::autostart_brings_back_only_what_was_not_stopped_on_purpose,
+    lasting::a_daemon_that_dies_while_it_starts_a_vm_leaves_it_whole_or_down,
     objectives::a_vm_follows_its_dram_down_and_up,
     objectives::keep_unused_compresses_and_never_faults,
     objectives::min_uncompressed_raises_a_fault_and_the_balloon,
@@ -191,7 +224,10 @@ const RELEASED_NAMES: &[Test] = tests![
 ];
 
 /// The tests that are slowest under emulation.
-const SLOW_UNDER_QEMU: [&str; 12] = [
+const SLOW_UNDER_QEMU: [&str; 15] = [
+    "lasting::linux_shuts_down_when_it_is_asked",
+    "lasting::a_guest_that_resets_boots_again_under_a_new_daemon",
+    "lasting::a_stopped_vm_holds_no_dram_and_starts_through_admission",
     "stock_balloons::the_agent_drops_the_cache_in_its_place",
     "stock_balloons::one_without_deflate_on_oom_costs_no_allocation_and_migrates",
     "libvirt::a_domain_shares_a_folder_while_it_is_paged",
@@ -206,11 +242,13 @@ const SLOW_UNDER_QEMU: [&str; 12] = [
     "lifecycle::the_demo_succeeds",
 ];
 
-/// Whether a test is left to `make test-full`: it needs the release built, is emulated twice, is slow
+/// Whether a test is left to `make test-full`: it needs the release or the cloud image built, is emulated twice, is slow
 /// under emulation, or repeats under QEMU what the built-in VMM runs on this machine.
 fn is_slow(name: &str) -> bool {
     match name.split_once("::") {
-        Some((_, test)) if test.starts_with("compat::") => true,
+        Some((_, test)) if test.starts_with("compat::") || test.starts_with("cloud_image::") => {
+            true
+        }
         Some(("qemu", test)) => {
             SLOW_UNDER_QEMU.contains(&test)
                 || STACKS.iter().any(|(slow, _)| *slow == test)
@@ -230,7 +268,15 @@ fn main() -> ExitCode {
         .direct(&[Qemu], DIRECT)
         .in_lab(&[Builtin, CloudHypervisor, Firecracker], KVM)
         .direct(&[Builtin, CloudHypervisor, Firecracker], KVM)
-        .direct(&[Qemu, Builtin, CloudHypervisor], LINUX)
+        .in_lab(&[CloudHypervisor, Firecracker], RESTORED)
+        .direct(&[CloudHypervisor, Firecracker], RESTORED)
+        .in_lab_with(Lab::with_virtiofsd, &[CloudHypervisor], GROWING)
+        .direct(&[CloudHypervisor], GROWING)
+        .direct(&[Qemu], CLOUD_IMAGE)
+        .in_lab(&[Builtin, CloudHypervisor, Firecracker], POWER_BUTTON)
+        .direct(&[Qemu, Builtin, CloudHypervisor, Firecracker], POWER_BUTTON)
+        .direct(&[Qemu, Builtin, CloudHypervisor, Firecracker], LINUX)
+        .direct(&[Qemu, Builtin, CloudHypervisor], AGENT)
         .in_lab_with(Lab::with_libvirt, &[Qemu], CONFINED)
         .in_lab(&[Builtin], SETTINGS)
         .in_lab(&[Qemu, Builtin, CloudHypervisor], PINS)
@@ -241,8 +287,12 @@ fn main() -> ExitCode {
         .direct(&[Qemu], STACKS)
         .direct(&[Qemu], MANAGED)
         .in_lab(&[CloudHypervisor], COPIED)
-        .direct(&[Qemu, CloudHypervisor], COPIED)
-        .direct(&[Qemu, CloudHypervisor], WRAPPED)
+        .in_lab(&[CloudHypervisor], MIGRATING)
+        .direct(&[CloudHypervisor], MIGRATING)
+        .direct(&[CloudHypervisor], ZONES)
+        .direct(&[Firecracker], FIRECRACKER)
+        .direct(&[Qemu, CloudHypervisor, Firecracker], COPIED)
+        .direct(&[Qemu, CloudHypervisor, Firecracker], WRAPPED)
         .direct(&[Qemu, Builtin, CloudHypervisor], PINS)
         .direct(&[Qemu], ADD_FD)
         .direct(&[Qemu, CloudHypervisor], HOT_PLUG)

@@ -10,8 +10,7 @@ use bellows_workload::Event;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::vmm::Stock;
-use crate::wrapping::wrap;
+use crate::vmm::{Stock, wrap};
 
 fn figure(answer: &Value, field: &str) -> Result<f64> {
     let figure = answer[field].as_f64();

@@ -15,8 +15,8 @@ use bellows_workload::Event;
 use serde_json::json;
 
 use crate::disk::{pages, whole_page};
-use crate::vmm::Stock;
-use crate::wrapping::{alone, await_exit, wrap};
+use crate::vmm::{Stock, wrap};
+use crate::wrapping::{alone, await_exit};
 
 /// Two of the bare guest's reads, so that its buffer ends up with nothing of the first.
 const PAGES: u64 = 128;

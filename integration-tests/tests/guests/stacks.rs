@@ -129,7 +129,7 @@ pub fn numa(host: &Host) -> Result<()> {
 }
 
 /// Serves the folder `shared` on `NAME.sock`, with its sandbox and its seccomp filter on.
-fn virtiofsd(host: &Host, stock: &Stock, program: &Path, name: &str) -> Result<Server> {
+pub fn virtiofsd(host: &Host, stock: &Stock, program: &Path, name: &str) -> Result<Server> {
     fs::create_dir_all(stock.path("shared"))?;
     let (mut command, socket) = (Command::new(program), stock.path(&format!("{name}.sock")));
     command.arg(format!("--socket-path={}", socket.display()));

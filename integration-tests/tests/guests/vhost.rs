@@ -12,7 +12,8 @@ use nix::errno::Errno;
 use nix::sys::eventfd::EventFd;
 use nix::sys::signal::Signal;
 
-use crate::wrapping::{await_exit, wrap};
+use crate::vmm::wrap;
+use crate::wrapping::await_exit;
 
 pub const STAND_IN: &str = "qemu-with-vhost";
 

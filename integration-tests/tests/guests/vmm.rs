@@ -1,12 +1,12 @@
 //! A stock VMM as someone would start it who knows nothing of Bellows, and its own monitor.
 
-use std::cell::RefCell;
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail, ensure};
 use bellows_integration_tests::{
@@ -17,19 +17,30 @@ use bellows_workload::Event;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::kvm;
+
 /// The bare guest in 256 MiB with no balloon, and its console on standard input and output.
 pub struct Stock<'a> {
     host: &'a Host,
     dir: TempDir,
     words: Vec<String>,
     /// It stays open, since QEMU forgets the descriptors that it was given when its monitors close.
-    monitor: RefCell<Option<BufReader<UnixStream>>>,
+    monitor: Mutex<Option<BufReader<UnixStream>>>,
 }
 
 impl<'a> Stock<'a> {
     pub fn new(host: &'a Host, steps: &str) -> Result<Self> {
         let dir = scratch()?;
         fs::copy(bellows_images::bare_image()?, dir.path().join("kernel"))?;
+        if host.vmm() == Vmm::Firecracker {
+            let stock = Self::of(host, dir, "--api-sock monitor --config-file config.json")?;
+            let boot = json!({"kernel_image_path": "kernel", "boot_args": steps});
+            let machine = json!({"vcpu_count": 1, "mem_size_mib": 256});
+            return (stock
+                .configure("boot-source", boot)?
+                .configure("machine-config", machine)?)
+            .configure("drives", json!([]));
+        }
         let options = match host.vmm() {
             Vmm::Qemu => {
                 "-M q35 -cpu max -m 256 -nodefaults -display none -serial /dev/fd/0 \
@@ -40,17 +51,80 @@ impl<'a> Stock<'a> {
                  --kernel kernel --cmdline"
             }
         };
-        let program = host.stock_program()?;
-        let words = [program.to_str().context("the VMM's path is not UTF-8")?];
-        let words = words.into_iter().chain(options.split(' ')).chain([steps]);
-        let stock = Self {
-            host,
-            words: words.map(str::to_owned).collect(),
-            dir,
-            monitor: RefCell::default(),
-        };
+        let stock = Self::of(host, dir, options)?.with_word(steps);
         let is_qemu_in_lab = host.vmm() == Vmm::Qemu && swap_device().is_some();
         Ok(stock.with(if is_qemu_in_lab { "-accel kvm" } else { "" }))
+    }
+
+    /// The VMM with these options alone, in the folder `dir`.
+    pub fn of(host: &'a Host, dir: TempDir, options: &str) -> Result<Self> {
+        let program = host.stock_program()?.into_os_string().into_string();
+        let stock = Self {
+            host,
+            words: vec![program.ok().context("the VMM's path is not UTF-8")?],
+            dir,
+            monitor: Mutex::default(),
+        };
+        Ok(stock.with(options))
+    }
+
+    /// Cloud Hypervisor or Firecracker with no VM yet.
+    pub fn empty(host: &'a Host) -> Result<Self> {
+        let is_firecracker = host.vmm() == Vmm::Firecracker;
+        Self::of(
+            host,
+            scratch()?,
+            if is_firecracker {
+                "--api-sock monitor"
+            } else {
+                "--api-socket monitor"
+            },
+        )
+    }
+
+    /// Linux on one of those two, with one vCPU and `memory`, which is Cloud Hypervisor's option or
+    /// Firecracker's number of MiB.
+    pub fn linux_on_kvm(host: &'a Host, memory: &str) -> Result<Self> {
+        host.require_linux()?;
+        let (stock, image) = (Self::empty(host)?, bellows_images::default_image()?);
+        let cmdline = format!(
+            "{} memhp_default_state=online {}",
+            linux_cmdline(),
+            kvm::parameters()
+        );
+        fs::copy(&image.initrd, stock.path("initrd"))?;
+        if host.vmm() == Vmm::CloudHypervisor {
+            fs::copy(&image.kernel, stock.path("kernel"))?;
+            let options = "--console off --serial tty --kernel kernel --initramfs initrd --cmdline";
+            return Ok(stock.with(options).with_word(&cmdline).with(memory));
+        }
+        let unpacked = bellows_drivers::firecracker::unpack(&image.kernel, &stock.path(""))?;
+        io::copy(
+            &mut unpacked.context("it is no bzImage")?,
+            &mut File::create(stock.path("kernel"))?,
+        )?;
+        let boot = json!({"kernel_image_path": "kernel", "initrd_path": "initrd", "boot_args": format!("reboot=k {cmdline}")});
+        let machine = json!({"vcpu_count": 1, "mem_size_mib": memory.parse::<u64>()?});
+        (stock
+            .with("--config-file config.json")
+            .configure("boot-source", boot)?)
+        .configure("machine-config", machine)?
+        .configure("drives", json!([]))
+    }
+
+    /// Sets a part of Firecracker's configuration file.
+    pub fn configure(self, key: &str, value: Value) -> Result<Self> {
+        let text = fs::read_to_string(self.path("config.json"));
+        let mut config: Value = text.as_deref().unwrap_or("{}").parse()?;
+        config[key] = value;
+        fs::write(self.path("config.json"), config.to_string())?;
+        Ok(self)
+    }
+
+    /// Adds one word, which may have spaces.
+    pub fn with_word(mut self, word: &str) -> Self {
+        self.words.push(word.to_owned());
+        self
     }
 
     /// Linux in a QEMU that has the options in `line`, as a shell splits them. `@` is its folder.
@@ -68,7 +142,7 @@ impl<'a> Stock<'a> {
             host,
             words,
             dir,
-            monitor: RefCell::default(),
+            monitor: Mutex::default(),
         };
         Ok(stock.with(
             "-accel tcg -cpu max -display none -serial /dev/fd/0 \
@@ -131,7 +205,7 @@ impl<'a> Stock<'a> {
     }
 
     fn qmp_with(&self, command: &str, arguments: Value, fds: &[BorrowedFd]) -> Result<Value> {
-        let mut monitor = self.monitor.borrow_mut();
+        let mut monitor = self.monitor.lock().expect("no holder panics");
         let monitor = match &mut *monitor {
             Some(monitor) => monitor,
             none => {
@@ -153,40 +227,45 @@ impl<'a> Stock<'a> {
         bail!("QEMU closed its monitor")
     }
 
-    /// One call of Cloud Hypervisor's API.
+    /// Waits for the API of Cloud Hypervisor or Firecracker to listen.
+    pub fn await_api(&self) -> Result<()> {
+        (self.host).wait_for("the VMM's API", || {
+            Ok(UnixStream::connect(self.path("monitor")).is_ok())
+        })
+    }
+
+    /// One call of that.
     pub fn call(&self, method: &str, endpoint: &str, body: Value) -> Result<Value> {
-        let mut api = UnixStream::connect(self.path("monitor"))?;
-        api.set_read_timeout(Some(self.host.timeout()))?;
-        let body = if body.is_null() {
-            String::new()
+        let root = if self.host.vmm() == Vmm::Firecracker {
+            ""
         } else {
-            body.to_string()
+            "/api/v1"
         };
-        let head = format!(
-            "{method} /api/v1/{endpoint} HTTP/1.1\r\nContent-Length: {}",
-            body.len()
+        let body = Some(body)
+            .filter(|it| !it.is_null())
+            .map(|it| it.to_string());
+        let (api, path) = (
+            UnixStream::connect(self.path("monitor"))?,
+            format!("{root}/{endpoint}"),
         );
-        api.write_all(format!("{head}\r\n\r\n{body}").as_bytes())?;
-        // It keeps the connection open. An answer with a body has JSON there.
-        let (mut answer, mut head) = (BufReader::new(api), String::new());
-        while !head.ends_with("\r\n\r\n") {
-            ensure!(answer.read_line(&mut head)? > 0, "the API hung up");
-        }
-        if head.starts_with("HTTP/1.1 204") {
-            return Ok(Value::Null);
-        }
-        let body = serde_json::Deserializer::from_reader(answer)
-            .into_iter()
-            .next();
-        let body: Value = body.context("the API hung up")??;
-        ensure!(head.starts_with("HTTP/1.1 200"), "{body}");
-        Ok(body)
+        let (status, answer) = bellows_api::http::call(
+            api,
+            (method, &path),
+            body.unwrap_or_default(),
+            Some(self.host.timeout()),
+        )?;
+        ensure!(status < 300, "{}", String::from_utf8_lossy(&answer));
+        Ok(serde_json::from_slice(&answer).unwrap_or_default())
     }
 
     /// The memory that the balloon has left the guest, by the VMM's own word.
     pub fn guest_bytes(&self) -> Result<u64> {
         let size = match self.host.vmm() {
             Vmm::Qemu => self.qmp("query-balloon", json!({}))?["actual"].take(),
+            Vmm::Firecracker => {
+                let statistics = self.call("GET", "balloon/statistics", Value::Null)?;
+                json!((statistics["actual_mib"].as_u64()).map(|mib| (256 - mib) << 20))
+            }
             _ => self.call("GET", "vm.info", Value::Null)?["memory_actual_size"].take(),
         };
         size.as_u64().context("the monitor gave no size")
@@ -197,6 +276,8 @@ impl<'a> Stock<'a> {
         match (self.host.vmm(), running) {
             (Vmm::Qemu, true) => self.qmp("cont", json!({})),
             (Vmm::Qemu, false) => self.qmp("stop", json!({})),
+            (Vmm::Firecracker, true) => self.call("PATCH", "vm", json!({"state": "Resumed"})),
+            (Vmm::Firecracker, false) => self.call("PATCH", "vm", json!({"state": "Paused"})),
             (_, true) => self.call("PUT", "vm.resume", Value::Null),
             (_, false) => self.call("PUT", "vm.pause", Value::Null),
         }
@@ -213,4 +294,23 @@ impl Drop for Stock<'_> {
             "{errors}"
         );
     }
+}
+
+/// `bellows wrap` for a VM that buys 64 MiB, up to the VMM's command line.
+pub fn wrap(command: Command, name: &str) -> Command {
+    wrap_in(command, name, 64 << 20)
+}
+
+/// The same for one that buys `dram` bytes.
+pub fn wrap_in(mut command: Command, name: &str, dram: u64) -> Command {
+    command.args([
+        "--dram",
+        &format!("{}M", dram >> 20),
+        "--name",
+        name,
+        "--spill-dir",
+        ".",
+        "--",
+    ]);
+    command
 }

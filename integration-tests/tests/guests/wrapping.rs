@@ -1,32 +1,25 @@
 //! `bellows wrap`.
 
-use std::collections::HashSet;
 use std::fs;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use bellows_integration_tests::{
-    Daemon, GRACE, Guest, Host, MIB, PAGE, RESERVED_PER_VM, Reading, Server, Skip, Tenant, Vm, Vmm,
-    children, for_each_page, installed, mib, note, pager_of, qemu_major, scratch, status_field,
+    Daemon, GRACE, Guest, Host, MIB, RESERVED_PER_VM, Reading, Server, Skip, Tenant, Vm, Vmm,
+    children, installed, mib, note, pager_of, qemu_major, status_field,
 };
 use bellows_workload::Event;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
 
-use crate::disk::whole_page;
 use crate::selling::books;
-use crate::vmm::Stock;
+use crate::snapshot::Snapshot;
+use crate::vmm::{Stock, wrap};
 
 const DRAM: u64 = 64 * MIB;
-
-/// `bellows wrap`, up to the VMM's command line.
-pub fn wrap(mut command: Command, name: &str) -> Command {
-    command.args(["--dram", "64M", "--name", name, "--spill-dir", ".", "--"]);
-    command
-}
 
 pub fn alone(host: &Host, name: &str) -> Command {
     let mut command = Command::new(host.binary());
@@ -77,10 +70,11 @@ pub fn the_process_is_the_vmm_and_keeps_to_its_dram(host: &Host) -> Result<()> {
     note!("peak {} of {}", mib(peak), mib(DRAM));
     ensure!((DRAM / 2..=DRAM + GRACE).contains(&peak));
 
-    // Both VMMs take this signal for a request to shut down.
+    // Firecracker dies of this signal, and the others take it for a request to shut down.
     kill(Pid::from_raw(pid.cast_signed()), Signal::SIGTERM)?;
+    let exit = await_exit(host, &mut child)?;
     ensure!(
-        await_exit(host, &mut child)?.success(),
+        exit.success() == (host.vmm() != Vmm::Firecracker),
         "{}",
         stock.errors()
     );
@@ -113,10 +107,14 @@ pub fn it_joins_a_daemon_and_leaves_when_it_ends(host: &Host) -> Result<()> {
     let (api, is_qemu) = (daemon.api(), host.vmm() == Vmm::Qemu);
     let empty = books(api)?;
     let steps = "fill:size=128M wait fill:size=64M,data=random wait verify wait";
-    let stock = Stock::new(host, steps)?.with(match is_qemu {
-        true => "-daemonize -pidfile pid -device virtio-balloon,deflate-on-oom=on",
-        false => "--balloon size=0,deflate_on_oom=on",
-    });
+    let stock = match host.vmm() {
+        Vmm::Qemu => Stock::new(host, steps)?
+            .with("-daemonize -pidfile pid -device virtio-balloon,deflate-on-oom=on"),
+        // It ends when its guest resets.
+        Vmm::Firecracker => Stock::new(host, &format!("{steps} reboot"))?
+            .configure("balloon", json!({"amount_mib": 0, "deflate_on_oom": true}))?,
+        _ => Stock::new(host, steps)?.with("--balloon size=0,deflate_on_oom=on"),
+    };
     let (mut child, mut vm) = join(&daemon, &stock, "vm")?;
     let first = vm.settle()?;
     ensure!(first.state == "running" && first.compressed_original_bytes > 64 * MIB);
@@ -126,11 +124,12 @@ pub fn it_joins_a_daemon_and_leaves_when_it_ends(host: &Host) -> Result<()> {
         ensure!(first.vmm_pid == Some(pid) && pid != child.id());
     }
 
-    // A second one is refused before its VMM starts.
+    // A second one is refused before its guest starts.
     let other = Stock::new(host, "wait")?;
     let (mut refused, _terminal) = other.spawn(wrap(daemon.command("wrap"), "other"))?;
     ensure!(await_exit(host, &mut refused)?.code() == Some(1));
-    ensure!(other.errors().contains("for sale") && !other.path("monitor").exists());
+    ensure!(other.errors().contains("for sale"));
+    ensure!(other.path("monitor").exists() == (host.vmm() == Vmm::Firecracker));
 
     // Its run state is its own monitor's, also for the next daemon.
     ensure!(
@@ -171,7 +170,7 @@ pub fn a_copy_of_a_compressed_vm_is_whole(host: &Host) -> Result<()> {
     ensure!(status.compressed_original_bytes > DRAM && status.spilled_bytes > 0);
     match host.vmm() {
         Vmm::Qemu => migrate(host, &daemon, &source, steps)?,
-        _ => snapshot(&source, 160 * MIB / PAGE)?,
+        _ => check_restored(host, &daemon, &Snapshot::take(host, &source)?)?,
     }
     vm.expect_peak_within(DRAM)?;
     child.kill()?;
@@ -208,29 +207,13 @@ fn migrate(host: &Host, daemon: &Daemon, source: &Stock, steps: &str) -> Result<
     Ok(())
 }
 
-/// Checks every byte of the workload's `pages` pages in a snapshot.
-fn snapshot(source: &Stock, pages: u64) -> Result<()> {
-    let copy = scratch()?;
-    let url = format!("file://{}", copy.path().display());
-    source.set_running(false)?;
-    match source.call("PUT", "vm.snapshot", json!({"destination_url": url})) {
-        Err(error) if error.to_string().contains("GetNestedState") => {
-            bail!(Skip("this KVM cannot save a vCPU's nested state".into()))
-        }
-        taken => taken?,
-    };
-    let mut whole = HashSet::new();
-    let memory = fs::File::open(copy.path().join("memory-ranges"))?;
-    for_each_page(&memory, |_, bytes| {
-        whole.extend(whole_page(bytes));
-        Ok(())
-    })?;
-    ensure!(
-        whole.len() as u64 == pages,
-        "{} pages are whole",
-        whole.len()
-    );
-    Ok(())
+/// Restores the guest in another wrapped VMM, where it checks its data.
+fn check_restored(host: &Host, daemon: &Daemon, snapshot: &Snapshot) -> Result<()> {
+    let (_target, mut child, mut vm) = snapshot.restore(daemon, "target", Guest::Bare)?;
+    vm.advance()?;
+    vm.expect_peak_within(DRAM)?;
+    child.kill()?;
+    await_exit(host, &mut child).map(drop)
 }
 
 /// A mapped-ram file is read straight into guest RAM, through a descriptor with `O_DIRECT`.

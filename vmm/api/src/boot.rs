@@ -9,7 +9,8 @@ use crate::header::start_of;
 const SECTOR: usize = 512;
 /// A master boot record, a GPT header and 128 partitions.
 const TABLE_BYTES: usize = 34 * SECTOR;
-const EFI_SYSTEM_PARTITION: [u8; 16] = *b"\x28\x73\x2a\xc1\x1f\xf8\xd2\x11\xba\x4b\x00\xa0\xc9\x3e\xc9\x3b";
+const EFI_SYSTEM_PARTITION: [u8; 16] =
+    *b"\x28\x73\x2a\xc1\x1f\xf8\xd2\x11\xba\x4b\x00\xa0\xc9\x3e\xc9\x3b";
 /// No firmware is larger, and hardly a Linux is smaller.
 const MAX_FIRMWARE_BYTES: usize = 8 << 20;
 
@@ -100,7 +101,8 @@ impl Mistaken {
         }
         let is_linux = bytes.get(0x202..0x206) == Some(b"HdrS");
         // A chip is a whole number of 64 KiB, and the CPU starts with a jump near its end.
-        let jumps = bytes.len().is_multiple_of(1 << 16) && matches!(reset_vector, Some(0xe9 | 0xea));
+        let jumps =
+            bytes.len().is_multiple_of(1 << 16) && matches!(reset_vector, Some(0xe9 | 0xea));
         (!is_linux && (jumps || has(b"_FVH"))).then_some(Self::Rom)
     }
 }
@@ -120,7 +122,10 @@ mod tests {
     #[test]
     fn only_a_disk_with_a_boot_loader_asks_for_firmware() {
         let (signed, code) = ((510, &[0x55, 0xaa][..]), (0, &[0xeb, 0x63][..]));
-        let (esp, grub) = ((1152, &EFI_SYSTEM_PARTITION[..]), (1024, &b"Hah!IdontNeedEFI"[..]));
+        let (esp, grub) = (
+            (1152, &EFI_SYSTEM_PARTITION[..]),
+            (1024, &b"Hah!IdontNeedEFI"[..]),
+        );
         for (parts, firmware) in [
             (&[][..], Firmware::None),
             (&[signed, (446, &[0x80])], Firmware::None),

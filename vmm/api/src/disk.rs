@@ -198,7 +198,9 @@ impl Disk {
                 "a vhost-user back end writes guest memory past write protection \
                  and would lose data during eviction"
             ),
-            ("format", _) => bail!("only raw and qcow2 images are supported; convert it with qemu-img"),
+            ("format", _) => {
+                bail!("only raw and qcow2 images are supported; convert it with qemu-img")
+            }
             _ => bail!(
                 "unknown option; a disk takes format=raw|qcow2, readonly=on, \
                  cache=writeback|none|directsync and aio=threads|native|io_uring"

@@ -113,7 +113,13 @@ impl FromStr for Forward {
     fn from_str(text: &str) -> Result<Self> {
         let parse = || {
             let mut parts = text.rsplit(':');
-            let mut port = || parts.next()?.trim_end_matches('-').parse::<NonZeroU16>().ok();
+            let mut port = || {
+                parts
+                    .next()?
+                    .trim_end_matches('-')
+                    .parse::<NonZeroU16>()
+                    .ok()
+            };
             let (guest_port, host_port) = (port()?.get(), port()?.get());
             let (mut protocol, mut address) = ("tcp", Ipv4Addr::LOCALHOST);
             for part in parts {
@@ -196,7 +202,10 @@ mod tests {
             ("user,forward=2222:22", SSH),
             ("user,forward=localhost:2222:22", SSH),
             ("user,hostfwd=tcp::2222-:22", SSH),
-            ("user,forward=udp:0.0.0.0:53:53", "user,hostfwd=udp:0.0.0.0:53-:53"),
+            (
+                "user,forward=udp:0.0.0.0:53:53",
+                "user,hostfwd=udp:0.0.0.0:53-:53",
+            ),
         ] {
             let net: Net = text.parse().unwrap();
             assert_eq!(net.to_string(), printed);

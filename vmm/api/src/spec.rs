@@ -130,8 +130,10 @@ impl VmSpec {
                 .map_err(|error| invalid(field, error))
         })?;
         for disk in &self.disks {
-            (disk.check_format().with_context(|| format!("cannot use disk {:?}", disk.path)))
-                .map_err(|error| invalid("disks", error))?;
+            (disk
+                .check_format()
+                .with_context(|| format!("cannot use disk {:?}", disk.path)))
+            .map_err(|error| invalid("disks", error))?;
         }
         self.check_boot()
     }
@@ -139,7 +141,8 @@ impl VmSpec {
     fn check_boot(&self) -> Result<(), Refusal> {
         if self.firmware != Firmware::None {
             if let Some(field) = self.kernel_field() {
-                let detail = format!("firmware boots the disk's own kernel, so it takes no {field}");
+                let detail =
+                    format!("firmware boots the disk's own kernel, so it takes no {field}");
                 return Err(invalid(field, detail));
             } else if self.disks.is_empty() {
                 return Err(invalid("firmware", "firmware needs a disk to boot"));
@@ -156,7 +159,10 @@ impl VmSpec {
 
     fn check_cards(&self) -> Result<()> {
         let count = self.nets.len();
-        ensure!(count <= MAX_CARDS, "a VM has up to {MAX_CARDS} network cards, not {count}");
+        ensure!(
+            count <= MAX_CARDS,
+            "a VM has up to {MAX_CARDS} network cards, not {count}"
+        );
         let cards: Vec<_> = self.cards().collect();
         for (index, (net, mac)) in cards.iter().enumerate() {
             for (other, other_mac) in &cards[..index] {
@@ -184,8 +190,13 @@ impl VmSpec {
     /// Each network card with its address.
     pub fn cards(&self) -> impl Iterator<Item = (&Net, Mac)> {
         self.nets.iter().enumerate().map(|(index, net)| {
-            let card = net.tap().map_or_else(|| format!("user {index}"), str::to_owned);
-            (net, net.mac.unwrap_or_else(|| Mac::derived(&self.name, &card)))
+            let card = net
+                .tap()
+                .map_or_else(|| format!("user {index}"), str::to_owned);
+            (
+                net,
+                net.mac.unwrap_or_else(|| Mac::derived(&self.name, &card)),
+            )
         })
     }
 }

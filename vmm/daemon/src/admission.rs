@@ -102,12 +102,20 @@ impl Books {
                 booked.inspect_err(|_| drop(self.blocks.remove(name)))?;
                 Ok(name.to_owned())
             }
-            Source::Block(block) => (self.book(name, block, memory_bytes, reserve)).map(|()| block.clone()),
+            Source::Block(block) => {
+                (self.book(name, block, memory_bytes, reserve)).map(|()| block.clone())
+            }
         }
     }
 
     /// Sets aside what a VM takes to run in `block`, which is bought if it was not.
-    pub fn book(&mut self, name: &str, block: &str, memory_bytes: u64, reserve: u64) -> Result<(), Refusal> {
+    pub fn book(
+        &mut self,
+        name: &str,
+        block: &str,
+        memory_bytes: u64,
+        reserve: u64,
+    ) -> Result<(), Refusal> {
         if self.closing {
             return Err(conflict(None, "the daemon is shutting down"));
         }
@@ -122,7 +130,11 @@ impl Books {
                 format!("block {block:?} has {dram}, and with this VM would need {minimum}");
             return Err(conflict("block", detail));
         }
-        let field = if entry.claim.sold < sold { "dram" } else { "block" };
+        let field = if entry.claim.sold < sold {
+            "dram"
+        } else {
+            "block"
+        };
         let unsellable = if block == IMPLICIT_BLOCK { minimum } else { 0 };
         let change = |claim: &mut Claim| {
             (claim.sold, claim.unsellable) = (sold, unsellable);
@@ -177,7 +189,8 @@ impl Books {
 impl Daemon {
     /// Books wrapped VMs for the memory that they have now, which their owners can plug and unplug.
     pub fn follow_plugged_memory(&self, books: &mut Books) {
-        let wrapped = (books.vms.iter()).filter(|(_, vm)| vm.is_wrapped() && matches!(vm.handle, Handle::Live(..)));
+        let wrapped = (books.vms.iter())
+            .filter(|(_, vm)| vm.is_wrapped() && matches!(vm.handle, Handle::Live(..)));
         let sizes = wrapped.map(|(name, vm)| (name.clone(), vm.status().memory_bytes));
         for (name, memory_bytes) in sizes.collect::<Vec<_>>() {
             let block = books.blocks.get_mut(&books.vms[&name].block);

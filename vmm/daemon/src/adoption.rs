@@ -103,9 +103,16 @@ impl Daemon {
                 orphans.push((name, record, orphan));
             }
         }
-        let running: Vec<_> = by_block.values().flatten().map(|(name, ..)| *name).collect();
-        (self.books.lock().restore(records, &running, self.reserved_per_vm()))
-            .context("the state directory does not fit these settings")?;
+        let running: Vec<_> = by_block
+            .values()
+            .flatten()
+            .map(|(name, ..)| *name)
+            .collect();
+        (self
+            .books
+            .lock()
+            .restore(records, &running, self.reserved_per_vm()))
+        .context("the state directory does not fit these settings")?;
         for name in running {
             let bytes = self.reserve_for(records.vms[name].memory_bytes);
             self.books.lock().set_reserve(name, bytes);

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use bellows_api::{BlockStatus, HostStatus, IMPLICIT_BLOCK, NewVm, Refusal, Size, VmStatus, conflict};
+use bellows_api::{
+    BlockStatus, HostStatus, IMPLICIT_BLOCK, NewVm, Refusal, Size, VmStatus, conflict,
+};
 use bellows_policy::{Claim, Ledger, Objectives, Reclaimer, Shortage};
 use bellows_runtime::{Block, Summary};
 
@@ -34,7 +36,10 @@ fn no_such_vm(name: &str) -> Refusal {
 }
 
 pub fn busy(name: &str) -> Refusal {
-    conflict(None, format!("VM {name:?} is being started or deleted; try again"))
+    conflict(
+        None,
+        format!("VM {name:?} is being started or deleted; try again"),
+    )
 }
 
 pub fn not_ours(name: &str, advice: &str) -> Refusal {
@@ -68,7 +73,8 @@ impl Books {
     /// What a VM is started from.
     pub fn definition(&self, name: &str) -> Result<NewVm, Refusal> {
         let record = self.vm(name)?.record.as_ref().ok_or_else(|| busy(name))?;
-        let detail = "was created by a Bellows that kept no definitions; delete it and create it anew";
+        let detail =
+            "was created by a Bellows that kept no definitions; delete it and create it anew";
         match &record.definition {
             Some(definition) => Ok(definition.clone()),
             None if record.wrapped => Err(not_ours(name, "only whoever wrapped it can start it")),
@@ -148,7 +154,12 @@ impl Books {
 
     /// Takes out the pagers that no VM holds any more. Drop them after the lock.
     pub fn retire_idle_pagers(&mut self) -> Vec<Arc<Block>> {
-        let is_idle = |_: &String, block: &mut Arc<Block>| Arc::strong_count(block) == 1;
+        // One that is between two boots will need its pager again.
+        let is_booked =
+            |name: &str| (self.blocks.get(name)).is_some_and(|it: &BlockEntry| it.minimum_dram > 0);
+        let is_idle = |name: &String, block: &mut Arc<Block>| {
+            Arc::strong_count(block) == 1 && (self.closing || !is_booked(name.as_str()))
+        };
         let (names, idle): (Vec<_>, _) = self.active.extract_if(is_idle).unzip();
         for name in names {
             self.collect_returns(&name);

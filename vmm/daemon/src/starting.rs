@@ -4,7 +4,8 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use bellows_api::{
-    Disk, Event, NewVm, Refusal, State, VmSpec, VmStatus, VmmChoice, check_absolute, failed, guest_memory, invalid,
+    Disk, Event, NewVm, Refusal, State, VmSpec, VmStatus, VmmChoice, check_absolute, failed,
+    guest_memory, invalid,
 };
 use bellows_drivers::{Driver, select_for};
 use bellows_runtime::{
@@ -38,7 +39,15 @@ struct Boot<'a> {
 fn define(request: &NewVm, spec: &VmSpec, driver: &dyn Driver) -> NewVm {
     let disk = |disk: &Disk| {
         let format = Some(disk.format.unwrap_or_default());
-        format!("{}{}", disk.path.display(), Disk { format, ..disk.clone() }.options())
+        format!(
+            "{}{}",
+            disk.path.display(),
+            Disk {
+                format,
+                ..disk.clone()
+            }
+            .options()
+        )
     };
     NewVm {
         dram: None,
@@ -74,10 +83,13 @@ impl Daemon {
         definition: Option<NewVm>,
     ) -> Result<VmStatus, Refusal> {
         let name = &spec.name.as_str().to_owned();
-        let seed = definition.as_ref().and_then(|it| it.cloud_init.as_ref()).map(|path| {
-            check_absolute("cloud_init", path)?;
-            make_seed(path, &spec.name).map_err(|error| invalid("cloud_init", error))
-        });
+        let seed = definition
+            .as_ref()
+            .and_then(|it| it.cloud_init.as_ref())
+            .map(|path| {
+                check_absolute("cloud_init", path)?;
+                make_seed(path, &spec.name).map_err(|error| invalid("cloud_init", error))
+            });
         let seed = seed.transpose()?;
         let (serial, output) = Serial::new();
         let reserved_bytes = self.reserve_for(spec.memory_bytes);
@@ -123,9 +135,11 @@ impl Daemon {
             });
         };
         let saved = seed.map_or(Ok(()), |bytes| self.state.lock().save_seed(name, &bytes));
-        (saved.map_err(failed).and_then(|()| self.boot(boot, announce)))
-            .map_err(unless_out_of_files)
-            .inspect_err(|_| drop(self.release(name)))
+        (saved
+            .map_err(failed)
+            .and_then(|()| self.boot(boot, announce)))
+        .map_err(unless_out_of_files)
+        .inspect_err(|_| drop(self.release(name)))
     }
 
     /// Admits a VM that has ended, and starts it. Asking that of one that runs is no error.
@@ -181,7 +195,10 @@ impl Daemon {
         let names: Vec<_> = self.books.lock().vms.keys().cloned().collect();
         for name in names {
             let is_due = self.books.lock().vms.get(&name).is_some_and(is_due);
-            if is_due && let Err(refusal) = self.start_vm(&name) && !self.books.lock().closing {
+            if is_due
+                && let Err(refusal) = self.start_vm(&name)
+                && !self.books.lock().closing
+            {
                 self.note_failure(&name, format!("cannot autostart: {refusal}"));
             }
         }
@@ -209,14 +226,29 @@ impl Daemon {
             let spec = recorded.and_then(|()| VmSpec::of(&definition))?;
             let driver = &*driver_for(&definition, &spec)?;
             let definition = Some(definition);
-            self.boot(Boot { spec, driver, block, definition, serial, output, earlier }, || ())
+            self.boot(
+                Boot {
+                    spec,
+                    driver,
+                    block,
+                    definition,
+                    serial,
+                    output,
+                    earlier,
+                },
+                || (),
+            )
         };
         boot().map_err(unless_out_of_files)
     }
 
     /// Returns once its guest runs and its record is stored. `announce` comes before any other news of it.
     fn boot(&self, boot: Boot<'_>, announce: impl FnOnce()) -> Result<VmStatus, Refusal> {
-        let (name, serial, output) = (boot.spec.name.clone(), Arc::clone(&boot.serial), boot.output.clone());
+        let (name, serial, output) = (
+            boot.spec.name.clone(),
+            Arc::clone(&boot.serial),
+            boot.output.clone(),
+        );
         let (name, (mut vm, mut record)) = (name.as_str(), self.launch(boot)?);
         // From here on a new daemon adopts the VM. Before, it would end it.
         let mut state = self.state.lock();
@@ -246,11 +278,20 @@ impl Daemon {
     }
 
     fn launch(&self, boot: Boot<'_>) -> Result<(Vm, VmRecord), Refusal> {
-        let Boot { mut spec, driver, block, definition, .. } = boot;
+        let Boot {
+            mut spec,
+            driver,
+            block,
+            definition,
+            ..
+        } = boot;
         let name = &spec.name.as_str().to_owned();
         if let Some(definition) = &definition {
             (self.settings.default_image)(&mut spec).map_err(failed)?;
-            let seed = definition.cloud_init.as_ref().map(|_| self.state.lock().seed(name));
+            let seed = definition
+                .cloud_init
+                .as_ref()
+                .map(|_| self.state.lock().seed(name));
             spec.disks.extend(seed.map(Disk::seed));
         }
         let _room = Joining::new(self, &block, &spec);

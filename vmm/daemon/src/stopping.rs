@@ -72,7 +72,10 @@ impl Daemon {
             return Err(not_ours(name, "shut it down through its own monitor"));
         }
         if how.timeout_seconds > Shutdown::MAX_TIMEOUT_SECONDS {
-            let detail = format!("a guest gets up to {} s to shut down", Shutdown::MAX_TIMEOUT_SECONDS);
+            let detail = format!(
+                "a guest gets up to {} s to shut down",
+                Shutdown::MAX_TIMEOUT_SECONDS
+            );
             return Err(invalid("timeout_seconds", detail));
         }
         Ok(Instant::now() + Duration::from_secs(how.timeout_seconds.into()))
@@ -125,7 +128,8 @@ impl Daemon {
     /// Says why a VM did not start when no request was waiting to hear it.
     pub fn note_failure(&self, name: &str, reason: String) {
         let mut books = self.books.lock();
-        let Some(entry) = (books.vms.get_mut(name)).filter(|it| matches!(it.handle, Handle::Gone)) else {
+        let Some(entry) = (books.vms.get_mut(name)).filter(|it| matches!(it.handle, Handle::Gone))
+        else {
             return;
         };
         let status = VmStatus {
@@ -142,7 +146,12 @@ impl Daemon {
 
     /// If that fails, the next daemon only knows less about the VM.
     fn store_ending(&self, name: &str) {
-        let Ok(VmStatus { state, reason: Some(reason), .. }) = self.vm(name) else {
+        let Ok(VmStatus {
+            state,
+            reason: Some(reason),
+            ..
+        }) = self.vm(name)
+        else {
             return;
         };
         let stored = self.amend_record(name, |record| {
@@ -156,7 +165,11 @@ impl Daemon {
     }
 
     /// Stores a change to a VM's record. One that is being created or deleted has none.
-    pub fn amend_record(&self, name: &str, change: impl FnOnce(&mut VmRecord)) -> Result<(), Refusal> {
+    pub fn amend_record(
+        &self,
+        name: &str,
+        change: impl FnOnce(&mut VmRecord),
+    ) -> Result<(), Refusal> {
         let mut state = self.state.lock();
         let before = self.books.lock().vm(name)?.record.clone();
         let mut record = before.clone().ok_or_else(|| busy(name))?;

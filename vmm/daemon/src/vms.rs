@@ -47,7 +47,10 @@ impl Daemon {
         let mut record = record.ok_or_else(|| busy(name))?;
         record.labels = (record.labels.with(&patch.labels)).map_err(|e| invalid("labels", e))?;
         if let Some(autostart) = patch.autostart {
-            record.definition = Some(NewVm { autostart, ..self.definition(name)? });
+            record.definition = Some(NewVm {
+                autostart,
+                ..self.definition(name)?
+            });
         }
         state.save_vm(name, &record).map_err(failed)?;
         if let Some(entry) = self.books.lock().vms.get_mut(name) {

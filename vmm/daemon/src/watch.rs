@@ -46,14 +46,19 @@ fn keep_books(daemon: &Arc<Daemon>) {
         for name in names_of(&books, |vm| vm.state() != vm.announced) {
             daemon.announce_state(&mut books, &name);
         }
-        let ended = names_of(&books, |vm| matches!(vm.handle, Handle::Live(..)) && vm.announced.has_ended());
+        let ended = names_of(&books, |vm| {
+            matches!(vm.handle, Handle::Live(..)) && vm.announced.has_ended()
+        });
         let rebooting = names_of(&books, VmEntry::is_between_boots);
         let running = books.vms.values().filter(|vm| !vm.announced.has_ended());
         (daemon.launcher.running_vms).store(running.count() as u64, Ordering::Relaxed);
         drop(books);
         ended.iter().for_each(|name| daemon.settle(name));
         for name in rebooting {
-            let (daemon, thread) = (Arc::clone(daemon), thread::Builder::new().name("reboot".into()));
+            let (daemon, thread) = (
+                Arc::clone(daemon),
+                thread::Builder::new().name("reboot".into()),
+            );
             // If there is no thread to be had, the next look tries again.
             let _ = thread.spawn(move || daemon.finish_reboot(&name));
         }

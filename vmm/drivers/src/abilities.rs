@@ -27,27 +27,63 @@ fn needs(spec: &VmSpec) -> Vec<Need> {
     };
     need(spec.firmware == Firmware::Bios, "BIOS", &[Qemu]);
     let boots_disk = spec.firmware != Firmware::None;
-    need(boots_disk, "firmware, which a disk needs to boot with no kernel given", WITH_FIRMWARE);
+    need(
+        boots_disk,
+        "firmware, which a disk needs to boot with no kernel given",
+        WITH_FIRMWARE,
+    );
     if let Some(path) = &spec.kernel {
         let what = format!("way to run firmware, which kernel {path:?} is");
         need(Mistaken::of(path).is_some(), &what, WITH_FIRMWARE);
     }
-    need(spec.cpus > 32, "room for more than 32 vCPUs", &[Qemu, CloudHypervisor, Builtin]);
+    need(
+        spec.cpus > 32,
+        "room for more than 32 vCPUs",
+        &[Qemu, CloudHypervisor, Builtin],
+    );
     let is_user = spec.nets.iter().any(|net| net.tap().is_none());
     need(is_user, "user networking", &[Qemu]);
-    need(spec.nets.len() > 1, "second network card", &[Qemu, CloudHypervisor, Firecracker]);
+    need(
+        spec.nets.len() > 1,
+        "second network card",
+        &[Qemu, CloudHypervisor, Firecracker],
+    );
     for disk in &spec.disks {
         let mut need = |is_asked, what, met_by| {
             let what = format!("{what}, which disk {:?} asks for", disk.path);
             need(is_asked, &what, met_by);
         };
         let is_unsuited = disk.asks_for_direct_io() && !direct::suits(&disk.path);
-        need(disk.format == Some(DiskFormat::Qcow2), "qcow2", WITH_FIRMWARE);
-        need(disk.aio == Some(Aio::Native), "Linux AIO", &[Qemu, CloudHypervisor]);
-        need(disk.aio == Some(Aio::IoUring), "io_uring", &[Qemu, CloudHypervisor, Firecracker]);
-        need(disk.asks_for_direct_io(), "direct I/O", &[Qemu, CloudHypervisor, Builtin]);
-        need(disk.cache == Some(Cache::Directsync), "cache=directsync", &[Qemu, CloudHypervisor]);
-        need(is_unsuited, "direct I/O for that file system, sector size or image size", &[Qemu, CloudHypervisor]);
+        need(
+            disk.format == Some(DiskFormat::Qcow2),
+            "qcow2",
+            WITH_FIRMWARE,
+        );
+        need(
+            disk.aio == Some(Aio::Native),
+            "Linux AIO",
+            &[Qemu, CloudHypervisor],
+        );
+        need(
+            disk.aio == Some(Aio::IoUring),
+            "io_uring",
+            &[Qemu, CloudHypervisor, Firecracker],
+        );
+        need(
+            disk.asks_for_direct_io(),
+            "direct I/O",
+            &[Qemu, CloudHypervisor, Builtin],
+        );
+        need(
+            disk.cache == Some(Cache::Directsync),
+            "cache=directsync",
+            &[Qemu, CloudHypervisor],
+        );
+        need(
+            is_unsuited,
+            "direct I/O for that file system, sector size or image size",
+            &[Qemu, CloudHypervisor],
+        );
     }
     needs
 }

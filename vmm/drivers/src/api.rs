@@ -70,7 +70,11 @@ impl Api {
 /// Cloud Hypervisor gives a list of causes, the most general first, and Firecracker one message.
 fn explain(body: &[u8]) -> String {
     let answer: Value = serde_json::from_slice(body).unwrap_or_default();
-    let causes = answer.as_array().into_iter().flatten().chain(answer.get("fault_message"));
+    let causes = answer
+        .as_array()
+        .into_iter()
+        .flatten()
+        .chain(answer.get("fault_message"));
     match &causes.filter_map(Value::as_str).collect::<Vec<_>>()[..] {
         [] => String::from_utf8_lossy(body).into_owned(),
         causes => causes[causes.len().saturating_sub(3)..].join(": "),

@@ -55,28 +55,38 @@ impl Caller {
     /// `seen` has a shared balloon if the VMM is wrapped.
     pub fn start(seen: Observation, mut conversation: impl Conversation) -> Result<Self> {
         let is_wrapped = seen.shared_balloon.is_some();
-        let notes = Arc::new(Mutex::new(Notes { seen, ..Notes::default() }));
+        let notes = Arc::new(Mutex::new(Notes {
+            seen,
+            ..Notes::default()
+        }));
         let (shared, (nudge, nudges)) = (Arc::clone(&notes), mpsc::channel());
-        thread::Builder::new().name("vmm-caller".into()).spawn(move || {
-            if let Err(error) = conversation.open() {
-                return shared.lock().failure = Some(format!("{error:#}"));
-            }
-            loop {
-                shared.lock().calling_since = Some(Instant::now());
-                let outcome = conversation.reconcile(&shared);
-                let rest = *outcome.as_ref().unwrap_or(&BRISK);
-                // With a refusal, a reboot or a power-off came between looking and asking. And a wrapped
-                // VMM closes its API on the way to an exit that must be its own.
-                let error = outcome.err().filter(|error| !error.is::<Refused>() && !is_wrapped);
-                let mut notes = shared.lock();
-                (notes.calling_since, notes.error) = (None, error);
-                drop(notes);
-                if nudges.recv_timeout(rest) == Err(RecvTimeoutError::Disconnected) {
-                    return conversation.close();
+        thread::Builder::new()
+            .name("vmm-caller".into())
+            .spawn(move || {
+                if let Err(error) = conversation.open() {
+                    return shared.lock().failure = Some(format!("{error:#}"));
                 }
-            }
-        })?;
-        Ok(Self { notes, nudge: Some(nudge) })
+                loop {
+                    shared.lock().calling_since = Some(Instant::now());
+                    let outcome = conversation.reconcile(&shared);
+                    let rest = *outcome.as_ref().unwrap_or(&BRISK);
+                    // With a refusal, a reboot or a power-off came between looking and asking. And a wrapped
+                    // VMM closes its API on the way to an exit that must be its own.
+                    let error = outcome
+                        .err()
+                        .filter(|error| !error.is::<Refused>() && !is_wrapped);
+                    let mut notes = shared.lock();
+                    (notes.calling_since, notes.error) = (None, error);
+                    drop(notes);
+                    if nudges.recv_timeout(rest) == Err(RecvTimeoutError::Disconnected) {
+                        return conversation.close();
+                    }
+                }
+            })?;
+        Ok(Self {
+            notes,
+            nudge: Some(nudge),
+        })
     }
 
     pub fn notes(&self) -> MutexGuard<'_, Notes> {

@@ -23,14 +23,16 @@ mod relay;
 mod virtiofsd;
 
 pub use api::open as open_api;
+pub use cloud_hypervisor::gate::{KVM_CREATE_VM, KVM_SET_MEMORY};
 pub use driver::{
     Driver, Fatal, GuestEnd, Monitor, Observation, VhostUserDevice, Vmm, Wanted, Wiring,
 };
-pub use cloud_hypervisor::gate::{KVM_CREATE_VM, KVM_SET_MEMORY};
 pub use findings::{Findings, Objection};
 pub use host::hardware_kvm;
 pub use libvirt::Domain;
 pub use line::{Kind, Line, Rewritten};
 pub use plan::Plan;
 pub use process::{EXIT_TIMEOUT, Process, kill_vmm, probe};
-pub use registry::{Needs, adopt, discard_gate, join, known_name, select, select_for, wrapped_name};
+pub use registry::{
+    Needs, adopt, discard_gate, join, known_name, locks_disks, select, select_for, wrapped_name,
+};

@@ -14,11 +14,11 @@ use bellows_api::VmmChoice;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::cloud_hypervisor::line as cloud_hypervisor;
-use crate::firecracker::line as firecracker;
 use crate::findings::Findings;
-use crate::{api, host};
+use crate::firecracker::line as firecracker;
 use crate::plan::{Control, Inherited, Plan, Word};
 use crate::qemu::{driver, line as qemu};
+use crate::{api, host};
 
 /// A VMM that can be wrapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -71,9 +71,13 @@ impl Line {
         let kind = match kind {
             Some(kind) => kind,
             None if file_name.contains("cloud-hypervisor") => Kind::CloudHypervisor,
-            None if file_name.contains("firecracker") || file_name.contains("jailer") => Kind::Firecracker,
+            None if file_name.contains("firecracker") || file_name.contains("jailer") => {
+                Kind::Firecracker
+            }
             None if file_name.contains("qemu") || file_name == "kvm" => Kind::Qemu,
-            None => bail!("cannot tell whether {name:?} is QEMU, Cloud Hypervisor or Firecracker; use --vmm"),
+            None => bail!(
+                "cannot tell whether {name:?} is QEMU, Cloud Hypervisor or Firecracker; use --vmm"
+            ),
         };
         Ok(Self {
             kind,

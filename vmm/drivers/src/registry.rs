@@ -60,14 +60,24 @@ pub fn select_for(choice: VmmChoice, spec: &VmSpec) -> Result<Box<dyn Driver>> {
     if let Some(need) = lack(choice, spec) {
         let others = need.met_by.iter().filter(|vmm| lack(**vmm, spec).is_none());
         let others: Vec<_> = others.map(|vmm| title(*vmm)).collect();
-        bail!("{} has no {}; use {}", title(choice), need.what, others.join(" or "));
+        bail!(
+            "{} has no {}; use {}",
+            title(choice),
+            need.what,
+            others.join(" or ")
+        );
     }
     select(choice, Needs::HardwareKvm)
 }
 
 /// The [`Driver::name`] that is spelled so.
 pub fn known_name(name: &str) -> Option<&'static str> {
-    let names = [builtin::NAME, cloud_hypervisor::NAME, firecracker::NAME, qemu::NAME];
+    let names = [
+        builtin::NAME,
+        cloud_hypervisor::NAME,
+        firecracker::NAME,
+        qemu::NAME,
+    ];
     names.into_iter().find(|known| *known == name)
 }
 
@@ -102,5 +112,12 @@ pub fn join(name: &str, handles: Vec<OwnedFd>) -> Result<Box<dyn Monitor>> {
 
 /// Among a VMM's [`crate::Vmm::handles`], the gate at which its discards wait for the pager, if they do.
 pub fn discard_gate<'a>(vm: &VmStatus, handles: &'a [OwnedFd]) -> Option<&'a OwnedFd> {
-    handles.first().filter(|_| vm.vmm == Some(firecracker::NAME))
+    handles
+        .first()
+        .filter(|_| vm.vmm == Some(firecracker::NAME))
+}
+
+/// Whether a VM's VMM has a lock on each of its disks.
+pub fn locks_disks(vm: &VmStatus) -> bool {
+    !(vm.wrapped && vm.vmm == Some(firecracker::NAME))
 }

@@ -14,7 +14,9 @@ use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use crate::serial::SerialPort;
-use crate::x86::{self, MAX_VIRTIO_DEVICES, POWER_BUTTON_IRQ, SERIAL_IRQ, VIRTIO_BASE, VIRTIO_WINDOW_BYTES};
+use crate::x86::{
+    self, MAX_VIRTIO_DEVICES, POWER_BUTTON_IRQ, SERIAL_IRQ, VIRTIO_BASE, VIRTIO_WINDOW_BYTES,
+};
 
 /// What the balloon, the entropy source, the agent's port and the network card leave.
 pub(crate) const MAX_DISKS: usize = MAX_VIRTIO_DEVICES - 4;

@@ -203,8 +203,8 @@ impl Bequest {
     }
 }
 
-/// Takes the kind of lock that QEMU and Cloud Hypervisor take, so that each VMM sees the others'.
-fn open_locked(disk: &Disk, direct: bool) -> Result<File> {
+/// Opens a disk with the kind of lock that QEMU and Cloud Hypervisor take, so that each VMM sees the others'.
+pub fn open_locked(disk: &Disk, direct: bool) -> Result<File> {
     let writes = !disk.read_only;
     let mut options = File::options();
     options.custom_flags(if direct { libc::O_DIRECT } else { 0 });

@@ -23,7 +23,7 @@ mod vcpu;
 mod x86;
 
 pub use control::Control;
-pub use launch::{Config, Disk, Launch, Net};
+pub use launch::{Config, Disk, Launch, Net, open_locked};
 pub use protocol::{Status, Wanted};
 pub use server::main;
 

@@ -91,10 +91,18 @@ fn serve() -> Result<()> {
             received => received?,
         };
         // The disks have no cache of ours, so there is nothing to write before leaving.
-        let Request::Want { wanted, presses_power_button } = decode(&buffer[..length])? else {
+        let Request::Want {
+            wanted,
+            presses_power_button,
+        } = decode(&buffer[..length])?
+        else {
             return Ok(());
         };
-        if let Some(line) = power_button.lock().as_ref().filter(|_| presses_power_button) {
+        if let Some(line) = power_button
+            .lock()
+            .as_ref()
+            .filter(|_| presses_power_button)
+        {
             line.write(1)?;
         }
         board.want_running(wanted.running);

@@ -82,7 +82,9 @@ impl Mapping {
     pub fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let views = self.views.iter().map(AsFd::as_fd);
         let gate = self.discard_gate.as_ref().map(AsFd::as_fd);
-        std::iter::once(self.reach.uffd.as_fd()).chain(views).chain(gate)
+        std::iter::once(self.reach.uffd.as_fd())
+            .chain(views)
+            .chain(gate)
     }
 
     /// From here on the process gets no page unless we put it there.

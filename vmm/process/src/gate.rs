@@ -41,7 +41,8 @@ impl Filter {
 
     /// Holds only those of them whose first argument is one of `addresses`.
     pub fn holding_at(groups: &[&[Denial]], addresses: &[Range<u64>]) -> io::Result<Self> {
-        let pairs = (groups.iter()).flat_map(|group| addresses.iter().map(|range| (*group, Some(range))));
+        let pairs =
+            (groups.iter()).flat_map(|group| addresses.iter().map(|range| (*group, Some(range))));
         compile_within(pairs, STAND_IN).map(Self::of)
     }
 
@@ -128,7 +129,9 @@ impl Listener {
     /// one that is still in the slot and has no answer comes first.
     pub fn next_call_into(&self, slot: &mut Slot) -> nix::Result<Option<Held>> {
         // SAFETY: the kernel only reads the id.
-        if *slot != Slot::default() && unsafe { ioctl::is_valid(self.0.as_raw_fd(), &slot[0]) }.is_ok() {
+        if *slot != Slot::default()
+            && unsafe { ioctl::is_valid(self.0.as_raw_fd(), &slot[0]) }.is_ok()
+        {
             return Ok(Some(Held::of(slot)));
         }
         *slot = Slot::default();
@@ -175,7 +178,12 @@ impl Listener {
     }
 
     /// The same, in the place of its descriptor `number` if there is one.
-    pub fn give_as(&self, call: &Held, file: impl AsFd, number: Option<RawFd>) -> nix::Result<RawFd> {
+    pub fn give_as(
+        &self,
+        call: &Held,
+        file: impl AsFd,
+        number: Option<RawFd>,
+    ) -> nix::Result<RawFd> {
         const SET_NUMBER: u32 = 1;
         let request = libc::seccomp_notif_addfd {
             id: call.id,

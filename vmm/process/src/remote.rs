@@ -103,7 +103,10 @@ impl Tracee {
     pub fn give(&mut self, file: BorrowedFd<'_>) -> io::Result<RawFd> {
         let kind = argument(libc::SOCK_DGRAM | libc::SOCK_CLOEXEC);
         let pair = self.scratch(8)?;
-        self.make(libc::SYS_socketpair, [argument(libc::AF_UNIX), kind, 0, pair])??;
+        self.make(
+            libc::SYS_socketpair,
+            [argument(libc::AF_UNIX), kind, 0, pair],
+        )??;
         let [sender, receiver] = self.peek(pair)?;
         let ours = self.copy_descriptor(sender).map_err(io::Error::other)?;
         rights::send(ours, &[], &[file])?;
@@ -133,15 +136,34 @@ impl Tracee {
 
     /// Has it map `bytes` of its descriptor `file` shared, in the place of what it has at `address`
     /// if there is one.
-    pub fn map(&mut self, address: Option<u64>, bytes: u64, file: RawFd, offset: u64) -> nix::Result<()> {
+    pub fn map(
+        &mut self,
+        address: Option<u64>,
+        bytes: u64,
+        file: RawFd,
+        offset: u64,
+    ) -> nix::Result<()> {
         let access = argument(libc::PROT_READ | libc::PROT_WRITE);
         let flags = argument(libc::MAP_SHARED | address.map_or(0, |_| libc::MAP_FIXED));
-        let mapping = [address.unwrap_or(0), bytes, access, flags, argument(file), offset];
+        let mapping = [
+            address.unwrap_or(0),
+            bytes,
+            access,
+            flags,
+            argument(file),
+            offset,
+        ];
         self.make(libc::SYS_mmap, mapping)?.map(drop)
     }
 
     /// Has it read up to `bytes` of its descriptor `file` to `address`, and says how many it did.
-    pub fn read_file(&mut self, file: RawFd, offset: u64, address: u64, bytes: u64) -> nix::Result<u64> {
+    pub fn read_file(
+        &mut self,
+        file: RawFd,
+        offset: u64,
+        address: u64,
+        bytes: u64,
+    ) -> nix::Result<u64> {
         let read = self.make(libc::SYS_pread64, [argument(file), address, bytes, offset])?;
         read.map(i64::cast_unsigned)
     }

@@ -144,10 +144,17 @@ pub(crate) fn compile_within<'a>(
 ) -> io::Result<BpfProgram> {
     let mut rules: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (group, range) in groups {
-        let tests = (group.iter()).map(|it| low_half(it.argument, MaskedEq(it.mask.into()), it.value));
-        let bounds = range.into_iter().flat_map(|it| [(Ge, it.start), (Lt, it.end)]);
-        let bounds = bounds.map(|(is, bound)| SeccompCondition::new(0, SeccompCmpArgLen::Qword, is, bound));
-        rules.entry(group[0].call).or_default().push(rule(tests.chain(bounds)));
+        let tests =
+            (group.iter()).map(|it| low_half(it.argument, MaskedEq(it.mask.into()), it.value));
+        let bounds = range
+            .into_iter()
+            .flat_map(|it| [(Ge, it.start), (Lt, it.end)]);
+        let bounds =
+            bounds.map(|(is, bound)| SeccompCondition::new(0, SeccompCmpArgLen::Qword, is, bound));
+        rules
+            .entry(group[0].call)
+            .or_default()
+            .push(rule(tests.chain(bounds)));
     }
     let build = || {
         let arch = std::env::consts::ARCH.try_into()?;

@@ -117,7 +117,9 @@ impl Tracee {
     fn options(&self) -> Options {
         match self.forks {
             0 => OPTIONS,
-            _ if self.clones_are_forks => OPTIONS | Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACECLONE,
+            _ if self.clones_are_forks => {
+                OPTIONS | Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACECLONE
+            }
             _ => OPTIONS | Options::PTRACE_O_TRACEFORK,
         }
     }
@@ -166,7 +168,10 @@ impl Tracee {
         loop {
             self.go_on(libc::PTRACE_SYSCALL, &stop)?;
             stop = self.wait()?;
-            if matches!(stop, Stop::Event(libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_CLONE, _)) {
+            if matches!(
+                stop,
+                Stop::Event(libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_CLONE, _)
+            ) {
                 let child = Pid::from_raw(int(ptrace::getevent(self.pid)?)?);
                 ptrace::detach(std::mem::replace(&mut self.pid, child), None)?;
                 self.forks -= 1;

@@ -132,8 +132,15 @@ fn start_vmm(
         scratch_dir: site.spill_dir,
         direct_io: options.direct_io,
     };
-    let earlier = site.earlier.as_ref().map(StatusReader::read).unwrap_or_default();
-    let run_state = RunStateFile::create(Duration::from_secs_f64(earlier.uptime_seconds), earlier.reboots)?;
+    let earlier = site
+        .earlier
+        .as_ref()
+        .map(StatusReader::read)
+        .unwrap_or_default();
+    let run_state = RunStateFile::create(
+        Duration::from_secs_f64(earlier.uptime_seconds),
+        earlier.reboots,
+    )?;
     let Vmm {
         mut process,
         userfaultfd,
@@ -171,12 +178,19 @@ fn start_vmm(
     }
     let console = Console::start(OwnedFd::from(console_output).into(), site.console)?;
     let parts = Parts {
-        host_cache: HostCache::watch(process.pid())?,
+        host_cache: HostCache::watch(process.pid(), &status)?,
         process,
         monitor,
         console: Arc::new(console),
         agent: Agent::new(agent)?,
         run_state,
     };
-    Vm::supervise(parts, console_input, site.block, Some(member), status, site.earlier)
+    Vm::supervise(
+        parts,
+        console_input,
+        site.block,
+        Some(member),
+        status,
+        site.earlier,
+    )
 }

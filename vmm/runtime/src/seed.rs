@@ -49,7 +49,10 @@ fn make(source: &Path, vm: &Name) -> Result<Vec<u8>> {
         if let Some(label) = volume_label(&bytes) {
             let is_seed = label.trim_ascii().eq_ignore_ascii_case(b"cidata");
             let label = String::from_utf8_lossy(label.trim_ascii());
-            ensure!(is_seed || label == "config-2", "it is a disk labelled {label:?}, not cidata");
+            ensure!(
+                is_seed || label == "config-2",
+                "it is a disk labelled {label:?}, not cidata"
+            );
             return Ok(bytes);
         }
         files.push((USER_DATA, user_data(bytes)?));
@@ -67,8 +70,14 @@ fn make(source: &Path, vm: &Name) -> Result<Vec<u8>> {
 fn read(path: &Path) -> Result<Vec<u8>> {
     check_file(path, File::options().read(true))?;
     let mut bytes = Vec::new();
-    let length = File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(length as u64 <= MAX_FILE_BYTES, "it is larger than {}", Size(MAX_FILE_BYTES));
+    let length = File::open(path)?
+        .take(MAX_FILE_BYTES + 1)
+        .read_to_end(&mut bytes)?;
+    ensure!(
+        length as u64 <= MAX_FILE_BYTES,
+        "it is larger than {}",
+        Size(MAX_FILE_BYTES)
+    );
     Ok(bytes)
 }
 
@@ -86,7 +95,10 @@ fn volume_label(bytes: &[u8]) -> Option<&[u8]> {
 /// As Linux wants it, if it is UTF-8: with no byte order mark or blank start, and bare line feeds.
 fn plain_text(bytes: Vec<u8>) -> Vec<u8> {
     match String::from_utf8(bytes) {
-        Ok(text) => (text.trim_start_matches(['\u{feff}', '\r', '\n']).replace("\r\n", "\n")).into(),
+        Ok(text) => (text
+            .trim_start_matches(['\u{feff}', '\r', '\n'])
+            .replace("\r\n", "\n"))
+        .into(),
         Err(error) => error.into_bytes(),
     }
 }
@@ -99,14 +111,24 @@ fn user_data(bytes: Vec<u8>) -> Result<Vec<u8>> {
     if bytes.starts_with(GZIP) || TEXT_STARTS.iter().any(is_known) {
         return Ok(bytes);
     }
-    ensure!(!bytes.contains(&0), "its user data is not plain text; save it as UTF-8");
+    ensure!(
+        !bytes.contains(&0),
+        "its user data is not plain text; save it as UTF-8"
+    );
     bail!("its user data must start with a line such as #cloud-config or #!/bin/sh")
 }
 
 fn disk_of(files: &[(&str, Vec<u8>)]) -> Result<Vec<u8>> {
     let bytes: usize = files.iter().map(|(_, bytes)| bytes.len()).sum();
-    let mut disk = Cursor::new(vec![0; (2 * bytes + 1).next_multiple_of(SPARE_BYTES) + SPARE_BYTES]);
-    fatfs::format_volume(&mut disk, FormatVolumeOptions::new().volume_label(*b"CIDATA     "))?;
+    let mut disk = Cursor::new(vec![
+        0;
+        (2 * bytes + 1).next_multiple_of(SPARE_BYTES)
+            + SPARE_BYTES
+    ]);
+    fatfs::format_volume(
+        &mut disk,
+        FormatVolumeOptions::new().volume_label(*b"CIDATA     "),
+    )?;
     let volume = FileSystem::new(&mut disk, FsOptions::new())?;
     for (name, bytes) in files {
         volume.root_dir().create_file(name)?.write_all(bytes)?;
@@ -140,7 +162,11 @@ mod tests {
             assert_eq!(file_in(of(text).unwrap(), USER_DATA), CLEAN);
         }
         assert!(file_in(of(CLEAN).unwrap(), META_DATA).contains(r#""local-hostname":"web""#));
-        for (text, words) in [("users: []", "#cloud-config"), ("#\0c\0", "UTF-8"), ("", "empty")] {
+        for (text, words) in [
+            ("users: []", "#cloud-config"),
+            ("#\0c\0", "UTF-8"),
+            ("", "empty"),
+        ] {
             assert!(of(text).unwrap_err().contains(words), "{text}");
         }
     }
@@ -149,7 +175,11 @@ mod tests {
     fn a_folder_gives_its_own_files_and_a_seed_stays_as_it_is() {
         let dir = tempfile::tempdir().unwrap();
         assert!(seed(dir.path()).unwrap_err().contains("user-data file"));
-        let files = [(USER_DATA, CLEAN), (META_DATA, "instance-id: a"), ("network-config", "version: 2")];
+        let files = [
+            (USER_DATA, CLEAN),
+            (META_DATA, "instance-id: a"),
+            ("network-config", "version: 2"),
+        ];
         (files.iter()).for_each(|(name, text)| fs::write(dir.path().join(name), text).unwrap());
         let made = seed(dir.path()).unwrap();
         (files.iter()).for_each(|(name, text)| assert_eq!(file_in(made.clone(), name), *text));

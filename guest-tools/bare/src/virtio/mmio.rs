@@ -26,7 +26,11 @@ pub struct Window(Registers);
 
 impl Window {
     pub(super) fn find(id: u16) -> Option<Self> {
-        let first = if is_firecracker() { FIRECRACKER_WINDOW } else { BUILTIN_WINDOW };
+        let first = if is_firecracker() {
+            FIRECRACKER_WINDOW
+        } else {
+            BUILTIN_WINDOW
+        };
         (0..MAX_WINDOWS)
             .map(|index| Registers(first + index * WINDOW_BYTES))
             .take_while(|window| window.read::<u32>(0) == MAGIC)

@@ -145,7 +145,12 @@ pub(super) fn run(command: &Command) -> Result<()> {
 }
 
 /// A VM's labels and autostart are its own, and its objectives are its block's.
-pub(super) fn set(&Set { objectives: ref args, autostart }: &Set) -> Result<()> {
+pub(super) fn set(
+    &Set {
+        objectives: ref args,
+        autostart,
+    }: &Set,
+) -> Result<()> {
     let (client, name, labels) = (&args.client, &args.name, args.label_changes());
     let vm = match autostart {
         Some(_) => Some(client.get(Route::Vm(name))?),

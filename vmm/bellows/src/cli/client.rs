@@ -49,7 +49,12 @@ pub(super) enum Route<'a> {
 
 impl Route<'_> {
     fn path(self) -> String {
-        let query = |how: Shutdown| format!("timeout_seconds={}&temporary={}", how.timeout_seconds, how.temporary);
+        let query = |how: Shutdown| {
+            format!(
+                "timeout_seconds={}&temporary={}",
+                how.timeout_seconds, how.temporary
+            )
+        };
         match self {
             Self::Host => "/v1/host".into(),
             Self::Upgrade => "/v1/upgrade".into(),

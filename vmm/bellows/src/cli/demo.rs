@@ -145,30 +145,35 @@ fn demonstrate(
     ));
     let (started, mut progress) = (Instant::now(), Progress::new());
     let timeout = Duration::from_secs(300 + workload / MIB);
-    let result = foreground::watch(launched.vm, status, |_| bail!("the guest reset"), |status| {
-        let measured = launched.memory.kernel_bytes()?;
-        verdict.peak_measured_bytes = verdict.peak_measured_bytes.max(measured);
-        let Heard { record, at, .. } = *heard.lock();
-        let elapsed = started.elapsed();
-        let guest_used_bytes = record.map_or(0, |record| record.guest_used_bytes);
-        let phase = record.map_or("boot".to_owned(), |record| match record.step {
-            StepKind::All => "done".to_owned(),
-            step => step.to_string(),
-        });
-        progress.show(&Frame {
-            elapsed,
-            phase: &phase,
-            guest_used_bytes,
-            status,
-        });
-        ensure!(
-            elapsed < timeout && at.unwrap_or(started).elapsed() < SILENCE_TIMEOUT,
-            "the demo timed out after {} s{}",
-            elapsed.as_secs(),
-            (status.reason.as_ref()).map_or(String::new(), |reason| format!(": {reason}"))
-        );
-        Ok(())
-    });
+    let result = foreground::watch(
+        launched.vm,
+        status,
+        |_| bail!("the guest reset"),
+        |status| {
+            let measured = launched.memory.kernel_bytes()?;
+            verdict.peak_measured_bytes = verdict.peak_measured_bytes.max(measured);
+            let Heard { record, at, .. } = *heard.lock();
+            let elapsed = started.elapsed();
+            let guest_used_bytes = record.map_or(0, |record| record.guest_used_bytes);
+            let phase = record.map_or("boot".to_owned(), |record| match record.step {
+                StepKind::All => "done".to_owned(),
+                step => step.to_string(),
+            });
+            progress.show(&Frame {
+                elapsed,
+                phase: &phase,
+                guest_used_bytes,
+                status,
+            });
+            ensure!(
+                elapsed < timeout && at.unwrap_or(started).elapsed() < SILENCE_TIMEOUT,
+                "the demo timed out after {} s{}",
+                elapsed.as_secs(),
+                (status.reason.as_ref()).map_or(String::new(), |reason| format!(": {reason}"))
+            );
+            Ok(())
+        },
+    );
 
     let heard = heard.lock();
     let last_event = heard.record.map(|record| record.event);

@@ -209,7 +209,8 @@ fn cloud_hypervisor() -> Finding {
 }
 
 fn firecracker() -> Finding {
-    version(VmmChoice::Firecracker).map_or_else(|error| Finding::Warn(format!("{error:#}")), Finding::Ok)
+    version(VmmChoice::Firecracker)
+        .map_or_else(|error| Finding::Warn(format!("{error:#}")), Finding::Ok)
 }
 
 /// `text` ends in the likes of `cloud-hypervisor v52.0.0`.

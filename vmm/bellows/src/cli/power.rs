@@ -45,7 +45,10 @@ pub(super) struct Reboot {
 }
 
 pub(super) fn start(args: &One) -> Result<()> {
-    print_state(&args.output, &args.client.trigger(Route::Start(&args.name))?)
+    print_state(
+        &args.output,
+        &args.client.trigger(Route::Start(&args.name))?,
+    )
 }
 
 pub(super) fn reboot(Reboot { vm, patience }: &Reboot) -> Result<()> {
@@ -53,7 +56,10 @@ pub(super) fn reboot(Reboot { vm, patience }: &Reboot) -> Result<()> {
         timeout_seconds: patience.timeout,
         ..Shutdown::default()
     };
-    print_state(&vm.output, &vm.client.trigger(Route::Reboot(&vm.name, how))?)
+    print_state(
+        &vm.output,
+        &vm.client.trigger(Route::Reboot(&vm.name, how))?,
+    )
 }
 
 /// Asks all the guests at once, so that the timeout bounds the whole.
@@ -69,7 +75,10 @@ pub(super) fn stop(args: &Stop) -> Result<()> {
     let replies: Vec<_> = thread::scope(|scope| {
         let ask = |name| scope.spawn(move || args.client.trigger(Route::Stop(name, how)));
         let requests: Vec<_> = names.iter().map(ask).collect();
-        requests.into_iter().map(|it| it.join().expect("a request does not panic")).collect()
+        requests
+            .into_iter()
+            .map(|it| it.join().expect("a request does not panic"))
+            .collect()
     });
     let mut failures = Vec::new();
     for reply in replies {

@@ -76,7 +76,10 @@ fn boot(args: &Args, disks: Vec<Disk>, status: &mut VmStatus) -> Result<()> {
     check_spill_dir(&args.spill_dir)?;
     let mut seed = None;
     if let Some(source) = &machine.cloud_init {
-        let file = seed.insert(tempfile::NamedTempFile::with_prefix_in("bellows-seed-", &args.spill_dir)?);
+        let file = seed.insert(tempfile::NamedTempFile::with_prefix_in(
+            "bellows-seed-",
+            &args.spill_dir,
+        )?);
         file.write_all(&make_seed(source, &spec.name)?)?;
         spec.disks.push(Disk::seed(file.path().to_owned()));
     }

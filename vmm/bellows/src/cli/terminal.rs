@@ -63,15 +63,13 @@ pub(super) fn forward_input(console: Arc<Mutex<UnixStream>>) -> Result<Option<Ra
         return Ok(None);
     }
     let raw = RawTerminal::enter(CtrlC::Interrupts)?;
-    thread::Builder::new()
-        .name("stdin".into())
-        .spawn(move || {
-            let mut buffer = [0; 1024];
-            while let Ok(length @ 1..) = io::stdin().read(&mut buffer) {
-                // What is typed between two boots is lost.
-                let _ = console.lock().write_all(&buffer[..length]);
-            }
-        })?;
+    thread::Builder::new().name("stdin".into()).spawn(move || {
+        let mut buffer = [0; 1024];
+        while let Ok(length @ 1..) = io::stdin().read(&mut buffer) {
+            // What is typed between two boots is lost.
+            let _ = console.lock().write_all(&buffer[..length]);
+        }
+    })?;
     Ok(raw)
 }
 

@@ -12,8 +12,8 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Extension, Json, Router};
 use bellows_api::{
-    Advice, BlockPatch, BlockStatus, HostStatus, NewBlock, NewVm, Question, Shutdown, Upgrade, Upgraded,
-    Usage, VmPatch, VmStatus, failed,
+    Advice, BlockPatch, BlockStatus, HostStatus, NewBlock, NewVm, Question, Shutdown, Upgrade,
+    Upgraded, Usage, VmPatch, VmStatus, failed,
 };
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -204,7 +204,9 @@ async fn show_definition(State(app): State<App>, Named(name): Named) -> Answer<J
     (status = 500),
 ))]
 async fn start_vm(State(app): State<App>, Named(name): Named) -> Answer<Json<VmStatus>> {
-    app.aside(move |daemon| daemon.start_vm(&name)).await.map(Json)
+    app.aside(move |daemon| daemon.start_vm(&name))
+        .await
+        .map(Json)
 }
 
 /// Asks a guest to shut down, and pulls its plug if it takes too long.
@@ -219,7 +221,9 @@ async fn stop_vm(
     Named(name): Named,
     Parameters(how): Parameters<Shutdown>,
 ) -> Answer<Json<VmStatus>> {
-    app.aside(move |daemon| daemon.stop_vm(&name, how)).await.map(Json)
+    app.aside(move |daemon| daemon.stop_vm(&name, how))
+        .await
+        .map(Json)
 }
 
 /// Shuts a guest down in the same way, and boots it again in the DRAM that it has.
@@ -233,7 +237,9 @@ async fn reboot_vm(
     Named(name): Named,
     Parameters(how): Parameters<Shutdown>,
 ) -> Answer<Json<VmStatus>> {
-    app.aside(move |daemon| daemon.reboot_vm(&name, how)).await.map(Json)
+    app.aside(move |daemon| daemon.reboot_vm(&name, how))
+        .await
+        .map(Json)
 }
 
 /// Stops a VM's vCPUs.

@@ -13,11 +13,11 @@ use serde_json::{Value, json};
 use super::gate::Gate;
 use super::monitor::{CloudMonitor, Origin, Ports};
 use crate::api::{self, Api, path_text};
-use crate::relay::{self, Relay};
 use crate::direct::cache_of;
 use crate::driver::{Driver, Monitor, Vmm, Wiring, exactly};
-use crate::{firmware, host};
 use crate::process::Process;
+use crate::relay::{self, Relay};
+use crate::{firmware, host};
 
 /// Long enough for each of its threads to notice a stop.
 const STOP_TIME: Duration = Duration::from_millis(20);
@@ -105,12 +105,20 @@ fn monitor(mut handles: Vec<OwnedFd>, origin: Origin) -> Result<Box<dyn Monitor>
             Some(Ports::new(Relay::start(serial, terminal)?, agent))
         }
     };
-    let gate = handles.split_off(handles.len().min(1)).pop().map(match origin {
-        Origin::New(_) | Origin::Wrapped => Gate::new,
-        Origin::Adopted { .. } => Gate::adopt,
-    });
+    let gate = handles
+        .split_off(handles.len().min(1))
+        .pop()
+        .map(match origin {
+            Origin::New(_) | Origin::Wrapped => Gate::new,
+            Origin::Adopted { .. } => Gate::adopt,
+        });
     let [api] = exactly(handles)?;
-    Ok(Box::new(CloudMonitor::start(Api(api), origin, gate, ports)?))
+    Ok(Box::new(CloudMonitor::start(
+        Api(api),
+        origin,
+        gate,
+        ports,
+    )?))
 }
 
 /// The VM as JSON, in which no path can be taken for an option.

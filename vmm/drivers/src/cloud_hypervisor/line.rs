@@ -56,9 +56,14 @@ fn objections(name: &str, options: &Options) -> Vec<(&'static str, &'static str)
             let reasons = [
                 is_on("hugepages").then_some((HUGE_PAGES, "remove hugepages")),
                 is_on("prefault").then_some((PINNED, "remove prefault")),
-                has_file.then_some(("puts guest RAM in a file that others may map", "remove file")),
-                (mode.is_some_and(|mode| !mode.eq_ignore_ascii_case("copy")))
-                    .then_some(("would serve the guest's faults in the pager's place", "remove memory_restore_mode")),
+                has_file.then_some((
+                    "puts guest RAM in a file that others may map",
+                    "remove file",
+                )),
+                (mode.is_some_and(|mode| !mode.eq_ignore_ascii_case("copy"))).then_some((
+                    "would serve the guest's faults in the pager's place",
+                    "remove memory_restore_mode",
+                )),
             ];
             return reasons.into_iter().flatten().collect();
         }
@@ -88,16 +93,32 @@ impl Machine {
                 findings.note(format_args!("{shown} {DIRECT_IO}"));
             }
             "balloon" => self.deflates = Some(options.is_on("deflate_on_oom")),
-            "fs" => self.virtio_fs.push(format!("--fs tag={}", options.get("tag").unwrap_or_default())),
-            "memory" | "memory-zone" => match options.get("size").map_or(Some(DEFAULT_MEMORY), parse_size) {
-                Some(bytes) => self.memory_bytes = Some(bytes.saturating_add(self.memory_bytes.unwrap_or(0))),
-                None => findings.refuse(shown, "has no size that Bellows can read", "write one such as 512M"),
-            },
+            "fs" => self.virtio_fs.push(format!(
+                "--fs tag={}",
+                options.get("tag").unwrap_or_default()
+            )),
+            "memory" | "memory-zone" => {
+                match options.get("size").map_or(Some(DEFAULT_MEMORY), parse_size) {
+                    Some(bytes) => {
+                        self.memory_bytes =
+                            Some(bytes.saturating_add(self.memory_bytes.unwrap_or(0)))
+                    }
+                    None => findings.refuse(
+                        shown,
+                        "has no size that Bellows can read",
+                        "write one such as 512M",
+                    ),
+                }
+            }
             "restore" => {
                 let url = options.get("source_url").unwrap_or_default();
                 let folder = Path::new(url.trim_matches('"').trim_start_matches("file://"));
                 if let Err(error) = self.take_snapshot(&folder.join("config.json"), findings) {
-                    findings.refuse(shown, format_args!("names no snapshot: {error:#}"), "correct source_url");
+                    findings.refuse(
+                        shown,
+                        format_args!("names no snapshot: {error:#}"),
+                        "correct source_url",
+                    );
                 }
             }
             _ => {}
@@ -109,7 +130,10 @@ impl Machine {
         let config = read().with_context(|| format!("cannot read {path:?}"))?;
         for (pointer, name) in SAVED {
             let found = config.pointer(pointer).filter(|it| !it.is_null());
-            for item in found.into_iter().flat_map(|it| it.as_array().map_or(std::slice::from_ref(it), Vec::as_slice)) {
+            for item in found.into_iter().flat_map(|it| {
+                it.as_array()
+                    .map_or(std::slice::from_ref(it), Vec::as_slice)
+            }) {
                 let mut options = Options::default();
                 options.flatten("", item);
                 self.take(name, &format!("the {name} in {path:?}"), &options, findings);
@@ -126,7 +150,9 @@ impl Machine {
 
 /// The value of `--memory` or `--memory-zone`, for RAM that is shared. That rules out merging it.
 fn shared(value: &str) -> String {
-    let is_kept = |part: &&str| !["", "shared", "mergeable"].contains(&part.split('=').next().unwrap_or_default().trim());
+    let is_kept = |part: &&str| {
+        !["", "shared", "mergeable"].contains(&part.split('=').next().unwrap_or_default().trim())
+    };
     let parts = value.split(',').filter(is_kept).chain(["shared=on"]);
     parts.collect::<Vec<_>>().join(",")
 }
@@ -163,7 +189,11 @@ pub fn plan(arguments: &[OsString], agent: bool, findings: &mut Findings) -> Pla
         if name == "api-socket" && !value.is_empty() {
             machine.api_path = api_path(value, &options);
             if machine.api_path.is_none() {
-                findings.refuse(shown, "has no path by which to reach the balloon", "use path=");
+                findings.refuse(
+                    shown,
+                    "has no path by which to reach the balloon",
+                    "use path=",
+                );
             }
         }
     }
@@ -175,7 +205,10 @@ pub fn plan(arguments: &[OsString], agent: bool, findings: &mut Findings) -> Pla
     if has("kernel") || has("firmware") {
         if !has("memory") {
             machine.memory_bytes.get_or_insert(DEFAULT_MEMORY);
-            words.extend(["--memory".into(), format!("size={DEFAULT_MEMORY},shared=on").into()]);
+            words.extend([
+                "--memory".into(),
+                format!("size={DEFAULT_MEMORY},shared=on").into(),
+            ]);
         }
         if machine.deflates.is_none() {
             let balloon = "size=0,deflate_on_oom=on,free_page_reporting=on";
@@ -186,11 +219,16 @@ pub fn plan(arguments: &[OsString], agent: bool, findings: &mut Findings) -> Pla
         findings.note("a VM that comes through the API has only the balloon that it is given there; give it one with deflate_on_oom, and shared memory");
     }
     if machine.deflates == Some(false) {
-        findings.note(format_args!("--balloon lacks deflate_on_oom=on: {NO_DEFLATE}"));
+        findings.note(format_args!(
+            "--balloon lacks deflate_on_oom=on: {NO_DEFLATE}"
+        ));
     }
     let control = machine.api_path.map_or(Control::NewApi, Control::ApiAt);
     if control == Control::NewApi {
-        words.extend(["--api-socket".into(), Word::number("fd=", Inherited::Control)]);
+        words.extend([
+            "--api-socket".into(),
+            Word::number("fd=", Inherited::Control),
+        ]);
         findings.change("an API socket is added for Bellows");
     }
     Plan {

@@ -65,7 +65,12 @@ pub struct CloudMonitor {
 }
 
 impl CloudMonitor {
-    pub fn start(api: Api, origin: Origin, gate: Option<Gate>, ports: Option<Ports>) -> Result<Self> {
+    pub fn start(
+        api: Api,
+        origin: Origin,
+        gate: Option<Gate>,
+        ports: Option<Ports>,
+    ) -> Result<Self> {
         let (config, adopted_after) = match origin {
             Origin::New(config) => (Some(config), None),
             Origin::Wrapped => (None, None),
@@ -77,8 +82,17 @@ impl CloudMonitor {
             shared_balloon: ports.is_none().then(SharedBalloon::default),
             ..Observation::default()
         };
-        let calls = Calls { api, config, ports, pausing: false };
-        Ok(Self { caller: Caller::start(seen, calls)?, gate, adopted_after })
+        let calls = Calls {
+            api,
+            config,
+            ports,
+            pausing: false,
+        };
+        Ok(Self {
+            caller: Caller::start(seen, calls)?,
+            gate,
+            adopted_after,
+        })
     }
 }
 
@@ -126,7 +140,13 @@ struct Calls {
 /// The RAM that a memory configuration has at boot, and what virtio-mem is asked to add.
 fn memory_of(config: &Value) -> (u64, u64) {
     let zones = config["zones"].as_array().into_iter().flatten();
-    let sum = |key| zones.clone().chain([config]).filter_map(|it| it[key].as_u64()).sum();
+    let sum = |key| {
+        zones
+            .clone()
+            .chain([config])
+            .filter_map(|it| it[key].as_u64())
+            .sum()
+    };
     (sum("size"), sum("hotplugged_size"))
 }
 
@@ -136,7 +156,9 @@ fn note_sizes(seen: &mut Observation, info: &Value) {
     let guest_bytes = info["memory_actual_size"].as_u64().unwrap_or(u64::MAX);
     let missing = (base + plugged).saturating_sub(guest_bytes);
     // What the guest has not taken from virtio-mem yet is missing too.
-    let most = info["config"]["balloon"]["size"].as_u64().filter(|_| plugged > 0);
+    let most = info["config"]["balloon"]["size"]
+        .as_u64()
+        .filter(|_| plugged > 0);
     seen.balloon.size_bytes = missing.min(most.unwrap_or(u64::MAX));
     seen.memory_bytes = Some(base + plugged);
 }
@@ -225,7 +247,11 @@ mod tests {
         let mut notes = Notes::default();
         notes.seen.shared_balloon = Some(SharedBalloon::default());
         let mut target = |size: u64, deflates: bool, own: u64| {
-            balloon_target(&mut notes, &json!({"size": size, "deflate_on_oom": deflates}), own * MIB)
+            balloon_target(
+                &mut notes,
+                &json!({"size": size, "deflate_on_oom": deflates}),
+                own * MIB,
+            )
         };
         assert_eq!(target(8 * MIB, false, 100), 8 * MIB);
         let ours = target(8 * MIB, true, 100);
@@ -235,10 +261,17 @@ mod tests {
 
     #[test]
     fn memory_that_is_yet_to_be_plugged_is_not_taken_for_the_balloon() {
-        let memory = json!({"size": 0, "zones": [{"size": 300}, {"size": 200, "hotplugged_size": 400}]});
+        let memory =
+            json!({"size": 0, "zones": [{"size": 300}, {"size": 200, "hotplugged_size": 400}]});
         let mut seen = Observation::default();
         let config = json!({"memory": memory, "balloon": {"size": 50}});
-        note_sizes(&mut seen, &json!({"config": config, "memory_actual_size": 450}));
-        assert_eq!((seen.memory_bytes, seen.balloon.size_bytes), (Some(900), 50));
+        note_sizes(
+            &mut seen,
+            &json!({"config": config, "memory_actual_size": 450}),
+        );
+        assert_eq!(
+            (seen.memory_bytes, seen.balloon.size_bytes),
+            (Some(900), 50)
+        );
     }
 }

@@ -50,8 +50,12 @@ pub fn of(spec: &VmSpec, kernel: &Path) -> Result<Value> {
 pub fn amend(file: impl std::io::Read, findings: &mut Findings) -> Result<Value> {
     let mut text = String::new();
     let length = std::io::Read::read_to_string(&mut file.take(MIB + 1), &mut text);
-    ensure!(length.context("it is not plain text; save it as UTF-8")? as u64 <= MIB, "it is longer than 1 MiB");
-    let mut config: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).context("it is not JSON")?;
+    ensure!(
+        length.context("it is not plain text; save it as UTF-8")? as u64 <= MIB,
+        "it is longer than 1 MiB"
+    );
+    let mut config: Value =
+        serde_json::from_str(text.trim_start_matches('\u{feff}')).context("it is not JSON")?;
     ensure!(config.is_object(), "it is not a JSON object");
     review(&config, findings);
     match &mut config["balloon"] {
@@ -61,7 +65,9 @@ pub fn amend(file: impl std::io::Read, findings: &mut Findings) -> Result<Value>
                 findings.change("the balloon is asked for statistics each second");
             }
             if own.get("deflate_on_oom").is_none_or(|it| it != true) {
-                findings.note(format_args!("the balloon lacks deflate_on_oom: {NO_DEFLATE}"));
+                findings.note(format_args!(
+                    "the balloon lacks deflate_on_oom: {NO_DEFLATE}"
+                ));
             }
         }
         absent @ Value::Null => {
@@ -76,16 +82,31 @@ pub fn amend(file: impl std::io::Read, findings: &mut Findings) -> Result<Value>
 
 fn review(config: &Value, findings: &mut Findings) {
     let each = |key: &str| config[key].as_array().into_iter().flatten();
-    if config["machine-config"]["huge_pages"].as_str().is_some_and(|it| it != "None") {
+    if config["machine-config"]["huge_pages"]
+        .as_str()
+        .is_some_and(|it| it != "None")
+    {
         findings.refuse("huge_pages", HUGE_PAGES, "remove it");
     }
     if config["memory-hotplug"].is_object() {
-        findings.refuse("memory-hotplug", OUTSIDE_PURCHASE, "remove it, or use QEMU or Cloud Hypervisor");
+        findings.refuse(
+            "memory-hotplug",
+            OUTSIDE_PURCHASE,
+            "remove it, or use QEMU or Cloud Hypervisor",
+        );
     }
     for drive in each("drives").filter(|drive| drive["socket"].is_string()) {
-        findings.refuse(format_args!("drive {}", drive["drive_id"]), FOREIGN_BACK_END, "use path_on_host");
+        findings.refuse(
+            format_args!("drive {}", drive["drive_id"]),
+            FOREIGN_BACK_END,
+            "use path_on_host",
+        );
     }
     for device in each("pmem").filter(|device| device["read_only"] != true) {
-        findings.refuse(format_args!("pmem {}", device["id"]), OUTSIDE_PURCHASE, "set read_only, or use a drive");
+        findings.refuse(
+            format_args!("pmem {}", device["id"]),
+            OUTSIDE_PURCHASE,
+            "set read_only, or use a drive",
+        );
     }
 }

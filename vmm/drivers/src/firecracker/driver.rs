@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
-use bellows_api::{VmSpec, VmStatus};
+use bellows_api::{Disk, VmSpec, VmStatus};
 use bellows_process::PidFd;
 use bellows_process::trace::open_device;
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -39,6 +39,13 @@ fn path_of(file: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
+/// It takes no lock on a disk, so it inherits one: for one writer, or for many readers.
+fn lock(disk: &Disk) -> Result<File> {
+    let (path, read_only) = (disk.path.clone(), disk.read_only);
+    let locked = bellows_microvm::open_locked(&bellows_microvm::Disk { path, read_only }, false);
+    locked.with_context(|| format!("cannot use disk {:?}", disk.path))
+}
+
 impl Driver for Firecracker {
     fn name(&self) -> &'static str {
         NAME
@@ -58,6 +65,7 @@ impl Driver for Firecracker {
         let unpacked = kernel::unpack(kernel, wiring.scratch_dir)
             .with_context(|| format!("cannot unpack kernel {kernel:?} for Firecracker"))?;
         let kernel = unpacked.as_ref().map_or(kernel.clone(), path_of);
+        let locks = spec.disks.iter().map(lock).collect::<Result<Vec<_>>>()?;
         let mut config = File::from(memfd_create("bellows-config", MemfdFlags::CLOEXEC)?);
         config.write_all(config::of(spec, &kernel)?.to_string().as_bytes())?;
         // It binds its API socket itself. Going through the descriptor keeps the address short.
@@ -65,26 +73,38 @@ impl Driver for Firecracker {
         let handle = File::open(folder.path())?;
         let socket = path_of(&handle).join("api");
         // It takes serial input only from a terminal or a pipe.
-        let (terminal, input) = relay::raw_terminal().context("cannot create a terminal for the serial port")?;
+        let (terminal, input) =
+            relay::raw_terminal().context("cannot create a terminal for the serial port")?;
         let mut command = wiring.command(&self.program);
-        command.stdin(input).stdout(wiring.serial_output.try_clone()?);
+        command
+            .stdin(input)
+            .stdout(wiring.serial_output.try_clone()?);
         command.args(["--level", "Error", "--log-path", "/proc/self/fd/2"]);
-        command.arg("--config-file").arg(path_of(&config)).arg("--api-sock").arg(&socket);
+        command
+            .arg("--config-file")
+            .arg(path_of(&config))
+            .arg("--api-sock")
+            .arg(&socket);
         let mut inherited = vec![config.as_fd(), handle.as_fd()];
-        inherited.extend(unpacked.as_ref().map(AsFd::as_fd));
+        inherited.extend(unpacked.iter().chain(&locks).map(AsFd::as_fd));
 
         let ram = wiring.ram.try_clone_to_owned()?;
-        let (mut process, replaced) = Process::spawn_followed(command, &inherited, move |tracee| {
-            let replaced = Ram::await_mapping(tracee, |_, _| Ok(())).and_then(|mapped| {
-                mapped.replace(tracee, ram.as_fd(), open_device().as_ref().map(AsFd::as_fd))
-            });
-            Ok(replaced.and_then(|fds| Ok(tracee.release_stopped().map(|()| fds)?)))
-        })?;
+        let (mut process, replaced) =
+            Process::spawn_followed(command, &inherited, move |tracee| {
+                let replaced = Ram::await_mapping(tracee, |_, _| Ok(())).and_then(|mapped| {
+                    mapped.replace(tracee, ram.as_fd(), open_device().as_ref().map(AsFd::as_fd))
+                });
+                Ok(replaced.and_then(|fds| Ok(tracee.release_stopped().map(|()| fds)?)))
+            })?;
         let [gate, userfaultfd] = replaced.map_err(|error| process.explain(NAME, error))?;
         let api = api::open(&socket).context("cannot reach Firecracker's API")?;
         let handles = vec![gate, api, wiring.serial_input, terminal, wiring.agent];
         let copies = handles.iter().map(OwnedFd::try_clone);
-        let (api, mut own) = ours(copies.collect::<Result<_, _>>()?, PidFd::open(process.pid())?, process.pid())?;
+        let (api, mut own) = ours(
+            copies.collect::<Result<_, _>>()?,
+            PidFd::open(process.pid())?,
+            process.pid(),
+        )?;
         (own.is_stopped, own.unpacked_kernel) = (true, unpacked);
         Ok(Vmm {
             monitor: Box::new(FireMonitor::start(api, Some(own), true, 0)?),

@@ -17,9 +17,15 @@ pub fn unpack(path: &Path, dir: &Path) -> Result<Option<File>> {
         return Ok(None);
     };
     // Its last four bytes are the kernel's length, which only gzip's format has too.
-    let (packed, length) = payload.split_last_chunk().context("it has no kernel inside")?;
+    let (packed, length) = payload
+        .split_last_chunk()
+        .context("it has no kernel inside")?;
     let length = u32::from_le_bytes(*length).into();
-    ensure!(length <= MAX_KERNEL_BYTES, "it unpacks to more than {}", Size(MAX_KERNEL_BYTES));
+    ensure!(
+        length <= MAX_KERNEL_BYTES,
+        "it unpacks to more than {}",
+        Size(MAX_KERNEL_BYTES)
+    );
     let kernel = tempfile::tempfile_in(dir)?;
     rustix::fs::fallocate(&kernel, rustix::fs::FallocateFlags::empty(), 0, length)?;
     // SAFETY: the file has no name, so nothing else can change or shrink it.
@@ -45,7 +51,10 @@ fn payload(image: &File) -> Result<Option<Vec<u8>>> {
     let word = |at: usize| u32::from_le_bytes(header.as_chunks().0[at / 4]);
     let start = (u64::from(header[0x1f1]) + 1) * 512 + u64::from(word(0x248));
     let length = word(0x24c);
-    ensure!(start + u64::from(length) <= image.metadata()?.len(), "it is cut short");
+    ensure!(
+        start + u64::from(length) <= image.metadata()?.len(),
+        "it is cut short"
+    );
     let mut payload = vec![0; length as usize];
     image.read_exact_at(&mut payload, start)?;
     Ok(Some(payload))
@@ -78,7 +87,8 @@ mod tests {
         let mut zstd = Vec::with_capacity(100);
         zstd_safe::compress(&mut zstd, KERNEL, 1).unwrap();
         let lz4 = [b"\x02\x21\x4c\x18\x0c\0\0\0\xb0", KERNEL].concat();
-        let xz = b"\xfd\x37\x7a\x58\x5a\x00\x00\x01\x69\x22\xde\x36\x02\x01\x04\x00\x21\x01\x08\x00\
+        let xz =
+            b"\xfd\x37\x7a\x58\x5a\x00\x00\x01\x69\x22\xde\x36\x02\x01\x04\x00\x21\x01\x08\x00\
             \xd2\xb9\x74\xcb\x01\x00\x0a\x7f\x45\x4c\x46\x20\x6b\x65\x72\x6e\x65\x6c\x00\x00\
             \xd0\xe2\x37\x8a\x00\x01\x1f\x0b\x3d\x62\x0e\x7a\x90\x42\x99\x0d\x01\x00\x00\x00\
             \x00\x01\x59\x5a";
@@ -86,7 +96,10 @@ mod tests {
         for payload in [gzip.finish().unwrap(), sized(&zstd), sized(&lz4), sized(xz)] {
             assert_eq!(unpacked(&payload, 0).unwrap().as_bytes(), KERNEL);
         }
-        for (payload, missing, words) in [(sized(&zstd), 1, "cut short"), (sized(b"BZh"), 0, "vmlinux")] {
+        for (payload, missing, words) in [
+            (sized(&zstd), 1, "cut short"),
+            (sized(b"BZh"), 0, "vmlinux"),
+        ] {
             let error = unpacked(&payload, missing).unwrap_err().to_string();
             assert!(error.contains(words), "{error}");
         }

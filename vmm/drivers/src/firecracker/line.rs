@@ -15,7 +15,13 @@ const DEFAULT_SOCKET: &str = "/run/firecracker.socket";
 const DEFAULT_JAILS: &str = "/srv/jailer";
 
 pub fn is_probe(arguments: &[OsString]) -> bool {
-    let questions = ["-h", "--help", "--version", "--snapshot-version", "--describe-snapshot"];
+    let questions = [
+        "-h",
+        "--help",
+        "--version",
+        "--snapshot-version",
+        "--describe-snapshot",
+    ];
     questions.iter().any(|question| has(arguments, question))
 }
 
@@ -31,8 +37,15 @@ fn value<'a>(words: &'a [OsString], flag: &str) -> Option<&'a OsStr> {
 /// The folder that a jailer with these arguments makes Firecracker's root.
 fn jail_of(jailer: &[OsString]) -> Option<PathBuf> {
     let base = value(jailer, "--chroot-base-dir").unwrap_or(DEFAULT_JAILS.as_ref());
-    let program = Path::new(value(jailer, "--exec-file")?).canonicalize().ok()?;
-    Some(Path::new(base).join(program.file_name()?).join(value(jailer, "--id")?).join("root"))
+    let program = Path::new(value(jailer, "--exec-file")?)
+        .canonicalize()
+        .ok()?;
+    Some(
+        Path::new(base)
+            .join(program.file_name()?)
+            .join(value(jailer, "--id")?)
+            .join("root"),
+    )
 }
 
 /// The memory that a configuration file gives the guest. One that is a pipe is left for Firecracker.
@@ -40,9 +53,15 @@ fn review_config(path: &Path, findings: &mut Findings) -> Option<u64> {
     if path.metadata().is_ok_and(|file| !file.is_file()) {
         return None;
     }
-    let config = File::open(path).map_err(Into::into).and_then(|file| config::amend(file, findings));
+    let config = File::open(path)
+        .map_err(Into::into)
+        .and_then(|file| config::amend(file, findings));
     let config = config.inspect_err(|error| {
-        findings.refuse(format_args!("--config-file {path:?}"), format_args!("cannot be read: {error:#}"), "correct that");
+        findings.refuse(
+            format_args!("--config-file {path:?}"),
+            format_args!("cannot be read: {error:#}"),
+            "correct that",
+        );
     });
     let size = config.ok()?["machine-config"]["mem_size_mib"].as_u64();
     Some(size.unwrap_or(DEFAULT_MEMORY_MIB).saturating_mul(MIB))
@@ -52,7 +71,10 @@ fn review_config(path: &Path, findings: &mut Findings) -> Option<u64> {
 pub fn plan(arguments: &[OsString], agent: bool, findings: &mut Findings) -> Plan {
     let is_jailed = has(arguments, "--exec-file");
     let mut halves = arguments.splitn(2, |word| word == "--");
-    let jailer = is_jailed.then(|| halves.next()).flatten().unwrap_or_default();
+    let jailer = is_jailed
+        .then(|| halves.next())
+        .flatten()
+        .unwrap_or_default();
     let own = halves.next().unwrap_or_default();
     let mut words: Vec<Word> = jailer.iter().map(Word::from).collect();
     words.extend(is_jailed.then(|| "--".into()));
@@ -62,7 +84,8 @@ pub fn plan(arguments: &[OsString], agent: bool, findings: &mut Findings) -> Pla
         true => Some(jail_of(jailer)?.join(path.strip_prefix("/").unwrap_or(path))),
         false => Some(path.clone()),
     };
-    let known_bytes = (config_file.as_ref().and_then(outside)).and_then(|path| review_config(&path, findings));
+    let known_bytes =
+        (config_file.as_ref().and_then(outside)).and_then(|path| review_config(&path, findings));
     if config_file.is_none() {
         findings.note("a VM that is described through the API has only the balloon that it is given there; give it one with deflate_on_oom and stats_polling_interval_s");
     }
@@ -81,14 +104,20 @@ pub fn plan(arguments: &[OsString], agent: bool, findings: &mut Findings) -> Pla
         }
     }
     if hides_api {
-        let folder = if is_jailed { "/run".into() } else { std::env::temp_dir() };
+        let folder = if is_jailed {
+            "/run".into()
+        } else {
+            std::env::temp_dir()
+        };
         api_socket = folder.join(format!("bellows-api-{}", std::process::id()));
         words.extend(["--api-sock".into(), api_socket.clone().into()]);
         findings.change("an API socket that has no name is added for Bellows");
     }
     if !has(own, "--level") {
         words.extend(["--level".into(), "Warning".into()]);
-        findings.change("the log's level is Warning, since Info has lines for each request of Bellows'");
+        findings.change(
+            "the log's level is Warning, since Info has lines for each request of Bellows'",
+        );
     }
     findings.change("the guest's RAM becomes a file, which Bellows pages");
 
@@ -97,7 +126,12 @@ pub fn plan(arguments: &[OsString], agent: bool, findings: &mut Findings) -> Pla
     Plan {
         name: id.map(|id| id.to_string_lossy().into_owned()),
         forks: 2 * u32::from(daemonizes) + u32::from(has(jailer, "--new-pid-ns")),
-        firecracker: Some(Setup { config_file, api_socket, hides_api, daemonizes }),
+        firecracker: Some(Setup {
+            config_file,
+            api_socket,
+            hides_api,
+            daemonizes,
+        }),
         ..Plan::new(known_bytes, Control::Found, words)
     }
 }

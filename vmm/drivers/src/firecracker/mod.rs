@@ -8,5 +8,6 @@ mod monitor;
 mod ram;
 mod setup;
 
+pub use kernel::unpack;
 pub use ram::Ram;
 pub use setup::Setup;

@@ -49,10 +49,16 @@ impl Own {
 
     /// See [`Observation::idle_for`].
     fn idle_for(&mut self, running: bool) -> Duration {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.pid)).into_iter().flatten().flatten();
+        let threads = fs::read_dir(format!("/proc/{}/task", self.pid))
+            .into_iter()
+            .flatten()
+            .flatten();
         let threads = threads.filter_map(|it| Status::from_file(it.path().join("status")).ok());
         let vcpus = threads.filter(|thread| thread.name.starts_with("fc_vcpu"));
-        let count = |it: Status| it.voluntary_ctxt_switches.filter(|_| running && it.state.starts_with('S'));
+        let count = |it: Status| {
+            it.voluntary_ctxt_switches
+                .filter(|_| running && it.state.starts_with('S'))
+        };
         let switches: Option<u64> = vcpus.map(count).sum();
         if switches.is_none() || switches != self.switches.0 {
             self.switches = (switches, Instant::now());
@@ -72,7 +78,15 @@ impl FireMonitor {
             shared_balloon: own.is_none().then(SharedBalloon::default),
             ..Observation::default()
         };
-        Caller::start(seen, Calls { api, own, known_mib: None }).map(Self)
+        Caller::start(
+            seen,
+            Calls {
+                api,
+                own,
+                known_mib: None,
+            },
+        )
+        .map(Self)
     }
 }
 
@@ -110,7 +124,12 @@ struct Calls {
 ///
 /// A target is a whole MiB, so ours cannot bear the usual mark. A change that we did not make is the
 /// operator's. One that comes with a snapshot, or from an earlier daemon, is ours if it is odd.
-fn target_mib(shared: Option<&mut SharedBalloon>, config: &Value, known_mib: Option<u64>, own_bytes: u64) -> u64 {
+fn target_mib(
+    shared: Option<&mut SharedBalloon>,
+    config: &Value,
+    known_mib: Option<u64>,
+    own_bytes: u64,
+) -> u64 {
     let Some(balloon) = shared else {
         return own_bytes.div_ceil(MIB);
     };
@@ -127,7 +146,9 @@ fn target_mib(shared: Option<&mut SharedBalloon>, config: &Value, known_mib: Opt
 
 /// With no statistics, all that it says of the balloon is its target.
 fn report(config: &Value, statistics: &Value) -> BalloonReport {
-    let size = statistics["actual_pages"].as_u64().map(|pages| pages * PAGE_BYTES);
+    let size = statistics["actual_pages"]
+        .as_u64()
+        .map(|pages| pages * PAGE_BYTES);
     BalloonReport {
         size_bytes: size.unwrap_or(config["amount_mib"].as_u64().unwrap_or(0) * MIB),
         available_bytes: statistics["available_memory"].as_u64(),
@@ -145,14 +166,25 @@ impl Calls {
     }
 
     /// Says whether the balloon is where it is to stay.
-    fn steer_balloon(&mut self, notes: &Mutex<Notes>, wanted: Wanted, running: bool) -> Result<bool> {
-        let report = |config| Ok::<_, anyhow::Error>(report(config, &self.get_any("/balloon/statistics")?));
+    fn steer_balloon(
+        &mut self,
+        notes: &Mutex<Notes>,
+        wanted: Wanted,
+        running: bool,
+    ) -> Result<bool> {
+        let report =
+            |config| Ok::<_, anyhow::Error>(report(config, &self.get_any("/balloon/statistics")?));
         let config = self.get_any("/balloon")?;
         let report = report(&config)?;
         let target = {
             let seen = &mut notes.lock().seen;
             (seen.ready, seen.running, seen.balloon) = (true, running, report);
-            target_mib(seen.shared_balloon.as_mut(), &config, self.known_mib, wanted.balloon_bytes)
+            target_mib(
+                seen.shared_balloon.as_mut(),
+                &config,
+                self.known_mib,
+                wanted.balloon_bytes,
+            )
         };
         self.known_mib = config["amount_mib"].as_u64();
         // A paused VM may be in the middle of a snapshot.
@@ -182,11 +214,17 @@ impl Conversation for Calls {
         }
         let running = self.api.get("/")?["state"] == "Running";
         let is_settled = self.steer_balloon(notes, wanted, running)?;
-        let rest = if is_settled && wanted.balloon_bytes == 0 { LEISURELY } else { BRISK };
+        let rest = if is_settled && wanted.balloon_bytes == 0 {
+            LEISURELY
+        } else {
+            BRISK
+        };
         let Some(own) = &mut self.own else {
             return Ok(rest);
         };
-        own.unpacked_kernel.take().map_or(Ok(()), |file| file.set_len(0))?;
+        own.unpacked_kernel
+            .take()
+            .map_or(Ok(()), |file| file.set_len(0))?;
         notes.lock().seen.idle_for = own.idle_for(running);
         if running != wanted.running {
             let state = if running { "Paused" } else { "Resumed" };
@@ -195,14 +233,17 @@ impl Conversation for Calls {
         }
         // It has no power button. After these keys the guest shuts down and resets.
         if running && std::mem::take(&mut notes.lock().presses_power_button) {
-            self.api.put("/actions", Some(&json!({"action_type": "SendCtrlAltDel"})))?;
+            self.api
+                .put("/actions", Some(&json!({"action_type": "SendCtrlAltDel"})))?;
         }
         Ok(rest)
     }
 
     /// Its disks have no cache of its own to write back.
     fn close(&mut self) {
-        self.own.iter().for_each(|own| own.process.signal(Signal::SIGKILL));
+        self.own
+            .iter()
+            .for_each(|own| own.process.signal(Signal::SIGKILL));
     }
 }
 
@@ -230,6 +271,9 @@ mod tests {
         let statistics = json!({"actual_pages": 256, "available_memory": 7});
         let (with, without) = (report(&config, &statistics), report(&config, &Value::Null));
         assert_eq!((with.size_bytes, with.available_bytes), (MIB, Some(7)));
-        assert_eq!((without.size_bytes, without.available_bytes), (4 * MIB, None));
+        assert_eq!(
+            (without.size_bytes, without.available_bytes),
+            (4 * MIB, None)
+        );
     }
 }

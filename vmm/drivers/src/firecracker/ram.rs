@@ -57,7 +57,10 @@ impl Ram {
                 // A start has failed, and its API may be asked for another.
                 libc::SYS_munmap => ram.0.retain(|it| it.addresses.start != address),
                 libc::SYS_ioctl if second & u64::from(u32::MAX) == u64::from(KVM_CREATE_VM) => {
-                    ensure!(ram.bytes() > 0, "this Firecracker maps its RAM in a way that Bellows does not know");
+                    ensure!(
+                        ram.bytes() > 0,
+                        "this Firecracker maps its RAM in a way that Bellows does not know"
+                    );
                     return Ok(ram);
                 }
                 _ => on_call(tracee, &call)?,
@@ -67,8 +70,14 @@ impl Ram {
 
     fn add(&mut self, call: &Call) -> Result<()> {
         let [_, bytes, _, flags, file, offset] = call.arguments;
-        ensure!(!has(flags, MAP_HUGETLB), "huge_pages {HUGE_PAGES}; remove it");
-        ensure!(!has(flags, MAP_SHARED), "a drive with a socket {FOREIGN_BACK_END}; use path_on_host");
+        ensure!(
+            !has(flags, MAP_HUGETLB),
+            "huge_pages {HUGE_PAGES}; remove it"
+        );
+        ensure!(
+            !has(flags, MAP_SHARED),
+            "a drive with a socket {FOREIGN_BACK_END}; use path_on_host"
+        );
         let start = call.result.cast_unsigned();
         let snapshot = (!has(flags, MAP_ANONYMOUS)).then(|| RawFd::try_from(file));
         self.0.push(Region {
@@ -80,7 +89,10 @@ impl Ram {
 
     /// The memory that its guest sees.
     pub fn bytes(&self) -> u64 {
-        self.0.iter().map(|it| it.addresses.end - it.addresses.start).sum()
+        self.0
+            .iter()
+            .map(|it| it.addresses.end - it.addresses.start)
+            .sum()
     }
 
     /// Has it map `file` there instead. Returns its discard gate and its userfaultfd, for which it may
@@ -93,7 +105,8 @@ impl Ram {
     ) -> Result<[OwnedFd; 2]> {
         let (file, mut offset) = (tracee.give(file)?, 0);
         for Range { start, end } in self.0.iter().map(|it| &it.addresses) {
-            (tracee.map(Some(*start), end - start, file, offset)).context("cannot map guest RAM")?;
+            (tracee.map(Some(*start), end - start, file, offset))
+                .context("cannot map guest RAM")?;
             offset += end - start;
         }
         tracee.close(file)?;
@@ -104,12 +117,14 @@ impl Ram {
 
     /// It frees pages of a snapshot by mapping fresh memory over them, and others with `madvise`.
     fn discards(&self) -> std::io::Result<Filter> {
-        let with = |call, argument, value: c_int| [Denial {
-            call,
-            argument,
-            mask: u32::MAX,
-            value: value.cast_unsigned(),
-        }];
+        let with = |call, argument, value: c_int| {
+            [Denial {
+                call,
+                argument,
+                mask: u32::MAX,
+                value: value.cast_unsigned(),
+            }]
+        };
         let advice = with(libc::SYS_madvise, 2, libc::MADV_DONTNEED);
         let mapping = with(libc::SYS_mmap, 3, MAP_FIXED | MAP_ANONYMOUS | MAP_PRIVATE);
         let addresses: Vec<_> = self.0.iter().map(|it| it.addresses.clone()).collect();
@@ -119,23 +134,41 @@ impl Ram {
     /// Once a pager serves it, has it read in the pages of its snapshot that are not all zeros.
     pub fn load_snapshot(&self, tracee: &mut Tracee) -> Result<()> {
         let mut chunk = vec![0; CHUNK_BYTES];
-        for Region { addresses, snapshot } in &self.0 {
-            let Some((number, first)) = *snapshot else { continue };
+        for Region {
+            addresses,
+            snapshot,
+        } in &self.0
+        {
+            let Some((number, first)) = *snapshot else {
+                continue;
+            };
             let file = File::from(tracee.copy_descriptor(number)?);
             for address in addresses.clone().step_by(CHUNK_BYTES) {
                 let offset = first + (address - addresses.start);
                 let chunk = &mut chunk[..CHUNK_BYTES.min((addresses.end - address).try_into()?)];
                 file.read_exact_at(chunk, offset)?;
                 for mut run in runs_of_data(chunk) {
-                    while let Range { start, end } = run && start < end {
-                        let read = tracee.read_file(number, offset + start, address + start, end - start)?;
+                    while let Range { start, end } = run
+                        && start < end
+                    {
+                        let read = tracee.read_file(
+                            number,
+                            offset + start,
+                            address + start,
+                            end - start,
+                        )?;
                         ensure!(read > 0, "it has been cut short");
                         run.start += read;
                     }
                 }
                 // The host's cache of it is of no more use, and is on nobody's account.
                 let (offset, length) = (offset.try_into()?, chunk.len().try_into()?);
-                let _ = posix_fadvise(&file, offset, length, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+                let _ = posix_fadvise(
+                    &file,
+                    offset,
+                    length,
+                    PosixFadviseAdvice::POSIX_FADV_DONTNEED,
+                );
             }
         }
         Ok(())
@@ -145,13 +178,18 @@ impl Ram {
     pub fn await_machine(&self, tracee: &mut Tracee) -> Result<()> {
         loop {
             let call = tracee.next_call()?;
-            let is_in_ram = self.0.iter().any(|it| it.addresses.contains(&call.arguments[0]));
+            let is_in_ram = self
+                .0
+                .iter()
+                .any(|it| it.addresses.contains(&call.arguments[0]));
             match call.number {
                 // That is its first vCPU's thread.
                 libc::SYS_clone | libc::SYS_clone3 => return Ok(()),
                 libc::SYS_munmap if is_in_ram => return Self::await_retry(tracee),
                 number if maps_ram(&call) || (number == libc::SYS_mprotect && is_in_ram) => {
-                    bail!("memory-hotplug, or a pmem device that is not read-only, {OUTSIDE_PURCHASE}; remove it, or use QEMU")
+                    bail!(
+                        "memory-hotplug, or a pmem device that is not read-only, {OUTSIDE_PURCHASE}; remove it, or use QEMU"
+                    )
                 }
                 _ => {}
             }
@@ -184,7 +222,9 @@ mod tests {
     #[test]
     fn only_pages_of_zeros_are_left_out() {
         let mut chunk = vec![0; 5 * 4096];
-        [4095, 4096, 5 * 4096 - 1].into_iter().for_each(|at| chunk[at] = 1);
+        [4095, 4096, 5 * 4096 - 1]
+            .into_iter()
+            .for_each(|at| chunk[at] = 1);
         assert_eq!(super::runs_of_data(&chunk), [0..8192, 4 * 4096..5 * 4096]);
     }
 }

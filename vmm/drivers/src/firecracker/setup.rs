@@ -28,7 +28,9 @@ pub struct Setup {
 
 /// The same file from outside the process, which may be in a jail.
 fn from_outside(pid: u32, path: &Path) -> PathBuf {
-    let own = ["/proc/self", "/dev"].iter().find_map(|it| path.strip_prefix(it).ok());
+    let own = ["/proc/self", "/dev"]
+        .iter()
+        .find_map(|it| path.strip_prefix(it).ok());
     match (own, path.strip_prefix("/")) {
         (Some(rest), _) if rest == Path::new("stdin") => format!("/proc/{pid}/fd/0").into(),
         (Some(rest), _) if rest.starts_with("fd") => Path::new(&format!("/proc/{pid}")).join(rest),
@@ -44,7 +46,10 @@ impl Setup {
         let (mut config_file, mut forked) = (self.config_file.as_deref(), Some(forked));
         let mut api = None;
         let ram = Ram::await_mapping(tracee, |tracee, call| {
-            forked.take_if(|_| tracee.has_forked()).into_iter().for_each(|forked| forked());
+            forked
+                .take_if(|_| tracee.has_forked())
+                .into_iter()
+                .for_each(|forked| forked());
             if let Some(path) = config_file.take_if(|path| opens(tracee.pid(), call, path)) {
                 (replace_config(tracee, call.result.try_into()?))
                     .with_context(|| format!("cannot wrap the VM of {path:?}"))?;
@@ -59,7 +64,8 @@ impl Setup {
 
     fn open_api(&self, pid: u32) -> Result<OwnedFd> {
         let path = from_outside(pid, &self.api_socket);
-        let api = api::open(&path).with_context(|| format!("cannot reach the VMM's API at {:?}", self.api_socket))?;
+        let api = api::open(&path)
+            .with_context(|| format!("cannot reach the VMM's API at {:?}", self.api_socket))?;
         if self.hides_api {
             fs::remove_file(path)?;
         }

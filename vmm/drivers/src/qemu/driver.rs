@@ -13,8 +13,8 @@ use bellows_api::{Aio, Firmware, MIB, VmSpec, VmStatus};
 use super::monitor::{Owner, QemuMonitor};
 use crate::direct::cache_of;
 use crate::driver::{Driver, Monitor, Vmm, Wiring};
-use crate::{firmware, host};
 use crate::process::Process;
+use crate::{firmware, host};
 
 /// TCG's cache of translated code is outside the guest's DRAM, and defaults to 1 GiB.
 const TRANSLATION_CACHE_MIB: u32 = 64;
@@ -86,11 +86,15 @@ impl Qemu {
         match &spec.firmware {
             Firmware::None => {
                 let kernel = spec.kernel.as_ref().context("the VM has no kernel")?;
-                command.args(["-append", &spec.cmdline, "-kernel"]).arg(absolute(kernel)?)
+                command
+                    .args(["-append", &spec.cmdline, "-kernel"])
+                    .arg(absolute(kernel)?)
             }
             // The BIOS then writes to the serial port, and so does a boot loader that writes through it.
             Firmware::Any | Firmware::Bios => command.args(["-machine", "graphics=off"]),
-            Firmware::Uefi => command.arg("-bios").arg(firmware::find(firmware::FOR_QEMU)?),
+            Firmware::Uefi => command
+                .arg("-bios")
+                .arg(firmware::find(firmware::FOR_QEMU)?),
             Firmware::File(path) => command.arg("-bios").arg(absolute(path)?),
         };
         if spec.firmware != Firmware::None {
@@ -113,11 +117,16 @@ impl Qemu {
             command.arg("-drive").arg(drive);
             let boots = index == 0 && spec.firmware != Firmware::None;
             let order = if boots { ",bootindex=0" } else { "" };
-            command.args(["-device", &format!("virtio-blk-pci,drive=disk{index}{order}")]);
+            command.args([
+                "-device",
+                &format!("virtio-blk-pci,drive=disk{index}{order}"),
+            ]);
         }
         for (index, (net, mac)) in spec.cards().enumerate() {
             let mut host = match net.tap() {
-                Some(tap) => format!("tap,id=net{index},ifname={tap},script=no,downscript=no,vhost=off"),
+                Some(tap) => {
+                    format!("tap,id=net{index},ifname={tap},script=no,downscript=no,vhost=off")
+                }
                 None => format!("user,id=net{index}"),
             };
             host.extend(net.forwards().iter().map(|it| format!(",hostfwd={it}")));

@@ -2,13 +2,16 @@
 
 use acpi_tables::Aml;
 use acpi_tables::aml::{
-    Device, EISAName, IO, Interrupt, Memory32Fixed, Method, Name, Notify, Package, Path, ResourceTemplate,
+    Device, EISAName, IO, Interrupt, Memory32Fixed, Method, Name, Notify, Package, Path,
+    ResourceTemplate,
 };
 use acpi_tables::rsdp::Rsdp;
 use acpi_tables::sdt::Sdt;
 
 use super::ports::{COM1, POWER, POWER_RESET, SLEEP_TYPE_OFF};
-use super::{IOAPIC, LOCAL_APIC, POWER_BUTTON_IRQ, RSDP, SERIAL_IRQ, VIRTIO_WINDOW_BYTES, virtio_slot};
+use super::{
+    IOAPIC, LOCAL_APIC, POWER_BUTTON_IRQ, RSDP, SERIAL_IRQ, VIRTIO_WINDOW_BYTES, virtio_slot,
+};
 
 const OEM: [u8; 6] = *b"BELLOW";
 const HEADER_BYTES: u32 = 36;
@@ -119,7 +122,12 @@ fn describe_power_event(code: &mut Vec<u8>) {
         vec![
             &Name::new("_HID".into(), &"ACPI0013"),
             &Name::new("_CRS".into(), &ResourceTemplate::new(vec![&interrupt])),
-            &Method::new("_EVT".into(), 1, true, vec![&Notify::new(&button, &PRESSED)]),
+            &Method::new(
+                "_EVT".into(),
+                1,
+                true,
+                vec![&Notify::new(&button, &PRESSED)],
+            ),
         ],
     )
     .to_aml_bytes(code);

@@ -65,7 +65,11 @@ pub(crate) struct CallLog(MmapMut);
 impl CallLog {
     /// Opens a file that has passed [`Journal::check`].
     pub fn open(file: &File) -> io::Result<Self> {
-        map(file, MmapOptions::new().offset(CALL_AT).len(size_of::<Slot>())).map(Self)
+        map(
+            file,
+            MmapOptions::new().offset(CALL_AT).len(size_of::<Slot>()),
+        )
+        .map(Self)
     }
 
     pub fn slot(&mut self) -> &mut Slot {

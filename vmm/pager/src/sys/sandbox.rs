@@ -85,7 +85,11 @@ pub(crate) fn confine() -> io::Result<()> {
     let advice = [libc::MADV_PAGEOUT, libc::MADV_COLD, libc::MADV_COLLAPSE];
     Allowlist::new(CALLS.iter().copied())
         .when(libc::SYS_fcntl, 1, commands)
-        .when(libc::SYS_ioctl, 1, uffd::PAGER_IOCTLS.into_iter().chain(LISTENER_IOCTLS))
+        .when(
+            libc::SYS_ioctl,
+            1,
+            uffd::PAGER_IOCTLS.into_iter().chain(LISTENER_IOCTLS),
+        )
         .when(libc::SYS_mbind, 2, [libc::MPOL_DEFAULT.cast_unsigned()])
         .when(libc::SYS_process_madvise, 3, advice.map(i32::cast_unsigned))
         .enforce()

@@ -18,7 +18,12 @@ const DIMM_STEP: u32 = 2 << 20;
 /// QEMU maps its own buffers as it does a backend. Up to the size of a VGA card's, they are left to it.
 const DEVICE_BYTES: u64 = 16 * MIB;
 /// The starts of the names that a VMM gives the file of its RAM when it makes a nameless one.
-const NAMELESS: [&str; 4] = ["memfd:ch_ram", "memfd:memory-backend-memfd", "qemu_back_mem.", "qemu-"];
+const NAMELESS: [&str; 4] = [
+    "memfd:ch_ram",
+    "memfd:memory-backend-memfd",
+    "qemu_back_mem.",
+    "qemu-",
+];
 
 /// The mappings whose `argument` has the bits `set`, and not the bits `clear`.
 fn mapping(argument: u8, set: c_int, clear: c_int) -> Denial {
@@ -53,19 +58,43 @@ pub fn of_qemu(has_back_ends: bool) -> io::Result<Filter> {
 pub fn of_cloud_hypervisor() -> io::Result<Filter> {
     let writable = mapping(2, PROT_WRITE, 0);
     // io_uring's rings are the populated ones.
-    let file = [writable, mapping(3, 0, MAP_FIXED | MAP_ANONYMOUS | MAP_POPULATE | PASS)];
-    let unreserved = [writable, mapping(3, MAP_ANONYMOUS | MAP_NORESERVE, MAP_FIXED)];
+    let file = [
+        writable,
+        mapping(3, 0, MAP_FIXED | MAP_ANONYMOUS | MAP_POPULATE | PASS),
+    ];
+    let unreserved = [
+        writable,
+        mapping(3, MAP_ANONYMOUS | MAP_NORESERVE, MAP_FIXED),
+    ];
     let whole_steps = mapping(1, 0, DIMM_STEP.cast_signed() - 1);
     let reserved = [writable, mapping(3, MAP_ANONYMOUS, MAP_FIXED), whole_steps];
-    let request = |value| Denial { call: libc::SYS_ioctl, argument: 1, mask: u32::MAX, value };
-    let sendmsg = Denial { call: libc::SYS_sendmsg, ..mapping(0, 0, 0) };
-    let singles = [request(KVM_CREATE_VM), request(KVM_SET_MEMORY[0]), request(KVM_SET_MEMORY[1]), sendmsg];
-    Filter::holding([&file[..], &unreserved, &reserved].into_iter().chain(singles.chunks(1)))
+    let request = |value| Denial {
+        call: libc::SYS_ioctl,
+        argument: 1,
+        mask: u32::MAX,
+        value,
+    };
+    let sendmsg = Denial {
+        call: libc::SYS_sendmsg,
+        ..mapping(0, 0, 0)
+    };
+    let singles = [
+        request(KVM_CREATE_VM),
+        request(KVM_SET_MEMORY[0]),
+        request(KVM_SET_MEMORY[1]),
+        sendmsg,
+    ];
+    Filter::holding(
+        [&file[..], &unreserved, &reserved]
+            .into_iter()
+            .chain(singles.chunks(1)),
+    )
 }
 
 /// Whether a call is a request for a new guest.
 pub fn creates_guest(call: &Held) -> bool {
-    call.number == libc::SYS_ioctl && call.arguments[1] & u64::from(u32::MAX) == u64::from(KVM_CREATE_VM)
+    call.number == libc::SYS_ioctl
+        && call.arguments[1] & u64::from(u32::MAX) == u64::from(KVM_CREATE_VM)
 }
 
 /// Whether a mapping has no swap set aside for it.

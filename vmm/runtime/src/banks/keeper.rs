@@ -64,7 +64,8 @@ pub fn start(ledger: Ledger, block: Arc<Block>, vm: &VmStatus) -> Result<()> {
         connections: BTreeSet::new(),
         is_making_room: false,
         next_number: ledger.banks.keys().max().map_or(0, |last| last + 1),
-        lays_out_ram: vm.vmm == Some(wrapped_name(Some(VmmChoice::Qemu))) || ledger.banks.len() == 1,
+        lays_out_ram: vm.vmm == Some(wrapped_name(Some(VmmChoice::Qemu)))
+            || ledger.banks.len() == 1,
         unfinished: None,
         has_booted: ledger.banks.len() > 1,
         ledger,
@@ -167,7 +168,8 @@ impl Keeper {
     }
 
     fn follow_boot(&mut self, creates_guest: bool) {
-        let has_laid_out = std::mem::replace(&mut self.lays_out_ram, creates_guest) && !creates_guest;
+        let has_laid_out =
+            std::mem::replace(&mut self.lays_out_ram, creates_guest) && !creates_guest;
         if has_laid_out && std::mem::replace(&mut self.has_booted, true) {
             self.block.note_reboot(&self.ledger.vm);
         }
@@ -326,7 +328,10 @@ impl Keeper {
 
     fn hold_back_ends(&mut self) -> Result<()> {
         for pid in back_ends::of(self.ledger.pid()) {
-            ensure!(self.ledger.options.direct_io, "refused virtiofsd (process {pid}), which takes the pin test; run the daemon as root");
+            ensure!(
+                self.ledger.options.direct_io,
+                "refused virtiofsd (process {pid}), which takes the pin test; run the daemon as root"
+            );
             if self.tried.insert(pid)
                 && let Some(gate) = back_ends::hold(pid)?
             {

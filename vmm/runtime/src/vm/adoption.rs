@@ -59,7 +59,7 @@ impl Adoptee {
             process: Process::adopt(orphan.pid, orphan.process, ends.stderr)?,
             console: Arc::new(Console::start(File::from(ends.console_output), output)?),
             agent: Agent::new(ends.agent.into())?,
-            host_cache: HostCache::watch(orphan.pid)?,
+            host_cache: HostCache::watch(orphan.pid, &status)?,
             run_state,
         };
         let member = Member {
@@ -88,7 +88,14 @@ impl Adoptee {
         if let Some(ledger) = self.ledger {
             keeper::start(ledger, Arc::clone(&block), &self.status)?;
         }
-        let mut vm = Vm::supervise(self.parts, self.console_input, block, None, self.status, None)?;
+        let mut vm = Vm::supervise(
+            self.parts,
+            self.console_input,
+            block,
+            None,
+            self.status,
+            None,
+        )?;
         vm.let_outlive();
         Ok(vm)
     }

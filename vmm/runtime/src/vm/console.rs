@@ -11,7 +11,11 @@ use parking_lot::Mutex;
 
 const PANIC_MARKER: &str = "Kernel panic - not syncing: ";
 /// How Linux's last line ends when it has shut down, and found no way to cut the power.
-const HALT_MARKERS: [&str; 3] = ["reboot: System halted", "System halted instead", "reboot: Power down"];
+const HALT_MARKERS: [&str; 3] = [
+    "reboot: System halted",
+    "System halted instead",
+    "reboot: Power down",
+];
 const RESET_MARKERS: [&str; 2] = ["reboot: Restarting system", "reboot: machine restart"];
 const MAX_LINE_BYTES: usize = 512;
 
@@ -89,12 +93,16 @@ impl Console {
 
     /// Whether its last line says that it has shut down. This alone proves nothing either.
     pub fn tells_of_halt(&self) -> bool {
-        HALT_MARKERS.iter().any(|it| self.last_line.lock().ends_with(it))
+        HALT_MARKERS
+            .iter()
+            .any(|it| self.last_line.lock().ends_with(it))
     }
 
     /// The same for a reset.
     pub fn tells_of_reset(&self) -> bool {
-        RESET_MARKERS.iter().any(|it| self.last_line.lock().ends_with(it))
+        RESET_MARKERS
+            .iter()
+            .any(|it| self.last_line.lock().ends_with(it))
     }
 
     /// Whether the guest has printed anything at all.

@@ -19,7 +19,9 @@ use super::console::Console;
 use super::host_cache::HostCache;
 use super::pace::{Pace, TICK, Then, Wishes};
 use super::run_state::{self, RunState, RunStateFile};
-use super::status::{BETWEEN_BOOTS, POWERED_OFF, StatusReader, kernel_table_bytes, record_block, record_usage};
+use super::status::{
+    BETWEEN_BOOTS, POWERED_OFF, StatusReader, kernel_table_bytes, record_block, record_usage,
+};
 use super::vhost_user::Review;
 use crate::block::handle::Block;
 use crate::block::shared::Member;

@@ -26,7 +26,10 @@ impl<F: FnOnce(UnixStream) + Send + 'static> Host<F> {
         match self {
             Self::Daemon(path) => {
                 let link = UnixStream::connect(&path);
-                Ok((link.with_context(|| format!("cannot connect to {path:?}"))?, None))
+                Ok((
+                    link.with_context(|| format!("cannot connect to {path:?}"))?,
+                    None,
+                ))
             }
             Self::Tracer(serve) => {
                 let (link, end) = UnixStream::pair()?;
@@ -38,7 +41,9 @@ impl<F: FnOnce(UnixStream) + Send + 'static> Host<F> {
 
 /// Forks the tracer, and returns a link to it. There `trace` gets the other end, and returns the thread
 /// of the host if it has started one.
-pub(super) fn fork(trace: impl FnOnce(UnixStream) -> Option<JoinHandle<()>> + Send + 'static) -> Result<UnixStream> {
+pub(super) fn fork(
+    trace: impl FnOnce(UnixStream) -> Option<JoinHandle<()>> + Send + 'static,
+) -> Result<UnixStream> {
     let (ours, wrapper) = UnixStream::pair()?;
     // SAFETY: this process has one thread, so the child may do all that it could.
     if let ForkResult::Parent { child } = unsafe { unistd::fork() }.context("cannot fork")? {

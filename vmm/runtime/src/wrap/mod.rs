@@ -13,6 +13,6 @@ mod tracer;
 mod wrapper;
 
 pub use driver::Wrapped;
-pub use protocol::{Request, conclude, socket_beside};
 pub use host::Host;
+pub use protocol::{Request, conclude, socket_beside};
 pub use wrapper::exec;

@@ -110,7 +110,10 @@ fn hand_over(
     };
     let userfaultfd = tracee.userfaultfd(briefing.device)?;
     tracee.lock(briefing.lease).context("cannot lock a lease")?;
-    let gate = briefing.maps_more.then(|| tracee.install_gate(&filter)).transpose();
+    let gate = briefing
+        .maps_more
+        .then(|| tracee.install_gate(&filter))
+        .transpose();
     let gate = gate.context("cannot hold the VMM before it maps more RAM")?;
     if kind == Kind::CloudHypervisor {
         // It has to run to open its API, and waits at its gate before it has any RAM.

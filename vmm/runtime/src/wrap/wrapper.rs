@@ -13,9 +13,9 @@ use bellows_drivers::{Kind, Line, Plan, Rewritten};
 use bellows_process::{channel, child, huge, rights};
 
 use super::host::Host;
-use super::{firecracker, guard};
 use super::protocol::{self, Grant, Needs, Request};
 use super::tracer::{self, Briefing};
+use super::{firecracker, guard};
 
 /// Becomes the VMM of `line`, or says why not. This process must have only one thread.
 /// What fails after that, the tracer gives to `report`.

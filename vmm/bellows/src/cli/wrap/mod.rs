@@ -166,7 +166,12 @@ fn host_alone(link: UnixStream, dram: Size, settings: &Settings) {
     let start = || {
         let (link, request) = (&link, &Request::receive(&link)?);
         let (driver, spec) = (Wrapped { link, request }, VmSpec::of(&request.vm)?);
-        let objectives = purchase(spec.memory_bytes, dram, settings.min_uncompressed, Wording::Flags)?;
+        let objectives = purchase(
+            spec.memory_bytes,
+            dram,
+            settings.min_uncompressed,
+            Wording::Flags,
+        )?;
         let site = Site::alone(&driver, objectives, &settings.spill_dir, io::sink())?;
         let vm = launch(&driver, &spec, site)?.vm;
         vm.wait_until_started().map(|()| vm)

@@ -55,7 +55,7 @@ mod tests {
         let mut holder = Command::new("sleep");
         holder.arg("60").stdin(small.try_clone().unwrap());
         let mut holder = holder.stdout(small).stderr(huge).spawn().unwrap();
-        let mut disks = Disk::all_cached(holder.id());
+        let mut disks = Disk::all_cached(holder.id(), true);
         let sizes: Vec<_> = disks.iter().map(Disk::bytes).collect();
         let mut census = Census::default();
         let mut figures = vec![];

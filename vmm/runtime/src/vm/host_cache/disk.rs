@@ -35,19 +35,20 @@ pub struct Disk {
 }
 
 impl Disk {
-    /// The disks that a process reaches through the page cache, each once.
-    pub fn all_cached(pid: u32) -> Vec<Self> {
+    /// The disks that a process reaches through the page cache, each once. Unless it `locks_disks`, any
+    /// file that it reads is taken for one.
+    pub fn all_cached(pid: u32, locks_disks: bool) -> Vec<Self> {
         let mut disks: Vec<Self> = Vec::new();
         let entries = fs::read_dir(format!("/proc/{pid}/fd"));
         for entry in entries.into_iter().flatten().flatten() {
             let info = format!("/proc/{pid}/fdinfo/{}", entry.file_name().display());
-            let disk = Self::behind(entry.path(), &info);
+            let disk = Self::behind(entry.path(), &info, locks_disks);
             disks.extend(disk.filter(|new| disks.iter().all(|it| it.identity != new.identity)));
         }
         disks
     }
 
-    fn behind(link: PathBuf, info: &str) -> Option<Self> {
+    fn behind(link: PathBuf, info: &str, locks_disks: bool) -> Option<Self> {
         let target = fs::read_link(&link).ok()?;
         // Guest RAM is a memfd.
         if target.is_relative() || target.as_os_str().as_bytes().starts_with(b"/memfd:") {
@@ -60,7 +61,8 @@ impl Disk {
         let stat = statx(CWD, &link, AtFlags::STATX_DONT_SYNC, wanted).ok()?;
         let is_disk = match FileType::from_raw_mode(stat.stx_mode.into()) {
             FileType::BlockDevice => true,
-            // A VMM locks a disk that it only reads, but not its kernel or its firmware.
+            FileType::RegularFile if !locks_disks => !flags.contains(OFlags::WRONLY),
+            // Such a VMM locks a disk that it only reads, but not its kernel or its firmware.
             FileType::RegularFile => flags.contains(OFlags::RDWR) || info.contains("\nlock:"),
             _ => false,
         };

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bellows_api::MIB;
+use bellows_api::{MIB, VmStatus};
 
 use self::census::Census;
 use self::disk::Disk;
@@ -46,11 +46,12 @@ struct Shared {
 
 impl HostCache {
     /// Starts to look after the disks of the VMM with this process id.
-    pub fn watch(pid: u32) -> io::Result<Self> {
+    pub fn watch(pid: u32, vm: &VmStatus) -> io::Result<Self> {
+        let locks_disks = bellows_drivers::locks_disks(vm);
         let ours = Arc::<Shared>::default();
         let shared = Arc::clone(&ours);
         let thread = thread::Builder::new().name("host-cache".into());
-        thread.spawn(move || keep_small(pid, &shared))?;
+        thread.spawn(move || keep_small(pid, locks_disks, &shared))?;
         Ok(Self(ours))
     }
 
@@ -65,7 +66,7 @@ impl HostCache {
     }
 }
 
-fn keep_small(pid: u32, shared: &Arc<Shared>) {
+fn keep_small(pid: u32, locks_disks: bool, shared: &Arc<Shared>) {
     let (mut traffic, mut census) = (Traffic::of(pid), Census::default());
     let started = Instant::now();
     let (mut period_began, mut growth) = (started, 0);
@@ -77,7 +78,7 @@ fn keep_small(pid: u32, shared: &Arc<Shared>) {
         if period_ended || growth >= DROP_AFTER_BYTES {
             if listed.elapsed() >= LIST_LASTS {
                 let are_final = shared.disks_are_final.load(Ordering::Relaxed);
-                (disks, listed) = (Disk::all_cached(pid), Instant::now());
+                (disks, listed) = (Disk::all_cached(pid, locks_disks), Instant::now());
                 if are_final && disks.is_empty() {
                     return;
                 }
