@@ -21,6 +21,19 @@ pub struct Charge {
     pub swap: u64,
 }
 
+impl std::ops::Add for Charge {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            current: self.current + other.current,
+            shmem: self.shmem + other.shmem,
+            page_cache: self.page_cache + other.page_cache,
+            swap: self.swap + other.swap,
+        }
+    }
+}
+
 impl Cgroup {
     /// The cgroup whose folder is `path`.
     pub fn new(path: &Path) -> Self {

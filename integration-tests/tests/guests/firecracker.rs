@@ -109,7 +109,7 @@ pub fn a_discard_outlasts_its_pager_and_frees_its_pages(host: &Host) -> Result<(
     let (first_child, first) = join(&daemon, &source, "source")?;
     let snapshot = Snapshot::take(host, &source)?;
     source.set_running(true)?;
-    let (target, second_child, second) = snapshot.restore(&daemon, "target", Guest::Bare)?;
+    let (target, second_child, second) = snapshot.restore(&daemon, "target")?;
     daemon.end(Signal::SIGTERM)?;
     let mut slow = daemon.serve_command();
     slow.env("FAILPOINTS", "discard.read=1*sleep(2000)");

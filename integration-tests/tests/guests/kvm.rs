@@ -13,7 +13,8 @@ use crate::{disk, tap};
 // In the lab a page takes about a millisecond to touch, so the sizes are as small as Linux allows.
 pub const MEMORY: u64 = 320 * MIB;
 pub const DRAM: u64 = 80 * MIB;
-const DISK: u64 = 16 * MIB;
+/// With what compresses, this much that does not is more than the DRAM, whatever the boot has left behind.
+const DISK: u64 = 40 * MIB;
 /// In the lab, printing progress records would take much of the CPU.
 pub const NO_PROGRESS: &str = "| grep -v progress";
 /// In the lab, timer ticks would too. With its TSC overstated, Linux sets each timer several times
@@ -66,10 +67,10 @@ pub fn linux_lives_within_its_cgroup(host: &Host) -> Result<()> {
     ensure!(status.compressed_original_bytes > DRAM);
     ensure!(status.used_bytes <= DRAM && status.spilled_bytes == 0);
     if let Some(cgroup) = &cgroup {
-        confirm_limit(&mut vm, cgroup)?;
+        confirm_limit(&mut vm, &[cgroup])?;
         if swap.is_some() {
             cgroup.reclaim_all()?;
-            confirm_limit(&mut vm, cgroup)?;
+            confirm_limit(&mut vm, &[cgroup])?;
         }
     }
     tap::ping_guest(10)?;
@@ -80,7 +81,7 @@ pub fn linux_lives_within_its_cgroup(host: &Host) -> Result<()> {
     let status = vm.await_status("the balloon", |status| status.peak_balloon_bytes > 0)?;
     ensure!(status.compressed_memory_faults > 0);
     if let Some(cgroup) = &cgroup {
-        confirm_limit(&mut vm, cgroup)?;
+        confirm_limit(&mut vm, &[cgroup])?;
     }
     vm.finish_workload()?;
     disk::expect_written(&image, 7, DISK)?;
@@ -103,19 +104,27 @@ pub fn linux_lives_within_its_cgroup(host: &Host) -> Result<()> {
     Ok(())
 }
 
-pub fn confirm_limit(vm: &mut Vm<impl Link>, cgroup: &Cgroup) -> Result<()> {
+/// `cgroups` are those of the VMM and the pager, which are two if the VMM is wrapped.
+pub fn confirm_limit(vm: &mut Vm<impl Link>, cgroups: &[&Cgroup]) -> Result<()> {
     let status = vm.settle()?;
-    let members = cgroup.read("cgroup.procs")?;
+    let mut members = String::new();
+    for cgroup in cgroups {
+        members += &(cgroup.read("cgroup.procs")? + "\n");
+        ensure!(cgroup.read("memory.swap.max")? == "0");
+    }
     for pid in [status.vmm_pid, status.pager_pid] {
         ensure!(
             members.lines().any(|member| member.parse().ok() == pid),
             "process {pid:?} is not among {members:?}"
         );
     }
-    ensure!(cgroup.read("memory.swap.max")? == "0");
     // The balloon may move again at any time, so the files are read on both sides of the charge.
     let files = vm.files()?;
-    let (before, charge, after) = (files.read()?, cgroup.charge()?, files.read()?);
+    let (before, mut charge) = (files.read()?, cgroups[0].charge()?);
+    for cgroup in &cgroups[1..] {
+        charge = charge + cgroup.charge()?;
+    }
+    let after = files.read()?;
     let held = charge.current.saturating_sub(charge.page_cache);
     note!(
         "memory.current {}: shmem {}, page cache {}, processes {}",

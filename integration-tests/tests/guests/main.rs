@@ -269,7 +269,6 @@ fn main() -> ExitCode {
         .in_lab(&[Builtin, CloudHypervisor, Firecracker], KVM)
         .direct(&[Builtin, CloudHypervisor, Firecracker], KVM)
         .in_lab(&[CloudHypervisor, Firecracker], RESTORED)
-        .direct(&[CloudHypervisor, Firecracker], RESTORED)
         .in_lab_with(Lab::with_virtiofsd, &[CloudHypervisor], GROWING)
         .direct(&[CloudHypervisor], GROWING)
         .direct(&[Qemu], CLOUD_IMAGE)

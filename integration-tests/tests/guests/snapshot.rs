@@ -1,19 +1,17 @@
 //! A snapshot of Cloud Hypervisor or Firecracker, taken and restored through their own APIs.
 
-use std::process::Child;
+use std::process::{Child, Command};
 
 use anyhow::{Context, Result, bail};
-use bellows_integration_tests::{Daemon, Guest, Host, MIB, Skip, Tenant, Vm, Vmm, scratch};
+use bellows_integration_tests::{Daemon, Guest, Host, Skip, Tenant, Vm, Vmm, scratch};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::vmm::{Stock, wrap_in};
+use crate::vmm::{Stock, wrap};
 
 pub struct Snapshot<'a> {
     host: &'a Host,
     dir: TempDir,
-    /// What a VM that is restored from it buys.
-    pub dram: u64,
 }
 
 /// Skips the test if the error is that of a KVM which cannot save a vCPU.
@@ -29,8 +27,10 @@ pub fn unless_unsaved(outcome: Result<Value>) -> Result<Value> {
 impl<'a> Snapshot<'a> {
     /// Leaves the source paused.
     pub fn take(host: &'a Host, source: &Stock) -> Result<Self> {
-        let (dir, dram) = (scratch()?, 64 * MIB);
-        let snapshot = Self { host, dir, dram };
+        let snapshot = Self {
+            host,
+            dir: scratch()?,
+        };
         source.set_running(false)?;
         unless_unsaved(match host.vmm() {
             Vmm::Firecracker => source.call("PUT", "snapshot/create", snapshot.files()),
@@ -76,10 +76,25 @@ impl<'a> Snapshot<'a> {
         &self,
         daemon: &'d Daemon,
         name: &str,
+    ) -> Result<(Stock<'a>, Child, Vm<Tenant<'d>>)> {
+        self.restore_by(
+            wrap(daemon.command("wrap"), name),
+            daemon,
+            name,
+            Guest::Bare,
+        )
+    }
+
+    /// The same for any guest, with the `wrapper` given.
+    pub fn restore_by<'d>(
+        &self,
+        wrapper: Command,
+        daemon: &'d Daemon,
+        name: &str,
         guest: Guest,
     ) -> Result<(Stock<'a>, Child, Vm<Tenant<'d>>)> {
         let target = self.target()?;
-        let (child, terminal) = target.spawn(wrap_in(daemon.command("wrap"), name, self.dram))?;
+        let (child, terminal) = target.spawn(wrapper)?;
         // The meter is to see the pages come in.
         let vm = std::thread::scope(|scope| {
             let loading = scope.spawn(|| self.load(&target));

@@ -209,7 +209,7 @@ fn migrate(host: &Host, daemon: &Daemon, source: &Stock, steps: &str) -> Result<
 
 /// Restores the guest in another wrapped VMM, where it checks its data.
 fn check_restored(host: &Host, daemon: &Daemon, snapshot: &Snapshot) -> Result<()> {
-    let (_target, mut child, mut vm) = snapshot.restore(daemon, "target", Guest::Bare)?;
+    let (_target, mut child, mut vm) = snapshot.restore(daemon, "target")?;
     vm.advance()?;
     vm.expect_peak_within(DRAM)?;
     child.kill()?;

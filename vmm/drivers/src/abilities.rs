@@ -97,3 +97,33 @@ pub fn title(vmm: VmmChoice) -> &'static str {
         Qemu => "QEMU",
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mock_api::full_spec;
+
+    #[test]
+    fn each_vmm_lacks_what_it_lacks_and_qemu_nothing() {
+        let with = |change: fn(&mut VmSpec)| {
+            let mut spec = VmSpec {
+                disks: Vec::new(),
+                nets: Vec::new(),
+                ..full_spec()
+            };
+            change(&mut spec);
+            assert!(lack(Qemu, &spec).is_none());
+            [Builtin, CloudHypervisor, Firecracker].map(|vmm| lack(vmm, &spec).is_none())
+        };
+        assert_eq!(with(|_| {}), [true; 3]);
+        assert_eq!(with(|it| it.firmware = Firmware::Bios), [false; 3]);
+        assert_eq!(with(|it| it.firmware = Firmware::Any), [false, true, false]);
+        assert_eq!(
+            with(|it| it.nets = vec!["user".parse().unwrap()]),
+            [false; 3]
+        );
+        assert_eq!(with(|it| it.nets = full_spec().nets), [false, true, true]);
+        assert_eq!(with(|it| it.disks = full_spec().disks), [false, true, true]);
+        assert_eq!(with(|it| it.cpus = 33), [true, true, false]);
+    }
+}

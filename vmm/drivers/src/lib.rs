@@ -14,6 +14,8 @@ mod firmware;
 mod host;
 mod libvirt;
 mod line;
+#[cfg(test)]
+mod mock_api;
 mod options;
 mod plan;
 mod process;

@@ -1,6 +1,6 @@
 //! Starts Cloud Hypervisor, or takes on one that runs.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -47,7 +47,7 @@ impl Driver for CloudHypervisor {
     }
 
     fn start(&self, spec: &VmSpec, wiring: Wiring<'_>) -> Result<Vmm> {
-        let config = config(spec, &wiring)?;
+        let config = config(spec, wiring.ram.as_raw_fd(), wiring.direct_io)?;
         let (api, listener) =
             api::create().context("cannot create Cloud Hypervisor's API socket")?;
         // It takes serial input only from a terminal.
@@ -122,18 +122,20 @@ fn monitor(mut handles: Vec<OwnedFd>, origin: Origin) -> Result<Box<dyn Monitor>
 }
 
 /// The VM as JSON, in which no path can be taken for an option.
-fn config(spec: &VmSpec, wiring: &Wiring<'_>) -> Result<Value> {
-    let ram = wiring.ram.as_raw_fd();
+pub(super) fn config(spec: &VmSpec, ram: RawFd, direct_io: bool) -> Result<Value> {
     let disk = |disk: &Disk| {
         let is_qcow2 = disk.format == Some(DiskFormat::Qcow2);
-        Ok(json!({
+        let mut config = json!({
             "path": path_text(&disk.path)?, "readonly": disk.read_only,
             "image_type": if is_qcow2 { "Qcow2" } else { "Raw" }, "backing_files": is_qcow2,
-            "direct": cache_of(disk, wiring.direct_io).is_direct(),
-            // It takes the first that is left of io_uring, native and threads.
-            "disable_io_uring": matches!(disk.aio, Some(Aio::Native | Aio::Threads)),
-            "disable_aio": disk.aio == Some(Aio::Threads),
-        }))
+            "direct": cache_of(disk, direct_io).is_direct(),
+        });
+        // It takes the first that is left of io_uring, native and threads. Its schema has neither field.
+        if let Some(aio @ (Aio::Native | Aio::Threads)) = disk.aio {
+            config["disable_io_uring"] = true.into();
+            config["disable_aio"] = (aio == Aio::Threads).into();
+        }
+        Ok(config)
     };
     let zone = json!({ "id": "ram", "size": spec.memory_bytes, "file": format!("/proc/self/fd/{ram}"), "shared": true });
     Ok(json!({

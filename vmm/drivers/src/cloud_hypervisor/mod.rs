@@ -4,3 +4,5 @@ pub mod driver;
 pub mod gate;
 pub mod line;
 mod monitor;
+#[cfg(test)]
+mod tests;

@@ -7,6 +7,8 @@ pub(crate) mod line;
 mod monitor;
 mod ram;
 mod setup;
+#[cfg(test)]
+mod tests;
 
 pub use kernel::unpack;
 pub use ram::Ram;

@@ -122,22 +122,49 @@ fn qemus_default_monitor_survives_ours() {
 
 #[test]
 fn cloud_hypervisor_keeps_its_own_api_and_balloon() {
-    let zone = "--memory size=0,thp=off --memory-zone id=ram,size=1073741824,shared=on,\
-                file=/proc/self/fd/7";
     let own = "--kernel k --api-socket path=api --balloon size=0";
     let text = format!("ch --memory size=1G {own}");
-    assert_eq!(rewritten(&text), format!("{own} {zone}"));
+    assert_eq!(
+        rewritten(&text),
+        format!("--memory size=1G,shared=on {own}")
+    );
     assert_eq!(
         line(&text).plan(false).unwrap().control,
         Control::ApiAt("api".into())
     );
     assert_eq!(
-        rewritten("ch --kernel k --memory size=1G"),
-        format!(
-            "--kernel k {zone} --balloon size=0,deflate_on_oom=on,free_page_reporting=on \
-             --api-socket fd=8"
-        )
+        rewritten("ch --kernel k"),
+        "--kernel k --memory size=536870912,shared=on \
+         --balloon size=0,deflate_on_oom=on,free_page_reporting=on --api-socket fd=8"
     );
+}
+
+#[test]
+fn cloud_hypervisors_ram_is_only_made_shared_wherever_it_is_described() {
+    let text = "ch --kernel k --memory=size=0 --memory-zone id=a,size=1G,mergeable=on id=b,shared=off,size=2G";
+    let zones =
+        "--memory=size=0,shared=on --memory-zone id=a,size=1G,shared=on id=b,size=2G,shared=on";
+    assert!(rewritten(text).contains(zones));
+    assert_eq!(line(text).plan(false).unwrap().memory_bytes, 3 << 30);
+    assert_eq!(rewritten("ch --api-socket api"), "--api-socket api");
+
+    let dir = tempfile::tempdir().unwrap();
+    let text = format!("ch --restore source_url=file://{}", dir.path().display());
+    let restore = |zone: &str| {
+        let config = format!(
+            r#"{{"memory": {{"size": 0, "zones": [{zone}]}}, "fs": [{{"tag": "t"}}], "net": null}}"#
+        );
+        std::fs::write(dir.path().join("config.json"), config).unwrap();
+        line(&text).review(false)
+    };
+    let (plan, findings) = restore(r#"{"size": 1073741824, "file": null, "shared": false}"#);
+    assert_eq!(
+        (plan.memory_bytes, &plan.virtio_fs[..]),
+        (1 << 30, &["--fs tag=t".to_owned()][..])
+    );
+    assert!(findings.objections.is_empty() && findings.notes[0].contains("not shared"));
+    let (_, findings) = restore(r#"{"size": 1073741824, "file": "/proc/self/fd/900"}"#);
+    assert_eq!(findings.objections[0].fix, "remove file");
 }
 
 #[test]
@@ -166,7 +193,7 @@ fn what_cannot_be_kept_safe_is_refused_with_its_reason() {
         ("-daemonize -async-teardown", "which process"),
         ("-m lots", "QEMU cannot read"),
         ("-m 32", "below the minimum"),
-        ("ch --kernel k --memory size=131080K", "whole number"),
+        ("ch --kernel k --memory size=lots", "no size"),
         (
             "ch --kernel k --disk path=a vhost_user=on",
             FOREIGN_BACK_END,
@@ -178,10 +205,13 @@ fn what_cannot_be_kept_safe_is_refused_with_its_reason() {
             "-global driver=virtio-gpu-device,property=blob,value=on",
             PINNED,
         ),
-        ("ch --kernel k --fs tag=a", FOREIGN_BACK_END),
+        (
+            "ch --kernel k --generic-vhost-user socket=a",
+            FOREIGN_BACK_END,
+        ),
         ("ch --kernel k --memory size=1G,hugepages=on", HUGE_PAGES),
         ("ch --restore source_url=file:///a", "snapshot"),
-        ("ch --api-socket api", "through the API"),
+        ("ch --kernel k --memory-zone id=a,file=/f", "others may map"),
     ] {
         let error = format!("{:#}", line(text).plan(false).unwrap_err());
         assert!(error.contains(reason), "{text}: {error}");
