@@ -51,13 +51,28 @@ impl Suite {
     }
 
     /// Like [`Self::in_lab`], in a lab that `equip` has added to.
-    pub fn in_lab_with(mut self, equip: Equip, vmms: &[Vmm], tests: &[Test]) -> Self {
+    pub fn in_lab_with(self, equip: Equip, vmms: &[Vmm], tests: &[Test]) -> Self {
+        self.in_labs(&LAB_KERNELS, equip, vmms, tests)
+    }
+
+    /// The same on the newest kernel alone, for long tests of a VMM that others have tried on each.
+    pub fn in_newest_lab(self, equip: Equip, vmms: &[Vmm], tests: &[Test]) -> Self {
+        self.in_labs(&LAB_KERNELS[LAB_KERNELS.len() - 1..], equip, vmms, tests)
+    }
+
+    fn in_labs(
+        mut self,
+        kernels: &[&'static str],
+        equip: Equip,
+        vmms: &[Vmm],
+        tests: &[Test],
+    ) -> Self {
         for (name, vmm, body) in combinations(vmms, tests) {
             if lab::swap_device().is_some() {
                 self.add(name, move || body(&Host::new(vmm)?));
                 continue;
             }
-            for series in LAB_KERNELS {
+            for &series in kernels {
                 let name = name.clone();
                 self.add(format!("lab-{series}::{name}"), move || {
                     run_in_lab(&Host::new(vmm)?, series, equip, &name)

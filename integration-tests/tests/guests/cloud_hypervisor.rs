@@ -84,7 +84,7 @@ pub fn a_guest_migrates_and_leaves_bellows_whole(host: &Host) -> Result<()> {
         ensure!(
             received.is_err() == local,
             "{received:?}: {}",
-            target.errors()
+            target.errors() + &source.errors()
         );
         if local {
             child.kill()?;
@@ -125,7 +125,8 @@ pub fn linux_is_given_memory_and_shares_a_folder(host: &Host) -> Result<()> {
     const DRAM: u64 = 96 * MIB;
     let (daemon, program) = (Daemon::start(host, 512 * MIB, "")?, installed("virtiofsd")?);
     for method in ["acpi", "virtio-mem"] {
-        let memory = format!("--memory size=256M,hotplug_size=256M,hotplug_method={method}");
+        let memory =
+            format!("--memory size=256M,shared=on,hotplug_size=256M,hotplug_method={method}");
         let stock = Stock::linux_on_kvm(host, &memory)?.with("--fs tag=shared,socket=fs.sock");
         let back_end = virtiofsd(host, &stock, &program, "fs")?;
         let (mut child, terminal) = stock.spawn(wrap_in(daemon.command("wrap"), method, DRAM))?;

@@ -35,6 +35,7 @@ fn main() -> std::process::ExitCode {
         bad_values_get_one_line,
         bad_files_get_one_line,
         an_absent_cloud_hypervisor_is_named,
+        what_cannot_boot_as_it_is_given_is_refused_with_the_way_that_can,
         an_absent_vmm_is_named_with_its_package,
         a_refusal_is_reported_too,
         the_report_never_replaces_a_disk,
@@ -284,6 +285,46 @@ fn bad_files_get_one_line() {
     let direct = ["--vmm", "builtin", "--disk", "kernel,cache=directsync"];
     assert_refused(&mut scene.run(&direct), &["built-in", "use QEMU"]);
     assert_eq!(scene.files(), ["fifo", "kernel", "vmm"]);
+}
+
+fn what_cannot_boot_as_it_is_given_is_refused_with_the_way_that_can() {
+    let scene = Scene::new("exit 0");
+    fs::write(scene.path("image"), b"QFI\xfb\0\0\0\x03").unwrap();
+    fs::write(scene.path("ovmf"), [&[0; 40][..], b"_FVH"].concat()).unwrap();
+    fs::write(scene.path("loader"), b"\x7fELF \\EFI\\BOOT\\BOOTX64.EFI").unwrap();
+    for (line, words) in [
+        ("--disk image", "add ,format=qcow2"),
+        ("--disk kernel,format=qcow2", "no qcow2 image"),
+        ("--kernel ovmf", "give it as --firmware"),
+        (
+            "--firmware uefi --disk image,format=qcow2",
+            "takes no kernel",
+        ),
+        ("--cloud-init kernel", "#cloud-config"),
+        ("--net tap=a --net tap=a", "two network cards"),
+        ("--net user,mac=1", "no address"),
+        (
+            "--vmm builtin --kernel loader",
+            "use QEMU or Cloud Hypervisor",
+        ),
+        (
+            "--vmm builtin --net tap=a --net tap=b",
+            "Cloud Hypervisor or Firecracker",
+        ),
+        (
+            "--vmm firecracker --disk image,format=qcow2",
+            "Firecracker has no qcow2",
+        ),
+        (
+            "--vmm cloud-hypervisor --net user",
+            "no user networking; use QEMU",
+        ),
+    ] {
+        assert_refused(
+            &mut scene.run(&line.split(' ').collect::<Vec<_>>()),
+            &[words],
+        );
+    }
 }
 
 fn an_absent_cloud_hypervisor_is_named() {

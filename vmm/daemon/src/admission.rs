@@ -239,3 +239,37 @@ impl Daemon {
         closing.then_some(block)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use bellows_api::State;
+    use bellows_runtime::{StatusReader, first_status};
+
+    use super::*;
+    use crate::entries::VmEntry;
+    use crate::serial::Serial;
+
+    #[test]
+    fn a_vm_that_runs_gets_what_a_sold_out_host_has_left_and_gives_it_all_back() {
+        let (mut books, mut terms) = (Books::new(91 * MIB), Terms::default());
+        terms.objectives.dram_bytes = 64 * MIB;
+        let block = books.admit("vm", 64 * MIB, &Source::Purchase(terms), 26 * MIB);
+        let entry = VmEntry {
+            block: block.unwrap(),
+            reserved_bytes: 26 * MIB,
+            status: StatusReader::new(first_status("vm", 64 * MIB, 0)),
+            serial: Serial::new().0,
+            handle: Handle::Gone,
+            record: None,
+            announced: State::Starting,
+        };
+        books.vms.insert("vm".to_owned(), entry);
+        books.set_reserve("vm", 40 * MIB);
+        assert_eq!(
+            (books.vms["vm"].reserved_bytes, books.ledger.available()),
+            (27 * MIB, 0)
+        );
+        books.unbook("vm");
+        assert_eq!(books.ledger.available(), 91 * MIB);
+    }
+}

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail};
 use bellows_api::VmmChoice;
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::cloud_hypervisor::line as cloud_hypervisor;
+use crate::cloud_hypervisor::{line as cloud_hypervisor, sharing};
 use crate::findings::Findings;
 use crate::firecracker::line as firecracker;
 use crate::plan::{Control, Inherited, Plan, Word};
@@ -181,7 +181,12 @@ impl Line {
         }
         let plan = match self.kind {
             Kind::Qemu => qemu::plan(&self.arguments, agent, &mut findings),
-            Kind::CloudHypervisor => cloud_hypervisor::plan(&self.arguments, agent, &mut findings),
+            Kind::CloudHypervisor => cloud_hypervisor::plan(
+                &self.arguments,
+                sharing::is_safe(&self.program),
+                agent,
+                &mut findings,
+            ),
             Kind::Firecracker => firecracker::plan(&self.arguments, agent, &mut findings),
         };
         findings.check_memory(plan.memory_bytes, plan.backed_bytes);

@@ -1,6 +1,7 @@
 //! `bellows run`.
 
 use std::io::{self, Write};
+use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -76,12 +77,11 @@ fn boot(args: &Args, disks: Vec<Disk>, status: &mut VmStatus) -> Result<()> {
     check_spill_dir(&args.spill_dir)?;
     let mut seed = None;
     if let Some(source) = &machine.cloud_init {
-        let file = seed.insert(tempfile::NamedTempFile::with_prefix_in(
-            "bellows-seed-",
-            &args.spill_dir,
-        )?);
+        let file = seed.insert(tempfile::tempfile_in(&args.spill_dir)?);
         file.write_all(&make_seed(source, &spec.name)?)?;
-        spec.disks.push(Disk::seed(file.path().to_owned()));
+        // It has no name, so that not even a kill leaves it behind.
+        let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+        spec.disks.push(Disk::seed(path.into()));
     }
     let socket = args.socket.as_deref().map(Socket::bind).transpose()?;
     // The default image can take a minute to build, so it comes after every other check.

@@ -52,7 +52,7 @@ fn main() -> std::process::ExitCode {
         state::version_1_opens_whole,
         state::what_is_too_new_damaged_or_oversold_is_refused_untouched,
         state::blocks_outlive_a_kill_and_a_change_that_cannot_be_stored_is_refused,
-        state::a_sold_out_host_opens_although_its_vms_now_need_more,
+        state::vms_that_have_ended_take_nothing_and_keep_their_terms,
         state::each_change_syncs_its_folder,
         billing::labels_are_set_removed_kept_and_stay_text,
         billing::labels_past_a_limit_are_refused_everywhere,

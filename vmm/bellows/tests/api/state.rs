@@ -56,6 +56,10 @@ pub fn version_1_opens_whole() {
         "{web}"
     );
     assert_eq!(web["reason"], "the VMM ended while no daemon was running");
+    for request in ["POST /v1/vms/web/start", "GET /v1/vms/web/definition"] {
+        host.ask(request, "").assert_problem(409, None);
+    }
+    host.ask("POST /v1/vms/web/stop", "").expect(200);
     host.ask("DELETE /v1/vms/web", "").expect(204);
     assert_eq!(host.get("/v1/host")["sold_bytes"], 256 * MIB);
 }
@@ -66,7 +70,7 @@ pub fn what_is_too_new_damaged_or_oversold_is_refused_untouched() {
         ("state.json", too_new, "1G", ["state.json", "version 2"]),
         ("vms/db.json", too_new, "1G", ["db.json", "version 2"]),
         ("blocks/web.json", "{\"vers", "1G", ["web.json", "EOF"]),
-        ("unrelated", "", "300M", ["block \"web\"", "for sale"]),
+        ("unrelated", "", "200M", ["block \"shop\"", "for sale"]),
     ] {
         let host = with_version_1();
         host.write(&format!("state/{file}"), text);
@@ -103,20 +107,18 @@ pub fn blocks_outlive_a_kill_and_a_change_that_cannot_be_stored_is_refused() {
     assert_eq!(host.start(&["--dram", "1G"]).get("/v1/blocks"), before);
 }
 
-pub fn a_sold_out_host_opens_although_its_vms_now_need_more() {
-    // The first has 1 MiB to spare, and the second all that a guest of 3 GiB needs.
-    for (dram, tables) in [("373M", MIB), ("1G", 27 * MIB / 2)] {
-        let host = with_version_1();
-        let record = fs::read_to_string(host.path("state/vms/web.json")).unwrap();
-        host.write(
-            "state/vms/web.json",
-            &record.replace("1073741824", "3221225472"),
-        );
-        let host = host.start(&["--dram", dram]);
-        assert_eq!(host.get("/v1/vms/web")["reserved_bytes"], 26 * MIB + tables);
-        host.ask("DELETE /v1/vms/web", "").expect(204);
-        assert_eq!(host.get("/v1/host")["reserved_bytes"], 26 * MIB);
-    }
+pub fn vms_that_have_ended_take_nothing_and_keep_their_terms() {
+    let host = with_version_1().start(&["--dram", "256M"]);
+    let books = host.get("/v1/host");
+    assert_eq!(
+        [&books["sold_bytes"], &books["reserved_bytes"]],
+        [256 * MIB, 0]
+    );
+    assert_eq!(host.get("/v1/blocks/web")["dram_bytes"], 64 * MIB);
+    host.ask("PATCH /v1/blocks/web", r#"{"dram": "1G"}"#)
+        .expect(200);
+    assert_eq!(host.get("/v1/host"), books);
+    assert_eq!(host.get("/v1/vms/web")["dram_bytes"], 1024 * MIB);
 }
 
 /// Only folders get a full `fsync`, so each that is denied shows in the log.

@@ -78,6 +78,7 @@ const BLOCK: &[Field<BlockStatus>] = fields! {
 const VM: &[Field<VmStatus>] = fields! {
     gauge blocked "1 while the guest stands still for want of DRAM, a spill disk or a pager."
     gauge wrapped "1 if someone else started the VMM, through bellows wrap."
+    gauge autostart "1 if it starts with the daemon."
     gauge uptime_seconds "Time since the VMM started."
     counter reboots "Reboots of the guest."
     gauge memory_bytes "Memory that the guest sees."

@@ -1,6 +1,6 @@
 //! Cloud Hypervisor's command line.
 //!
-//! Its RAM is only made shared, so that it frees ballooned pages by punching holes. Each piece becomes a
+//! Its RAM is at most made shared. Each piece becomes a
 //! bank as it is mapped, so no snapshot and no migration names a file of Bellows'.
 
 use std::ffi::OsString;
@@ -12,6 +12,7 @@ use bellows_policy::PAGE_BYTES;
 use nix::sys::socket::{UnixAddr, getsockname};
 use serde_json::Value;
 
+use super::sharing::{CANNOT_SHARE, shared};
 use crate::findings::{
     DIRECT_IO, FOREIGN_BACK_END, Findings, HUGE_PAGES, NO_DEFLATE, PAST_PROTECTION, PINNED,
 };
@@ -148,17 +149,8 @@ impl Machine {
     }
 }
 
-/// The value of `--memory` or `--memory-zone`, for RAM that is shared. That rules out merging it.
-fn shared(value: &str) -> String {
-    let is_kept = |part: &&str| {
-        !["", "shared", "mergeable"].contains(&part.split('=').next().unwrap_or_default().trim())
-    };
-    let parts = value.split(',').filter(is_kept).chain(["shared=on"]);
-    parts.collect::<Vec<_>>().join(",")
-}
-
 /// The plan is of use only if `findings` gains no objection.
-pub fn plan(arguments: &[OsString], agent: bool, findings: &mut Findings) -> Plan {
+pub fn plan(arguments: &[OsString], can_share: bool, agent: bool, findings: &mut Findings) -> Plan {
     let (mut words, mut names) = (Vec::new(), Vec::<String>::new());
     let mut machine = Machine::default();
     for (at, argument) in arguments.iter().enumerate() {
@@ -174,7 +166,7 @@ pub fn plan(arguments: &[OsString], agent: bool, findings: &mut Findings) -> Pla
         };
         let name = names.last().map_or("", String::as_str);
         words.push(match name {
-            "memory" | "memory-zone" if !value.is_empty() => {
+            "memory" | "memory-zone" if can_share && !value.is_empty() => {
                 format!("{}{}", &word[..word.len() - value.len()], shared(value)).into()
             }
             _ => Word::from(argument),
@@ -205,9 +197,13 @@ pub fn plan(arguments: &[OsString], agent: bool, findings: &mut Findings) -> Pla
     if has("kernel") || has("firmware") {
         if !has("memory") {
             machine.memory_bytes.get_or_insert(DEFAULT_MEMORY);
+        }
+        if !can_share {
+            findings.note(CANNOT_SHARE);
+        } else if !has("memory") {
             words.extend([
                 "--memory".into(),
-                format!("size={DEFAULT_MEMORY},shared=on").into(),
+                shared(&format!("size={DEFAULT_MEMORY}")).into(),
             ]);
         }
         if machine.deflates.is_none() {

@@ -4,5 +4,6 @@ pub mod driver;
 pub mod gate;
 pub mod line;
 mod monitor;
+pub mod sharing;
 #[cfg(test)]
 mod tests;

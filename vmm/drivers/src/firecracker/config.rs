@@ -88,6 +88,14 @@ fn review(config: &Value, findings: &mut Findings) {
     {
         findings.refuse("huge_pages", HUGE_PAGES, "remove it");
     }
+    let size = &config["machine-config"]["mem_size_mib"];
+    if !size.is_null() && !size.is_u64() {
+        findings.refuse(
+            format_args!("mem_size_mib {size}"),
+            "is not an integer",
+            "write one such as 1024",
+        );
+    }
     if config["memory-hotplug"].is_object() {
         findings.refuse(
             "memory-hotplug",

@@ -181,6 +181,10 @@ fn each_obstacle_in_a_file_is_named() {
             "pmem \"p\"",
         ),
         ("{\"drives\": [],\n}", "line 2"),
+        (
+            r#"{"machine-config": {"mem_size_mib": "1024"}}"#,
+            "not an integer",
+        ),
         ("[]", "not a JSON object"),
     ] {
         let (_, findings, _) = review("--config-file @/jail/fc/a/root/c", config);

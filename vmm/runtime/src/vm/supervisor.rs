@@ -210,7 +210,10 @@ impl Supervisor {
             }
             self.wanted.only_listens = self.pace.only_listens;
             if self.wishes.is_stopped() {
-                return Ok("stopped on request");
+                return Ok(match self.wishes.shutdown() {
+                    Some(_) => "its plug was pulled, since the guest had not shut down in time",
+                    None => "stopped on request",
+                });
             }
         }
     }

@@ -14,7 +14,7 @@ fn line(text: &str) -> Line {
     };
     Line {
         kind,
-        program: "/bin/true".into(),
+        program: "/dev/null".into(),
         name: "vmm".into(),
         arguments: arguments.split_whitespace().map(Into::into).collect(),
     }
