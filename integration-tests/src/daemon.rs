@@ -38,6 +38,7 @@ pub struct Daemon<'a> {
     api: Client,
     dram: u64,
     started: Instant,
+    timeout: Duration,
     meter: HostMeter,
     /// Each VM's status when it was created, which names its processes and its cgroup.
     created: RefCell<Vec<Status>>,
@@ -75,6 +76,7 @@ impl<'a> Daemon<'a> {
             dir,
             dram,
             started: Instant::now(),
+            timeout: host.timeout(),
             meter: HostMeter::start(poll_interval(METER_INTERVAL)),
             created: RefCell::default(),
             victims: RefCell::default(),
@@ -116,6 +118,11 @@ impl<'a> Daemon<'a> {
             ensure!(Instant::now() < deadline, "the daemon ignored {signal}");
             thread::sleep(POLL / 10);
         }
+    }
+
+    /// Gives it longer than others have.
+    pub fn extend_timeout(&mut self, more: Duration) {
+        self.timeout += more;
     }
 
     /// The daemon's process.
@@ -207,7 +214,7 @@ impl<'a> Daemon<'a> {
     }
 
     pub(crate) fn check_deadline(&self, awaited: &str) -> Result<()> {
-        let timeout = self.host.timeout();
+        let timeout = self.timeout;
         ensure!(
             self.started.elapsed() < timeout,
             "timed out after {timeout:?}, waiting for {awaited}"

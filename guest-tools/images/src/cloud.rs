@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::{DEFAULT_KERNEL_PACKAGE, bootstrap};
 
 const PACKAGES: &str = "systemd-sysv,dbus,udev,ifupdown,isc-dhcp-client,cloud-init,openssh-server,\
-    sudo,grub-pc-bin,grub-efi-amd64-bin";
+    e2fsprogs,sudo,grub-pc-bin,grub-efi-amd64-bin";
 
 /// A read-only qcow2 image of the host's Debian release, with cloud-init and an SSH server. GRUB boots
 /// it under a BIOS and under UEFI. It is built on first use.

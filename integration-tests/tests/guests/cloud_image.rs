@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bellows_integration_tests::{Daemon, Host, MIB, installed, output, private_network, scratch};
@@ -33,7 +35,9 @@ pub fn debian_is_reached_by_ssh_and_lasts(host: &Host) -> Result<()> {
         path("user-data"),
         format!("#cloud-config\nssh_authorized_keys:\n  - {key}"),
     )?;
-    let daemon = Daemon::start_durable(host, 1024 * MIB, "")?;
+    let mut daemon = Daemon::start_durable(host, 1024 * MIB, "")?;
+    // It boots three times, and may be emulated.
+    daemon.extend_timeout(host.timeout());
     let ssh = |command: &str| {
         let mut ssh = Command::new(&program);
         ssh.args(["-F", "none", "-p", "2222", "-i"])
@@ -48,8 +52,13 @@ pub fn debian_is_reached_by_ssh_and_lasts(host: &Host) -> Result<()> {
             .arg(format!("-oUserKnownHostsFile={}", path("known").display()));
         output(ssh.args(["debian@127.0.0.1", command]))
     };
-    // cloud-init makes the host's keys anew on the first boot.
-    let await_ssh = || daemon.wait_for("ssh", || Ok(ssh("cloud-init status --wait").is_ok()));
+    // Each try costs the guest's CPU.
+    let await_ssh = || {
+        daemon.wait_for("ssh", || {
+            thread::sleep(Duration::from_secs(3));
+            Ok(ssh("test -e /run/cloud-init/result.json").is_ok())
+        })
+    };
 
     let mut create = daemon.command("create");
     create.args("web --memory 1G --dram 256M --autostart --net user,forward=2222:22".split(' '));
@@ -63,6 +72,7 @@ pub fn debian_is_reached_by_ssh_and_lasts(host: &Host) -> Result<()> {
     fs::remove_file(path("user-data"))?;
     await_ssh()?;
     ensure!(ssh("hostname; cat /sys/class/net/eth1/address")? == "web\n52:54:00:12:34:99\n");
+    ensure!(ssh("cat /run/cloud-init/result.json")?.contains(r#""errors": []"#));
     // Only a clean shutdown writes this out.
     let sum = ssh("head -c 8M /dev/urandom | tee kept | sha256sum")?;
     let said = run(&daemon, "stop web --timeout 3600")?;
@@ -94,7 +104,7 @@ pub fn it_boots_through_uefi_too(host: &Host) -> Result<()> {
         ),
     )?;
     let log = || daemon.api().text("/v1/vms/vm/log");
-    daemon.wait_for("its root file system", || Ok(log()?.contains("Welcome to")))?;
+    daemon.wait_for("its root file system", || Ok(log()?.contains("systemd[1]")))?;
     ensure!(log()?.contains("efi: EFI v"));
     daemon.finish()
 }

@@ -1,5 +1,6 @@
 //! A snapshot of Cloud Hypervisor or Firecracker, taken and restored through their own APIs.
 
+use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
 
 use anyhow::{Context, Result, bail};
@@ -67,7 +68,10 @@ impl<'a> Snapshot<'a> {
         if self.host.vmm() == Vmm::Firecracker {
             (target.call("PUT", "snapshot/load", self.files())).with_context(|| target.errors())?;
         }
-        let is_restored = || Ok(target.set_running(true).is_ok());
+        let is_restored = || {
+            UnixStream::connect(target.path("monitor")).context("the VMM has exited")?;
+            Ok(target.set_running(true).is_ok())
+        };
         (self.host.wait_for("the restore", is_restored)).with_context(|| target.errors())
     }
 

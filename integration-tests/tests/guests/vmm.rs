@@ -92,10 +92,12 @@ impl<'a> Stock<'a> {
             linux_cmdline(),
             kvm::parameters()
         );
-        fs::copy(&image.initrd, stock.path("initrd"))?;
+        // Cloud Hypervisor opens it again when it restores a snapshot, in another folder.
+        let initrd = image.initrd.to_str().context("its path is not UTF-8")?;
         if host.vmm() == Vmm::CloudHypervisor {
             fs::copy(&image.kernel, stock.path("kernel"))?;
-            let options = "--console off --serial tty --kernel kernel --initramfs initrd --cmdline";
+            let options = "--console off --serial tty --kernel kernel --cmdline";
+            let stock = stock.with("--initramfs").with_word(initrd);
             return Ok(stock.with(options).with_word(&cmdline).with(memory));
         }
         let unpacked = bellows_drivers::firecracker::unpack(&image.kernel, &stock.path(""))?;
@@ -103,7 +105,7 @@ impl<'a> Stock<'a> {
             &mut unpacked.context("it is no bzImage")?,
             &mut File::create(stock.path("kernel"))?,
         )?;
-        let boot = json!({"kernel_image_path": "kernel", "initrd_path": "initrd", "boot_args": format!("reboot=k {cmdline}")});
+        let boot = json!({"kernel_image_path": "kernel", "initrd_path": initrd, "boot_args": format!("reboot=k {cmdline}")});
         let machine = json!({"vcpu_count": 1, "mem_size_mib": memory.parse::<u64>()?});
         (stock
             .with("--config-file config.json")

@@ -2,6 +2,7 @@
 # Runs in the new root. It gives it its boot loader, and takes away what each VM must have for itself.
 echo 'LABEL=root / ext4 defaults 0 1' >/etc/fstab
 echo 'datasource_list: [NoCloud, None]' >/etc/cloud/cloud.cfg.d/90-datasource.cfg
+echo '{ssh_genkeytypes: [ed25519], locale: false}' >/etc/cloud/cloud.cfg.d/90-quick.cfg
 rm -f /etc/ssh/ssh_host_* /etc/hostname /etc/resolv.conf
 : >/etc/machine-id
 

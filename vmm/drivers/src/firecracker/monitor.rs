@@ -1,6 +1,7 @@
 //! Brings Firecracker to the wanted state. Of a wrapped one it steers only the balloon.
 
 use std::fs::{self, File};
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
@@ -21,6 +22,9 @@ use crate::relay::Relay;
 
 /// How often it is asked while its balloon holds nothing of ours. Its log may have lines for each request.
 const LEISURELY: Duration = Duration::from_secs(1);
+
+/// How long it is left alone after it has refused a size, at first and at most. It logs each refusal as an error.
+const BACK_OFF: Range<Duration> = LEISURELY..Duration::from_secs(60);
 
 /// What there is to a Firecracker that Bellows has started.
 pub struct Own {
@@ -84,6 +88,8 @@ impl FireMonitor {
                 api,
                 own,
                 known_mib: None,
+                lacks_balloon: false,
+                refused: None,
             },
         )
         .map(Self)
@@ -118,6 +124,10 @@ struct Calls {
     own: Option<Own>,
     /// The balloon's target, as it was last seen or set.
     known_mib: Option<u64>,
+    /// Its guest runs without one, and so always will.
+    lacks_balloon: bool,
+    /// When it last refused a size, and how long to wait then.
+    refused: Option<(Instant, Duration)>,
 }
 
 /// The target for a balloon that is configured so, while Bellows wants `own_bytes`.
@@ -157,12 +167,22 @@ fn report(config: &Value, statistics: &Value) -> BalloonReport {
 }
 
 impl Calls {
-    /// Null for what this VM does not have.
-    fn get_any(&self, path: &'static str) -> Result<Value> {
-        match self.api.get(path) {
-            Err(error) if error.is::<Refused>() => Ok(Value::Null),
-            answer => answer,
-        }
+    /// The balloon's configuration and statistics. Each is null if there is none.
+    fn ask_about_balloon(&mut self, running: bool) -> Result<(Value, Value)> {
+        let config = match (!self.lacks_balloon)
+            .then(|| self.api.get("/balloon"))
+            .transpose()
+        {
+            Err(error) if error.is::<Refused>() => None,
+            answer => answer?,
+        };
+        self.lacks_balloon |= running && config.is_none();
+        let config = config.unwrap_or_default();
+        let has_statistics = config["stats_polling_interval_s"].as_u64() > Some(0);
+        let statistics = has_statistics
+            .then(|| self.api.get("/balloon/statistics"))
+            .transpose()?;
+        Ok((config, statistics.unwrap_or_default()))
     }
 
     /// Says whether the balloon is where it is to stay.
@@ -172,10 +192,8 @@ impl Calls {
         wanted: Wanted,
         running: bool,
     ) -> Result<bool> {
-        let report =
-            |config| Ok::<_, anyhow::Error>(report(config, &self.get_any("/balloon/statistics")?));
-        let config = self.get_any("/balloon")?;
-        let report = report(&config)?;
+        let (config, statistics) = self.ask_about_balloon(running)?;
+        let report = report(&config, &statistics);
         let target = {
             let seen = &mut notes.lock().seen;
             (seen.ready, seen.running, seen.balloon) = (true, running, report);
@@ -187,14 +205,18 @@ impl Calls {
             )
         };
         self.known_mib = config["amount_mib"].as_u64();
+        let may_ask = self.refused.is_none_or(|(at, wait)| at.elapsed() >= wait);
         // A paused VM may be in the middle of a snapshot.
-        if running && self.known_mib.is_some_and(|known| known != target) {
+        if running && may_ask && self.known_mib.is_some_and(|known| known != target) {
             match self.api.patch("/balloon", &json!({"amount_mib": target})) {
+                Ok(()) => (self.known_mib, self.refused) = (Some(target), None),
                 // The guest has no driver for it, or not yet.
-                Err(error) if error.is::<Refused>() => return Ok(true),
-                patched => patched?,
+                Err(error) if error.is::<Refused>() => {
+                    let wait = self.refused.map_or(BACK_OFF.start, |(_, wait)| 2 * wait);
+                    self.refused = Some((Instant::now(), wait.min(BACK_OFF.end)));
+                }
+                Err(error) => return Err(error),
             }
-            self.known_mib = Some(target);
         }
         Ok(report.size_bytes == target * MIB)
     }

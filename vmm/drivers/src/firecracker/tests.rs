@@ -75,7 +75,9 @@ fn a_vm_is_ballooned_paused_and_asked_to_shut_down() {
         }
         match request {
             "GET /" => json!({"state": state}),
-            "GET /balloon" => json!({"amount_mib": amount, "deflate_on_oom": true}),
+            "GET /balloon" => {
+                json!({"amount_mib": amount, "deflate_on_oom": true, "stats_polling_interval_s": 1})
+            }
             "GET /balloon/statistics" => json!({"actual_pages": 512, "available_memory": 7}),
             _ => Value::Null,
         }
