@@ -129,9 +129,8 @@ impl Listener {
     /// one that is still in the slot and has no answer comes first.
     pub fn next_call_into(&self, slot: &mut Slot) -> nix::Result<Option<Held>> {
         // SAFETY: the kernel only reads the id.
-        if *slot != Slot::default()
-            && unsafe { ioctl::is_valid(self.0.as_raw_fd(), &slot[0]) }.is_ok()
-        {
+        let waits = |id| unsafe { ioctl::is_valid(self.0.as_raw_fd(), &id) }.is_ok();
+        if *slot != Slot::default() && waits(slot[0]) {
             return Ok(Some(Held::of(slot)));
         }
         *slot = Slot::default();
