@@ -271,7 +271,7 @@ fn bad_files_get_one_line() {
             "kernel,vhost_user=on",
             &["vhost_user=on", "lose data"],
         ),
-        ("--disk", "kernel,format=qcow2", &["qcow2", "raw"]),
+        ("--disk", "kernel,format=vmdk", &["vmdk", "qcow2", "raw"]),
         ("--spill-dir", "absent", &["absent"]),
         (
             "--report",
@@ -458,7 +458,8 @@ fn doctor_fails_without_a_vmm() {
             "huge",
             "spill",
             "QEMU",
-            "Cloud"
+            "Cloud",
+            "Firecracker"
         ]
     );
     let qemu = text.lines().nth(9).unwrap();

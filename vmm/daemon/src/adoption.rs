@@ -91,7 +91,8 @@ impl Daemon {
     pub fn carry_on(&self, records: &Records) -> Result<()> {
         let mut state = self.state.lock();
         let mut by_block: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (name, record) in records.vms.iter().filter(|(_, it)| it.ending.is_none()) {
+        let may_run = |name, it: &VmRecord| it.ending.is_none() && records.leases.contains(name);
+        for (name, record) in records.vms.iter().filter(|(name, it)| may_run(*name, it)) {
             let found = state.lease(name).and_then(|lease| {
                 known_name(&record.vmm).context("its VMM is of an unknown kind")?;
                 Orphan::find(&lease, record.store_fd)

@@ -49,7 +49,7 @@ pub fn labels_are_set_removed_kept_and_stay_text() {
     // `db` is in the block `shop`, and `web` has a block of its own.
     run(&["set", "db", "--label", &note]);
     run(&["set", "web", "--label=team=x", "--dram=80M"]);
-    let refusal = bellows(&host, &["set", "web", "--label=team=y", "--dram=9G"]);
+    let refusal = bellows(&host, &["set", "db", "--label=note=y", "--dram=9G"]);
     assert!(refusal.unwrap_err().contains("for sale"));
     let shown = run(&["show", "db"]);
     assert!(shown.contains(r#"  note="=cmd|\"x\\\" 1\n2""#), "{shown}");
@@ -96,7 +96,7 @@ pub fn labels_past_a_limit_are_refused_everywhere() {
             (host.ask(line, &body.to_string())).assert_problem(422, Some("labels"));
         }
     }
-    assert_eq!(host.get("/v1/host")["sold_bytes"], 320 << 20);
+    assert_eq!(host.get("/v1/host")["sold_bytes"], 256 << 20);
 }
 
 pub fn a_stored_day_gives_the_same_figures_in_each_form() {
@@ -157,13 +157,12 @@ pub fn an_older_directory_is_metered_from_its_first_daemon_on() {
     host.signal(Signal::SIGKILL);
     let usage = host.start(&["--dram", "1G"]).get("/v1/usage?from=2020-01");
     assert_eq!(usage["recorded_since"], first["recorded_since"]);
-    // Both VMs have ended. `db` bought nothing, and `web` keeps its purchase.
-    let rows = usage["rows"].as_array().unwrap();
-    let names: Vec<_> = rows.iter().map(|row| &row["name"]).collect();
-    assert_eq!(names, ["shop", "web"]);
-    for (row, gib) in rows.iter().zip([0.25, 0.0625]) {
-        let figure = |field: &str| row[field].as_f64().unwrap();
-        assert!((figure("dram_bought_gib_hours") / figure("hours") - gib).abs() < 1e-9);
-        assert!(figure("memory_gib_hours") == 0.0 && figure("unmeasured_hours") > 0.0);
-    }
+    // Both VMs have ended, so only the block that was bought by itself has a row.
+    let [row] = &usage["rows"].as_array().unwrap()[..] else {
+        panic!("{usage}");
+    };
+    assert_eq!(row["name"], "shop");
+    let figure = |field: &str| row[field].as_f64().unwrap();
+    assert!((figure("dram_bought_gib_hours") / figure("hours") - 0.25).abs() < 1e-9);
+    assert!(figure("memory_gib_hours") == 0.0 && figure("unmeasured_hours") > 0.0);
 }

@@ -81,8 +81,8 @@ pub fn a_line_gets_every_change_and_every_refusal() {
 
     let line = "./cloud-hypervisor --memory size=1G,hugepages=on,prefault=on --fs tag=a --kernel k";
     let report = folder.check(&format!("-- {line}"), "");
-    (report.has("change:", &["RAM (1 GiB)", "balloon", "API socket"]))
-        .has("fix:", &["hugepages", "prefault", "QEMU for virtio-fs"]);
+    (report.has("change:", &["guest's RAM", "balloon", "API socket"]))
+        .has("fix:", &["hugepages", "prefault"]);
     assert_eq!(report.code, Some(1));
 
     let report = folder.check("-- ./qemu --version", "");

@@ -112,7 +112,8 @@ pub fn labels_reach_the_daemon() {
         .spawn()
         .unwrap();
     daemon.set_nonblocking(true).unwrap();
-    let (link, _) = wait_for("the wrapper", || daemon.accept().ok());
+    wait_for("the wrapper to look for a daemon", || daemon.accept().ok());
+    let (link, _) = wait_for("its request", || daemon.accept().ok());
     let (request, _) = channel::receive::<Value>(&link).unwrap();
     drop(link);
     wrapper.wait().unwrap();
