@@ -55,7 +55,9 @@ pub fn the_balloon_answers_a_fault_and_deflates_after_it(host: &Host) -> Result<
     ensure!(status.rung == "within");
     // The guest has reported its free pages.
     ensure!(status.used_bytes + status.spilled_bytes < DRAM / 4);
-    vm.finish_bare().map(drop)
+    // The rest of the grace is for the pager's own heap, which the status leaves out.
+    ensure!(vm.finish_bare()?.status.peak_used_bytes <= DRAM + 8 * MIB);
+    Ok(())
 }
 
 pub fn incompressible_memory_spills_without_a_balloon(host: &Host) -> Result<()> {

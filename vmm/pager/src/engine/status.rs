@@ -2,7 +2,7 @@
 
 use bellows_policy::{FRAME_PAGES, PAGE_BYTES, Pressure, Supply};
 
-use super::block::Block;
+use super::block::{Block, STAGING_BYTES};
 use super::guest::{Fault, Guest};
 use crate::protocol::{BlockStatus, VERSION, VmUsage, Work};
 use crate::sys::process_cpu_time;
@@ -36,11 +36,14 @@ pub(super) fn of(block: &Block, supply: &Supply, out_of_room: bool) -> BlockStat
 fn usage(block: &Block, index: usize, pressure: Pressure, out_of_room: bool) -> VmUsage {
     let guest = &block.guests[index];
     let (store, counts) = (guest.pages.store().usage(), guest.pages.counts());
-    let staging_bytes = block.staging_bytes() / block.guests.len() as u64;
+    let share = |bytes| bytes / block.guests.len() as u64;
+    let staging_bytes = share(block.staging_bytes());
+    let used_bytes = counts.charged_bytes + staging_bytes;
     VmUsage {
         name: guest.name.clone(),
-        used_bytes: counts.charged_bytes + staging_bytes,
-        peak_used_bytes: counts.peak_bytes + staging_bytes,
+        used_bytes,
+        // What is staged for a while now was not there at an earlier peak.
+        peak_used_bytes: used_bytes.max(counts.peak_bytes + share(STAGING_BYTES)),
         resident_bytes: bytes(counts.resident),
         huge_bytes: bytes(guest.pages.stretches.huge_frames() * FRAME_PAGES),
         pinned_bytes: pinned_pages(block, guest) * PAGE_BYTES,
