@@ -298,7 +298,7 @@ impl<L: Link> Vm<L> {
     /// against the kernel's figures. The VM must be alone in its block.
     pub fn settle(&mut self) -> Result<Status> {
         let files = self.files()?;
-        let (mut anchor, mut since) = ([0; 6], Instant::now());
+        let (mut anchor, mut since) = ([0; 8], Instant::now());
         // Two samples may agree by chance.
         let quiet = QUIET.max(3 * poll_interval(POLL));
         let (status, kernel) = loop {
@@ -307,6 +307,8 @@ impl<L: Link> Vm<L> {
             let figures = [
                 kernel.ram,
                 kernel.arena,
+                kernel.total(),
+                status.used_bytes - status.staging_bytes,
                 status.resident_bytes,
                 status.compressed_bytes,
                 status.spilled_bytes,

@@ -20,7 +20,7 @@ pub(super) struct Machine {
     /// The VMM that runs the guest
     #[arg(long, value_enum, default_value_t = VmmChoice::Auto)]
     pub vmm: VmmChoice,
-    /// Kernel to boot [default: that of the first disk if it has a boot loader, else the default image's]
+    /// Kernel to boot, where no disk boots through firmware [default: the default image's, with its initrd]
     #[arg(long, value_name = "FILE")]
     pub kernel: Option<PathBuf>,
     /// Initial RAM disk
