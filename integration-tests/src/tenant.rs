@@ -118,11 +118,21 @@ impl<'a> Tenant<'a> {
             console: Lines::follow(console),
         })
     }
+
+    /// A hang may be hard to repeat, so its error has the VM's status and its last words.
+    fn check_deadline(&self, awaited: &str) -> Result<()> {
+        self.daemon.check_deadline(awaited).map_err(|late| {
+            let status = self.daemon.api().get(&format!("/v1/vms/{}", self.name));
+            let seen = &self.console.seen;
+            let last = &seen[seen.len().saturating_sub(20)..];
+            anyhow!("{late}, after {last:#?}\n{:#}", status.unwrap_or_default())
+        })
+    }
 }
 
 impl Link for Tenant<'_> {
     fn keep_waiting(&mut self, awaited: &str) -> Result<()> {
-        self.daemon.check_deadline(awaited)?;
+        self.check_deadline(awaited)?;
         let Status { state, reason, .. } = self.status()?;
         ensure!(
             state != "failed" && state != "stopped",
@@ -134,7 +144,7 @@ impl Link for Tenant<'_> {
 
     fn next_line(&mut self, awaited: &str) -> Result<String> {
         loop {
-            self.daemon.check_deadline(awaited)?;
+            self.check_deadline(awaited)?;
             if let Some(line) = self.console.next(POLL) {
                 return Ok(line);
             }
