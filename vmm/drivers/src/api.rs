@@ -62,6 +62,8 @@ impl Api {
         let body = body.map(Value::to_string).unwrap_or_default();
         let (status, answer) = http::call(socket, (method, path), body, None)
             .with_context(|| format!("the VMM did not answer {path}"))?;
+        // That says nothing of the request.
+        ensure!(status != 503, "the VMM's API has too many connections");
         ensure!(status < 300, Refused(path, explain(&answer)));
         Ok(answer)
     }

@@ -74,6 +74,7 @@ impl Requests {
 }
 
 /// Serves for the rest of the process's life. `answer` gets each request's method and path, and its body.
+/// A number that it returns is a status.
 pub fn serve(mut answer: impl FnMut(&str, &Value) -> Value + Send + 'static) -> (Api, Requests) {
     let ((handle, listener), (sender, requests)) = (api::create().unwrap(), mpsc::channel());
     std::thread::spawn(move || {
@@ -81,10 +82,11 @@ pub fn serve(mut answer: impl FnMut(&str, &Value) -> Value + Send + 'static) -> 
             let Some((request, body)) = read_request(&stream) else {
                 continue;
             };
-            let text = answer(&request, &body).to_string();
+            let answer = answer(&request, &body);
+            let (status, text) = (answer.as_u64().unwrap_or(200), answer.to_string());
             let _ = write!(
                 stream,
-                "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{text}",
+                "HTTP/1.1 {status} -\r\nContent-Length: {}\r\n\r\n{text}",
                 text.len()
             );
             if !request.starts_with("GET") {

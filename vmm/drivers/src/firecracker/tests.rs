@@ -119,6 +119,23 @@ fn a_vm_is_ballooned_paused_and_asked_to_shut_down() {
     assert!(!child.wait().unwrap().success());
 }
 
+#[test]
+fn a_busy_api_does_not_pass_for_a_vm_with_no_balloon() {
+    let mut is_busy = true;
+    let (api, requests) = mock_api::serve(move |request, _| match request {
+        "GET /" => json!({"state": "Running"}),
+        "GET /balloon" if std::mem::take(&mut is_busy) => json!(503),
+        _ => json!({"amount_mib": 0, "deflate_on_oom": true}),
+    });
+    let mut monitor = FireMonitor::start(api, None, true, 0).unwrap();
+    let wanted = Wanted {
+        balloon_bytes: 8 * MIB,
+        ..Wanted::default()
+    };
+    monitor.poll(wanted).unwrap();
+    assert_eq!(requests.next(&schema()).1, json!({"amount_mib": 9}));
+}
+
 /// `@` in the line is a folder whose `jail/fc/a/root` has `config` in the file `c`.
 fn review(text: &str, config: &str) -> (Plan, Findings, String) {
     let dir = tempfile::tempdir().unwrap();
