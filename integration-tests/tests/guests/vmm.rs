@@ -33,7 +33,11 @@ impl<'a> Stock<'a> {
         let dir = scratch()?;
         fs::copy(bellows_images::bare_image()?, dir.path().join("kernel"))?;
         if host.vmm() == Vmm::Firecracker {
-            let stock = Self::of(host, dir, "--api-sock monitor --config-file config.json")?;
+            let stock = Self::of(
+                host,
+                dir,
+                "--api-sock monitor --log-path log --config-file config.json",
+            )?;
             let boot = json!({"kernel_image_path": "kernel", "boot_args": steps});
             let machine = json!({"vcpu_count": 1, "mem_size_mib": 256});
             return (stock
@@ -75,7 +79,8 @@ impl<'a> Stock<'a> {
             host,
             scratch()?,
             if is_firecracker {
-                "--api-sock monitor"
+                // On the console its log would split the guest's lines.
+                "--api-sock monitor --log-path log"
             } else {
                 "--api-socket monitor"
             },
