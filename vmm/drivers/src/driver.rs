@@ -1,5 +1,6 @@
-//! What Bellows needs from a VMM: to launch, balloon, pause and stop it.
+//! What Bellows needs from a VMM: to launch, balloon, pause, save and stop it.
 
+use std::fs::File;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -7,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use bellows_api::{DIRECT_IO, Disk, VmSpec};
 use bellows_policy::{BalloonReport, SharedBalloon};
 use bellows_process::cgroup::Cgroup;
@@ -74,6 +75,21 @@ pub trait Driver {
 
     /// Starts the VMM. It touches no guest memory that matters until it is wanted running.
     fn start(&self, spec: &VmSpec, wiring: Wiring<'_>) -> Result<Vmm>;
+
+    /// Like [`Self::start`], for a guest that goes on from a saved state. The VMM touches no guest
+    /// memory before [`Monitor::load`].
+    fn restore(&self, _spec: &VmSpec, _wiring: Wiring<'_>, _saved: Saved) -> Result<Vmm> {
+        bail!("{} cannot restore a VM", self.name())
+    }
+}
+
+/// All of a VM but its RAM and its disks.
+pub struct Saved {
+    /// A memfd with what [`Monitor::save`] wrote, at any position.
+    pub state: File,
+    /// The guest gets a new VM generation id. One that migrates, or resumes from a suspension,
+    /// keeps its id.
+    pub is_copy: bool,
 }
 
 /// What a VMM is connected to.
@@ -165,6 +181,28 @@ pub trait Monitor: Send {
     /// Whether its VMM exits when the guest resets, so that each boot takes a new one.
     fn exits_at_reset(&self) -> bool {
         false
+    }
+
+    /// Says that a save will follow, so that slow queries are over before the guest is paused.
+    fn prepare_save(&mut self) {}
+
+    /// Begins to write all state but RAM to `file`, which is an empty memfd. The caller polls with
+    /// `running: false` from before this call until it is done with the guest.
+    fn save(&mut self, _file: File) -> Result<()> {
+        bail!("this VMM cannot save a VM")
+    }
+
+    /// How the save has ended, or None while it is under way. After a success the file is complete,
+    /// the disks are flushed, and nothing writes guest RAM until the guest is wanted running.
+    fn saved(&mut self) -> Option<Result<()>> {
+        Some(Err(anyhow!("this VMM cannot save a VM")))
+    }
+
+    /// Lets a restored VMM read its state, and says whether that is in. It is called on each tick
+    /// once the pager serves the RAM. The guest stays stopped until it is wanted running. A load
+    /// that fails is a [`Fatal`] error of [`Self::poll`], or the VMM's exit.
+    fn load(&mut self) -> bool {
+        true
     }
 
     /// Asks the guest to shut down, which it may not notice.

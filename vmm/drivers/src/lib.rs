@@ -27,7 +27,7 @@ mod virtiofsd;
 pub use api::open as open_api;
 pub use cloud_hypervisor::gate::{KVM_CREATE_VM, KVM_SET_MEMORY};
 pub use driver::{
-    Driver, Fatal, GuestEnd, Monitor, Observation, VhostUserDevice, Vmm, Wanted, Wiring,
+    Driver, Fatal, GuestEnd, Monitor, Observation, Saved, VhostUserDevice, Vmm, Wanted, Wiring,
 };
 pub use findings::{Findings, Objection};
 pub use host::hardware_kvm;
@@ -36,5 +36,6 @@ pub use line::{Kind, Line, Rewritten};
 pub use plan::Plan;
 pub use process::{EXIT_TIMEOUT, Process, kill_vmm, probe};
 pub use registry::{
-    Needs, adopt, discard_gate, join, known_name, locks_disks, select, select_for, wrapped_name,
+    Needs, adopt, can_save, discard_gate, join, known_name, locks_disks, select, select_for,
+    wrapped_name,
 };
