@@ -193,7 +193,8 @@ pub trait Monitor: Send {
     }
 
     /// How the save has ended, or None while it is under way. After a success the file is complete,
-    /// the disks are flushed, and nothing writes guest RAM until the guest is wanted running.
+    /// the disks are flushed, and nothing writes guest RAM until the guest is wanted running. The
+    /// caller must send the agent nothing meanwhile: QEMU delivers that even to a stopped guest.
     fn saved(&mut self) -> Option<Result<()>> {
         Some(Err(anyhow!("this VMM cannot save a VM")))
     }

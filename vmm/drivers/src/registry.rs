@@ -87,7 +87,7 @@ pub fn adopt(vm: &VmStatus, process: &PidFd, handles: Vec<OwnedFd>) -> Result<Bo
         Some(builtin::NAME) => Ok(builtin::adopt(exactly(handles)?)),
         Some(cloud_hypervisor::NAME) => cloud_hypervisor::adopt(vm, process, handles),
         Some(firecracker::NAME) => firecracker::adopt(vm, process, handles),
-        Some(qemu::NAME) => qemu::adopt(vm, exactly(handles)?),
+        Some(qemu::NAME) => qemu::adopt(vm, handles),
         _ => bail!("the VMM is of an unknown kind"),
     }
 }

@@ -7,12 +7,15 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf, absolute};
 use std::process::Command;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use bellows_api::{Aio, Firmware, MIB, VmSpec, VmStatus};
 
+use super::cpu::Accelerator;
+use super::header::Header;
 use super::monitor::{Owner, QemuMonitor};
+use super::state_file::StateFile;
 use crate::direct::cache_of;
-use crate::driver::{Driver, Monitor, Vmm, Wiring};
+use crate::driver::{Driver, Monitor, Saved, Vmm, Wiring, exactly};
 use crate::process::Process;
 use crate::{firmware, host};
 
@@ -42,17 +45,65 @@ impl Qemu {
         })
     }
 
-    fn command(&self, spec: &VmSpec, wiring: &Wiring<'_>, monitor: RawFd) -> Result<Command> {
+    /// A guest goes on as it began, since KVM and emulation differ in its clock and its CPU.
+    fn accelerator(&self, saved: Option<&Header>) -> Result<Accelerator> {
+        Ok(
+            match (saved.map(|it| it.accelerator), &self.emulated_because) {
+                (Some(Accelerator::Kvm), Some(reason)) => {
+                    bail!("the VM was saved on KVM, and this host has no hardware KVM ({reason})")
+                }
+                (Some(accelerator), _) => accelerator,
+                (None, Some(_)) => Accelerator::Emulation,
+                (None, None) => Accelerator::Kvm,
+            },
+        )
+    }
+
+    fn launch(
+        &self,
+        spec: &VmSpec,
+        wiring: Wiring<'_>,
+        saved: Option<&Header>,
+        state: StateFile,
+    ) -> Result<Vmm> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let command = self.command(spec, &wiring, theirs.as_raw_fd(), saved)?;
+        let inherited = [wiring.ram, wiring.agent.as_fd(), theirs.as_fd()];
+        let (process, userfaultfd) = Process::spawn_traced(command, &inherited)?;
+        let handles = vec![ours.try_clone()?.into(), state.handle()?];
+        let memory_bytes = spec.memory_bytes;
+        let monitor = Box::new(QemuMonitor::new(
+            ours,
+            Owner::Bellows {
+                memory_bytes,
+                state,
+            },
+        )?);
+        Ok(Vmm {
+            process,
+            userfaultfd,
+            monitor,
+            handles,
+        })
+    }
+
+    /// With `saved`, it is the machine that was saved, and waits for its state.
+    fn command(
+        &self,
+        spec: &VmSpec,
+        wiring: &Wiring<'_>,
+        monitor: RawFd,
+        saved: Option<&Header>,
+    ) -> Result<Command> {
         let (ram, agent) = (wiring.ram.as_raw_fd(), wiring.agent.as_raw_fd());
         let size = format!("{}M", spec.memory_bytes / MIB);
-        let (accelerator, cpu) = match self.emulated_because {
-            None => ("kvm".to_owned(), "host"),
-            // Five-level paging makes every emulated TLB miss dearer.
-            Some(_) => (
-                format!("tcg,tb-size={TRANSLATION_CACHE_MIB}"),
-                "max,la57=off",
-            ),
+        let accelerator = self.accelerator(saved)?;
+        let cpu = accelerator.cpu_option();
+        let accelerator = match accelerator {
+            Accelerator::Kvm => "kvm".to_owned(),
+            Accelerator::Emulation => format!("tcg,tb-size={TRANSLATION_CACHE_MIB}"),
         };
+        let machine = saved.map_or("q35", |saved| &saved.machine);
         let align = super::alignment::for_huge_pages(spec.memory_bytes);
         let mut command = wiring.command(&self.program);
         command
@@ -65,7 +116,9 @@ impl Qemu {
             .args(["-accel", &accelerator, "-cpu", cpu])
             .args(["-smp", &spec.cpus.to_string()])
             .args(["-m", &size, "-machine"])
-            .arg("q35,memory-backend=ram,sata=off,smbus=off,vmport=off,dump-guest-core=off")
+            .arg(format!(
+                "{machine},memory-backend=ram,sata=off,smbus=off,vmport=off,dump-guest-core=off"
+            ))
             .arg("-object")
             .arg(format!(
                 "memory-backend-file,id=ram,size={size},mem-path=/proc/self/fd/{ram},share=on{}",
@@ -83,6 +136,12 @@ impl Qemu {
                 "virtio-balloon-pci,id=balloon,deflate-on-oom=on,free-page-reporting=on,\
                  guest-stats-polling-interval=1",
             );
+        if let Some(id) = saved.map_or(Some("auto"), |saved| saved.generation_id.as_deref()) {
+            command.args(["-device", &format!("vmgenid,guid={id}")]);
+        }
+        if saved.is_some() {
+            command.args(["-incoming", "defer"]);
+        }
         match &spec.firmware {
             Firmware::None => {
                 let kernel = spec.kernel.as_ref().context("the VM has no kernel")?;
@@ -154,27 +213,29 @@ impl Driver for Qemu {
     }
 
     fn start(&self, spec: &VmSpec, wiring: Wiring<'_>) -> Result<Vmm> {
-        let (ours, theirs) = UnixStream::pair()?;
-        let command = self.command(spec, &wiring, theirs.as_raw_fd())?;
-        let inherited = [wiring.ram, wiring.agent.as_fd(), theirs.as_fd()];
-        let (process, userfaultfd) = Process::spawn_traced(command, &inherited)?;
-        let handles = vec![ours.try_clone()?.into()];
-        let memory_bytes = spec.memory_bytes;
-        let monitor = Box::new(QemuMonitor::new(ours, Owner::Bellows { memory_bytes })?);
-        Ok(Vmm {
-            process,
-            userfaultfd,
-            monitor,
-            handles,
-        })
+        self.launch(spec, wiring, None, StateFile::new()?)
+    }
+
+    fn restore(&self, spec: &VmSpec, wiring: Wiring<'_>, saved: Saved) -> Result<Vmm> {
+        let (mut header, offset) = Header::read(&saved.state)?;
+        if saved.is_copy {
+            header.renew_generation_id()?;
+        }
+        let state = StateFile::holding(&header, &saved.state, offset)?;
+        self.launch(spec, wiring, Some(&header), state)
     }
 }
 
-pub fn adopt(vm: &VmStatus, [socket]: [OwnedFd; 1]) -> Result<Box<dyn Monitor>> {
-    let memory_bytes = vm.memory_bytes;
+pub fn adopt(vm: &VmStatus, mut handles: Vec<OwnedFd>) -> Result<Box<dyn Monitor>> {
+    // A wrapped QEMU has no state file, and nor has one that an older Bellows started.
+    let state = (handles.len() == 2).then(|| handles.remove(1));
+    let [socket] = exactly(handles)?;
     let owner = match vm.wrapped {
         true => Owner::Operator,
-        false => Owner::Bellows { memory_bytes },
+        false => Owner::Bellows {
+            memory_bytes: vm.memory_bytes,
+            state: state.map_or_else(StateFile::new, |handle| Ok(handle.into()))?,
+        },
     };
     Ok(Box::new(QemuMonitor::adopt(
         socket.into(),
@@ -200,7 +261,27 @@ fn option_value(path: &Path) -> Result<OsString> {
 
 #[cfg(test)]
 mod tests {
+    use super::super::header::tests::header;
     use super::*;
+
+    #[test]
+    fn a_guest_is_restored_on_what_it_ran_on_or_not_at_all() {
+        use Accelerator::{Emulation, Kvm};
+        let on = |accelerator, emulated_because: Option<&str>| {
+            let qemu = Qemu {
+                program: PathBuf::new(),
+                emulated_because: emulated_because.map(str::to_owned),
+            };
+            qemu.accelerator(Some(&Header {
+                accelerator,
+                ..header()
+            }))
+        };
+        assert_eq!(on(Emulation, None).unwrap(), Emulation);
+        assert_eq!(on(Kvm, None).unwrap(), Kvm);
+        let error = on(Kvm, Some("no svm")).unwrap_err().to_string();
+        assert!(error.contains("saved on KVM") && error.contains("no svm"));
+    }
 
     #[test]
     fn a_path_cannot_become_an_option_or_a_protocol() {

@@ -1,22 +1,28 @@
 //! Steers QEMU towards the wanted state over QMP. Of a wrapped one it steers only the balloon.
 
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Value, json};
 
 use super::balloon::Balloon;
 use super::devices::{self, Devices};
+use super::migration::Migration;
 use super::qmp::Message;
 use super::request::{Qmp, Request};
+use super::state_file::StateFile;
 use crate::driver::{Fatal, GuestEnd, Monitor, Observation, VhostUserDevice, Wanted};
 
 /// SeaBIOS answers a reset with a second one. Resets this close together are one reboot.
 const SAME_REBOOT: Duration = Duration::from_secs(1);
 /// A QEMU that is on its way out, and has left a request unanswered this long, is stuck.
 const SLOW_EXIT: Duration = Duration::from_secs(2);
+/// Why QEMU refuses to run a guest for an instant after it has announced the end of a save.
+const NOT_FINALIZED: &str = "Migration is not finalized yet";
+const WRAPPED: &str = "a wrapped VM is saved through its own monitor";
 
 pub struct QemuMonitor {
     qmp: Qmp,
@@ -24,6 +30,8 @@ pub struct QemuMonitor {
     wrapped: bool,
     balloon: Balloon,
     devices: Devices,
+    /// Absent if it is wrapped.
+    migration: Option<Migration>,
     seen: Observation,
     /// What QEMU has been asked for, whether or not it has answered.
     requested_running: bool,
@@ -33,9 +41,12 @@ pub struct QemuMonitor {
 }
 
 /// Who started a QEMU.
-#[derive(Clone, Copy)]
 pub enum Owner {
-    Bellows { memory_bytes: u64 },
+    /// A new QEMU waits for what `state` has, if that is not empty.
+    Bellows {
+        memory_bytes: u64,
+        state: StateFile,
+    },
     Operator,
 }
 
@@ -54,6 +65,9 @@ impl QemuMonitor {
         monitor.balloon.target.doubt();
         // QEMU answers in order, so the balloon is known by the time that it is ready.
         monitor.balloon.ask(&mut monitor.qmp);
+        if let Some(migration) = &mut monitor.migration {
+            migration.inquire(&mut monitor.qmp);
+        }
         (monitor.qmp).request(Request::Rejoin, "query-status", json!({}));
         Ok(monitor)
     }
@@ -65,13 +79,22 @@ impl QemuMonitor {
     }
 
     fn on(qmp: Qmp, owner: Owner) -> Self {
+        let (mut balloon, migration) = match owner {
+            Owner::Bellows {
+                memory_bytes,
+                state,
+            } => (Balloon::ours(memory_bytes), Some(Migration::new(state))),
+            Owner::Operator => (Balloon::wrapped(), None),
+        };
+        if migration.as_ref().is_some_and(|it| !it.is_loaded()) {
+            // The state brings a target of its own.
+            balloon.target.doubt();
+        }
         Self {
             qmp,
-            wrapped: matches!(owner, Owner::Operator),
-            balloon: match owner {
-                Owner::Bellows { memory_bytes } => Balloon::ours(memory_bytes),
-                Owner::Operator => Balloon::wrapped(),
-            },
+            wrapped: migration.is_none(),
+            balloon,
+            migration,
             devices: Devices::default(),
             seen: Observation::default(),
             requested_running: false,
@@ -85,7 +108,11 @@ impl QemuMonitor {
             "RESUME" => {
                 self.seen.running = true;
                 self.balloon.target.on_resume();
+                self.migration
+                    .as_mut()
+                    .map_or(Ok(()), Migration::on_resume)?;
             }
+            "MIGRATION" => self.migration.iter_mut().for_each(|it| it.on_event(data)),
             // This follows a shutdown only under `-no-shutdown`.
             "STOP" => (self.seen.running, self.leaving_since) = (false, None),
             "RESET" => {
@@ -128,6 +155,9 @@ impl QemuMonitor {
                     Some("guest-panicked") => Some(GuestEnd::Panicked),
                     _ => None,
                 };
+                if let Some(migration) = &mut self.migration {
+                    migration.rejoin(value)?;
+                }
             }
             Request::ListDevices(_) | Request::ListNetworks => {
                 self.devices.on_reply(request, value);
@@ -149,13 +179,43 @@ impl QemuMonitor {
         Ok(())
     }
 
-    fn ask_for(&mut self, wanted: Wanted) {
-        let command = if wanted.running { "cont" } else { "stop" };
-        if wanted.running != self.requested_running
-            && !self.wrapped
+    fn ask_to_run(&mut self, running: bool) {
+        let command = if running { "cont" } else { "stop" };
+        if running != self.requested_running
+            && self.migration.as_ref().is_some_and(|it| !it.is_moving())
             && self.qmp.request(Request::RunState, command, json!({}))
         {
-            self.requested_running = wanted.running;
+            self.requested_running = running;
+        }
+    }
+
+    /// Takes the next step of a save or a load.
+    fn migrate(&mut self) -> Result<()> {
+        if !self.seen.ready || self.seen.end.is_some() {
+            return Ok(());
+        }
+        if self
+            .migration
+            .as_ref()
+            .is_some_and(Migration::is_asked_to_save)
+        {
+            self.ask_to_run(false);
+        }
+        match &mut self.migration {
+            Some(migration) => migration.advance(&mut self.qmp, !self.requested_running),
+            None => Ok(()),
+        }
+    }
+
+    fn ask_for(&mut self, wanted: Wanted) {
+        self.ask_to_run(wanted.running);
+        if let Some(migration) = self.migration.as_ref().filter(|it| it.holds_guest()) {
+            // Any other request would lengthen a pause. A guest that stays stopped after its load
+            // still has a balloon to report.
+            if migration.is_loaded() && self.balloon.asked_at.is_none() {
+                self.balloon.ask(&mut self.qmp);
+            }
+            return;
         }
         if wanted.running && !self.seen.running {
             (self.qmp).request(Request::QueryRunState, "query-status", json!({}));
@@ -173,6 +233,11 @@ impl QemuMonitor {
         {
             match message {
                 Message::Event { name, data } => self.on_event(&name, &data)?,
+                Message::Reply(request @ (Request::Survey(_) | Request::Migration(_)), answer) => {
+                    if let Some(migration) = &mut self.migration {
+                        migration.on_reply(&mut self.qmp, &request, answer)?;
+                    }
+                }
                 Message::Reply(request, Ok(value)) => self.on_reply(&request, &value)?,
                 Message::Reply(request, Err(why)) => {
                     // What was refused is asked for again.
@@ -181,7 +246,11 @@ impl QemuMonitor {
                     } else if request.is_about_target() {
                         self.balloon.target.on_refusal(&request);
                     }
-                    ensure!(self.wrapped, "QEMU refused {request:?}: {why}");
+                    let is_passing = request == Request::RunState && why == NOT_FINALIZED;
+                    ensure!(
+                        self.wrapped || is_passing,
+                        "QEMU refused {request:?}: {why}"
+                    );
                 }
             }
         }
@@ -196,6 +265,14 @@ impl Monitor for QemuMonitor {
             Err(_) if self.wrapped => {}
             heard => heard?,
         }
+        if let Some(migration) = self.migration.as_mut().filter(|it| it.is_asked_to_save()) {
+            if self.seen.end.is_some() {
+                migration.give_up(anyhow!("the guest has ended"));
+            } else if wanted.running {
+                migration.give_up(anyhow!("the guest was resumed before it was saved"));
+            }
+        }
+        self.migrate()?;
         if self.seen.ready && self.seen.end.is_none() && !wanted.only_listens {
             self.ask_for(wanted);
         }
@@ -225,6 +302,30 @@ impl Monitor for QemuMonitor {
 
     fn unplug(&mut self, device: &VhostUserDevice) {
         devices::unplug(&mut self.qmp, device);
+    }
+
+    fn prepare_save(&mut self) {
+        if let Some(migration) = self.migration.as_mut().filter(|_| self.seen.ready) {
+            migration.prepare(&mut self.qmp);
+        }
+    }
+
+    fn save(&mut self, file: File) -> Result<()> {
+        self.migration.as_mut().context(WRAPPED)?.save(file)?;
+        self.migrate()
+    }
+
+    fn saved(&mut self) -> Option<Result<()>> {
+        match &self.migration {
+            Some(migration) => migration.saved(),
+            None => Some(Err(anyhow!(WRAPPED))),
+        }
+    }
+
+    fn load(&mut self) -> bool {
+        self.migration.iter_mut().for_each(Migration::allow_load);
+        // The next poll meets the same error, and reports it.
+        self.migrate().is_ok() && self.migration.as_ref().is_none_or(Migration::is_loaded)
     }
 
     fn press_power_button(&mut self) {

@@ -5,13 +5,14 @@
 //! crate offers only blocking or async calls.
 
 use std::collections::BTreeMap;
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, Read};
 use std::mem::take;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use bellows_process::rights;
 use serde_json::{Value, json};
 
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
@@ -27,6 +28,8 @@ pub struct Qmp<T> {
     socket: UnixStream,
     input: Vec<u8>,
     output: Vec<u8>,
+    /// Goes with the next bytes. QEMU keeps it for the request that takes one.
+    descriptor: Option<OwnedFd>,
     next_id: u64,
     pending: BTreeMap<u64, (T, Instant)>,
     /// The next line may be the rest of one that another client began to read.
@@ -47,6 +50,7 @@ impl<T: PartialEq> Qmp<T> {
             socket,
             input: Vec::new(),
             output: Vec::new(),
+            descriptor: None,
             next_id: 0,
             pending,
             torn: false,
@@ -67,7 +71,7 @@ impl<T: PartialEq> Qmp<T> {
     /// Sends a request unless one with this tag is unanswered, so that a stalled QEMU builds up no
     /// queue. Returns whether it was sent.
     pub fn request(&mut self, tag: T, command: &str, arguments: Value) -> bool {
-        if self.pending.values().any(|(pending, _)| *pending == tag) {
+        if self.awaits(&tag) {
             return false;
         }
         let request = json!({"execute": command, "arguments": arguments, "id": self.next_id});
@@ -78,6 +82,17 @@ impl<T: PartialEq> Qmp<T> {
         true
     }
 
+    /// Like [`Self::request`], with a descriptor. Only one such request may be unanswered.
+    pub fn request_with(&mut self, tag: T, command: &str, arguments: Value, descriptor: OwnedFd) {
+        self.descriptor = Some(descriptor);
+        self.request(tag, command, arguments);
+    }
+
+    /// Whether a request with this tag is unanswered.
+    pub fn awaits(&self, tag: &T) -> bool {
+        self.pending.values().any(|(pending, _)| pending == tag)
+    }
+
     /// How long the oldest unanswered request has waited.
     pub fn longest_wait(&self) -> Duration {
         let oldest = self.pending.values().next();
@@ -85,8 +100,10 @@ impl<T: PartialEq> Qmp<T> {
     }
 
     fn flush(&mut self) {
+        let descriptor = self.descriptor.as_ref().map(AsFd::as_fd);
         // A closed socket shows in `receive`, after what QEMU said last.
-        if let Ok(written) = self.socket.write(&self.output) {
+        if let Ok(written) = rights::send(&self.socket, &self.output, descriptor.as_slice()) {
+            self.descriptor = None;
             self.output.drain(..written);
         }
     }
@@ -138,6 +155,8 @@ impl<T: PartialEq> Qmp<T> {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+
     use super::*;
 
     fn pair() -> (Qmp<char>, UnixStream) {

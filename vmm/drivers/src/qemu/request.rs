@@ -21,6 +21,8 @@ pub enum Request {
     QueryStatistics,
     PowerButton,
     Quit,
+    Survey(Question),
+    Migration(Step),
 }
 
 impl Request {
@@ -38,6 +40,27 @@ pub enum After {
     QueryBaseMemory,
     QueryBalloon,
     SetBalloon,
+}
+
+/// What is asked or set before the first migration.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Question {
+    Capabilities,
+    Bandwidth,
+    Machine,
+    GenerationId,
+    Kvm,
+    Cpu,
+}
+
+/// A request about one migration.
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    /// About the one that an earlier daemon began.
+    Inquire,
+    Pass,
+    Start,
+    Query,
 }
 
 pub type Qmp = super::qmp::Qmp<Request>;

@@ -2,15 +2,25 @@
 
 use std::io::{BufRead, BufReader, Write};
 
+mod saving;
+
 use super::*;
 use bellows_api::MIB;
 
 const MEMORY: u64 = 1024 * MIB;
 /// A target that is known as ours.
 const OWN: u64 = 100 * MIB + 37 * 4096;
-const OURS: Owner = Owner::Bellows {
-    memory_bytes: MEMORY,
-};
+
+fn ours() -> Owner {
+    with_state(StateFile::new().unwrap())
+}
+
+fn with_state(state: StateFile) -> Owner {
+    Owner::Bellows {
+        memory_bytes: MEMORY,
+        state,
+    }
+}
 
 /// Plays QEMU's end of the socket.
 struct Fixture {
@@ -30,7 +40,7 @@ struct Fixture {
 
 impl Fixture {
     fn new() -> Self {
-        Self::of(OURS)
+        Self::of(ours())
     }
 
     fn of(owner: Owner) -> Self {
@@ -199,11 +209,11 @@ fn a_reboot_empties_the_balloon_although_qemu_does_not_say_so() {
 
 #[test]
 fn an_adopted_qemu_is_heard_past_what_the_last_daemon_left_unread() {
-    let (ours, mut qemu) = UnixStream::pair().unwrap();
+    let (socket, mut qemu) = UnixStream::pair().unwrap();
     write!(qemu, "rn\": 7}}\n{{\"id\": 0, \"return\": {{}}}}\n").unwrap();
     qemu.set_nonblocking(true).unwrap();
     let mut fixture = Fixture {
-        monitor: QemuMonitor::adopt(ours, OURS, 3).unwrap(),
+        monitor: QemuMonitor::adopt(socket, ours(), 3).unwrap(),
         qemu,
         balloon_bytes: 9 * MIB,
         ..Fixture::new()
