@@ -18,6 +18,10 @@ impl Checksum {
         Self(Self(stored).bound_to(page))
     }
 
+    pub fn whole(self) -> u32 {
+        self.0
+    }
+
     /// The 28 bits that a cold page's entry has room for.
     pub fn short(self) -> u32 {
         self.0 & SHORT_MASK

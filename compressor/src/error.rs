@@ -47,6 +47,9 @@ pub enum Error {
     /// The page to verify is not spilled.
     #[error("page {} is not spilled", .0.0)]
     NotSpilled(PageIndex),
+    /// A snapshot cannot be read or written, for a reason that speaks of it as "it".
+    #[error("{0}")]
+    Snapshot(String),
     /// zstd refused to set up a context.
     #[error("cannot set up zstd: {0}")]
     Zstd(&'static str),

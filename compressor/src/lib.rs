@@ -26,6 +26,7 @@ mod mapping;
 mod object;
 mod parcel;
 mod reader;
+pub mod snapshot;
 mod store;
 mod table;
 

@@ -11,7 +11,7 @@ use crate::{PAGE_SIZE, Page};
 const WORDS: usize = PAGE_SIZE / 8;
 const STRIDES: [u8; 12] = [1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32];
 /// The filter for pages that are not arrays.
-pub(super) const POINTERS: u8 = 0;
+pub(crate) const POINTERS: u8 = 0;
 const REGION_BITS: u32 = 14;
 
 fn words(page: &Page) -> [u64; WORDS] {
@@ -86,7 +86,7 @@ fn columns(stride: usize) -> impl Iterator<Item = usize> {
     (0..stride).flat_map(move |field| (field..WORDS).step_by(stride))
 }
 
-pub(super) fn apply(filter: u8, page: &Page, out: &mut Page) {
+pub(crate) fn apply(filter: u8, page: &Page, out: &mut Page) {
     if filter == POINTERS {
         return map_offsets(page, out, |offset, last| {
             offset.wrapping_sub(std::mem::replace(last, offset))
@@ -109,7 +109,7 @@ pub(super) fn apply(filter: u8, page: &Page, out: &mut Page) {
     }
 }
 
-pub(super) fn undo(filter: u8, page: &Page, out: &mut Page) {
+pub(crate) fn undo(filter: u8, page: &Page, out: &mut Page) {
     if filter == POINTERS {
         return map_offsets(page, out, |distance, last| {
             *last = last.wrapping_add(distance);

@@ -93,8 +93,12 @@ impl Head {
 
     /// Restores a member from the decoded payload.
     pub fn unfilter(&self, payload: &[Page], position: usize, out: &mut Page) {
-        let rank = (self.present & ((1 << position) - 1)).count_ones() as usize;
-        filter::undo(self.filters[position], &payload[rank], out);
+        filter::undo(self.filters[position], &payload[self.rank(position)], out);
+    }
+
+    /// Where a member is among the pages of the payload.
+    pub fn rank(&self, position: usize) -> usize {
+        (self.present & ((1 << position) - 1)).count_ones() as usize
     }
 
     pub fn is_small(&self) -> bool {

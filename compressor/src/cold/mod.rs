@@ -8,10 +8,11 @@ mod baler;
 mod bales;
 mod baling;
 mod directory;
-mod filter;
+pub(crate) mod filter;
 mod head;
 mod index;
 mod job;
+mod shipping;
 
 use std::fs::File;
 
@@ -74,6 +75,7 @@ pub(crate) struct Cold {
     stale_bytes: u64,
     /// Where the search for a cluster to rewrite goes on.
     cursor: u32,
+    shipped: shipping::Shipped,
 }
 
 impl Cold {
@@ -92,6 +94,7 @@ impl Cold {
             payload_bytes: 0,
             stale_bytes: 0,
             cursor: 0,
+            shipped: shipping::Shipped::new(),
         })
     }
 
@@ -299,8 +302,10 @@ impl Cold {
         cluster: u32,
     ) -> impl Iterator<Item = (u32, Piece)> + use<> {
         let mut baled = None;
+        self.shipped.remove(&cluster);
         if let Some(head) = self.head(arena, cluster) {
             let bale = self.bales.forget(cluster, &head);
+            bale.inspect(|bale| _ = self.shipped.remove(bale));
             baled = bale.and_then(|bale| self.bale_pieces(arena, bale));
             self.small_pages = self.small_pages.saturating_sub(head.small_pages());
             self.payload_bytes = self.payload_bytes.saturating_sub(head.len.into());

@@ -1,6 +1,7 @@
 //! The store: the table and the arena, changed in an order that survives a kill.
 
 mod densify;
+mod shipping;
 mod stretches;
 
 use fail::fail_point;
