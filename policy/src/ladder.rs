@@ -182,7 +182,7 @@ impl ControlBlock {
             .min(self.objectives().min_uncompressed_bytes)
     }
 
-    fn can_compress(&self, supply: &Supply) -> bool {
+    pub(crate) fn can_compress(&self, supply: &Supply) -> bool {
         supply.listed >= self.promised(supply) + BATCH_BYTES
             && supply.listed + supply.lent >= self.floor(supply) + BATCH_BYTES
     }

@@ -12,6 +12,7 @@
 //! - [`FillAhead`] and [`SplitCredit`] say when huge pages are made and split.
 //! - [`Predictor`] guesses which pages will not compress.
 //! - [`Survey`] says how much DRAM a guest needs, and [`Reclaimer`] how much it can lend.
+//! - [`Convergence`] says when a copy of a running guest's memory has caught up.
 //! - [`CrashLoop`] says when a block's pagers die too often for its VMs to run.
 //! - [`tuning`] holds the pager's thresholds and paces.
 
@@ -22,6 +23,7 @@ mod cache_limit;
 mod cold_age;
 mod cold_credit;
 mod control_block;
+mod convergence;
 mod crash_loop;
 mod frames;
 mod grace_clock;
@@ -33,6 +35,7 @@ mod recency;
 mod reclaimer;
 mod ring;
 mod shared_balloon;
+mod snapshot_cache;
 mod survey;
 pub mod tuning;
 mod units;
@@ -42,6 +45,7 @@ pub use cache_limit::CacheLimit;
 pub use cold_age::ColdAge;
 pub use cold_credit::ColdCredit;
 pub use control_block::{ControlBlock, Objectives, Rung};
+pub use convergence::{Convergence, Pass};
 pub use crash_loop::{CrashLoop, Death};
 pub use frames::{FillAhead, SplitCredit};
 pub use grace_clock::GraceClock;

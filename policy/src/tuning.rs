@@ -147,3 +147,12 @@ pub const SURVEY_PAGES: u32 = 2048;
 pub const SURVEY_MIN_STRIDE: u32 = 16;
 /// The density of the cold tier over that of zstd page by page: the least that was measured.
 pub const COLD_TIER_PERCENT: usize = 120;
+
+/// DRAM that is always set aside for a snapshot's compressed pages, so that the largest frame can be read.
+pub const SNAPSHOT_FLOOR_BYTES: u64 = 2 << 20;
+/// How much of a snapshot is read ahead at a time. A fault's own read may wait behind it.
+pub const SNAPSHOT_STRIDE_BYTES: u64 = 512 << 10;
+/// A shipment of a copy is sent once it has this much.
+pub const SHIPMENT_BYTES: usize = 128 << 10;
+/// A guest is not held back for a copy whose reader has taken nothing for this long.
+pub const COPY_STALL: Duration = Duration::from_secs(1);

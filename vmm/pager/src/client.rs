@@ -14,10 +14,12 @@ use bellows_process::{PidFd, channel};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::signal::Signal;
+use nix::sys::socket::{setsockopt, sockopt};
 use nix::unistd::Pid;
 
 use crate::address_space::AddressSpace;
 use crate::back_end::BackEnd;
+use crate::copying::Copy;
 use crate::error::{During, Error, Result};
 use crate::guest_memory::GuestMemory;
 use crate::protocol::{BlockStatus, PROCESS_NAME, Reply, Request, VERSION, VmOptions};
@@ -25,6 +27,8 @@ use crate::region::Region;
 use crate::sys::huge;
 
 const LAST_WORDS_BYTES: usize = 512;
+/// Room for a few shipments, so that a pager need not wait for its reader after each.
+const COPY_BACKLOG_BYTES: usize = 512 << 10;
 
 /// A running pager. Dropping it kills the process, which loses nothing.
 #[derive(Debug)]
@@ -168,6 +172,7 @@ impl Pager {
             options,
             back_ends: regions_of(back_ends, memory)?,
             huge_pages: huge::are_allowed_for(space.pid()) && huge::huge_pages().is_ok(),
+            has_heritage: memory.heritage.is_some(),
         };
         let mut fds = memory.descriptors().to_vec();
         fds.extend([
@@ -176,6 +181,7 @@ impl Pager {
             space.pagemap.as_fd(),
         ]);
         fds.extend(space.discard_gate.as_ref().map(AsFd::as_fd));
+        fds.extend(memory.heritage().into_iter().flatten());
         fds.extend(back_ends.iter().flat_map(|it| it.descriptors()));
         self.tell(&request, &fds)
     }
@@ -193,6 +199,18 @@ impl Pager {
         };
         let fds: Vec<_> = back_ends.iter().flat_map(|it| it.descriptors()).collect();
         self.tell(&request, &fds)
+    }
+
+    /// Starts to copy a VM's memory while its guest runs. `may_pin` says that its VMM may let devices
+    /// write to that memory.
+    pub fn start_copy(&mut self, name: &str, may_pin: bool) -> Result<Copy> {
+        let (ours, theirs) = UnixStream::pair().during("create a socket for the copy")?;
+        (theirs.set_nonblocking(true)).during("create a socket for the copy")?;
+        // Where the host allows less, the copy is only slower.
+        let _ = setsockopt(&theirs, sockopt::SndBufForce, &COPY_BACKLOG_BYTES);
+        let name = name.to_owned();
+        self.tell(&Request::Copy { name, may_pin }, &[theirs.as_fd()])?;
+        Ok(Copy(ours))
     }
 
     /// Stops paging a VM. Its files stay whole, and its faults wait.

@@ -15,7 +15,8 @@ use crate::error::{During, Error, Result};
 use crate::sys::cipher::create_key;
 use crate::sys::journal::Journal;
 use crate::sys::nodes;
-use crate::sys::ram::sealed_memfd;
+use crate::sys::ram::{punch, sealed_memfd};
+use crate::sys::unclaimed::Unclaimed;
 use crate::units::narrow;
 
 const MAX_MEMORY_BYTES: u64 = 2 << 40;
@@ -40,6 +41,8 @@ pub struct GuestMemory {
     pub(crate) journal: File,
     pub(crate) spill: File,
     pub(crate) key: OwnedFd,
+    /// Its snapshot, and the list of the pages that are still as that has them.
+    pub(crate) heritage: Option<[File; 2]>,
 }
 
 impl GuestMemory {
@@ -69,10 +72,35 @@ impl GuestMemory {
             journal: Journal::create(name, pages).during("create the pager's notes")?,
             spill,
             key: create_key().during("create the spill file's key")?,
+            heritage: None,
         })
     }
 
-    /// All that there is to the memory. Whoever keeps these open keeps it alive.
+    /// Gives empty memory the contents of `snapshot`, which is read as its pages are needed. It should be
+    /// open for direct I/O, and must never be written to.
+    pub fn inherit(&mut self, name: &str, snapshot: File) -> Result<()> {
+        let unclaimed = Unclaimed::create(name, Store::check_format(&self.store)?, &snapshot)?;
+        self.heritage = Some([snapshot, unclaimed]);
+        Ok(())
+    }
+
+    /// What such memory has beside its [`Self::descriptors`]. The first is the snapshot.
+    pub fn heritage(&self) -> Option<[BorrowedFd<'_>; 2]> {
+        Some(self.heritage.as_ref()?.each_ref().map(AsFd::as_fd))
+    }
+
+    /// Takes copies of those, after [`Self::adopt`].
+    pub fn adopt_heritage(&mut self, descriptors: [OwnedFd; 2]) {
+        self.heritage = Some(descriptors.map(File::from));
+    }
+
+    /// Frees all of its RAM, before a pager has it.
+    pub fn clear_ram(&self) -> Result<()> {
+        let len = self.ram.metadata().during("measure guest RAM")?.len();
+        punch(&self.ram, 0..len).during("free guest pages")
+    }
+
+    /// All that there is to the memory, with any [`Self::heritage`]. Whoever keeps these open keeps it alive.
     pub fn descriptors(&self) -> [BorrowedFd<'_>; Self::DESCRIPTORS] {
         [
             self.ram.as_fd(),
@@ -96,6 +124,7 @@ impl GuestMemory {
             journal: journal.into(),
             spill: spill.into(),
             key,
+            heritage: None,
         };
         Journal::check(&memory.journal, Store::check_format(&memory.store)?)?;
         Ok(memory)
@@ -122,7 +151,8 @@ impl GuestMemory {
                 .during("measure guest memory")
         };
         let (before, arena, after) = (held(&self.ram)?, held(&self.store.arena)?, held(&self.ram)?);
-        Ok(before.min(after) + arena + held(&self.store.table)? + held(&self.journal)?)
+        let unclaimed = self.heritage.as_ref().map_or(Ok(0), |it| held(&it[1]))?;
+        Ok(before.min(after) + arena + held(&self.store.table)? + held(&self.journal)? + unclaimed)
     }
 
     /// About what a pager that takes the memory over will count: [`Self::kernel_bytes`], and the
@@ -171,6 +201,7 @@ mod tests {
         /// Memory whose spill file is a memfd, so that it needs nothing of the host.
         pub(crate) fn without_disk(pages: u32) -> Self {
             Self {
+                heritage: None,
                 ram: sealed_memfd("ram", u64::from(pages) * PAGE_BYTES).unwrap(),
                 store: StoreFiles::create("test", pages).unwrap(),
                 journal: Journal::create("test", pages).unwrap(),

@@ -15,6 +15,7 @@
 mod address_space;
 mod back_end;
 mod client;
+mod copying;
 mod discard_gate;
 mod engine;
 mod error;
@@ -32,6 +33,7 @@ mod view;
 pub use address_space::{AddressSpace, RamMapping};
 pub use back_end::BackEnd;
 pub use client::Pager;
+pub use copying::{Copy, CopyNews};
 pub use error::Error;
 pub use guest_memory::{GuestMemory, metadata_bytes, minimum_dram};
 pub use protocol::{

@@ -14,7 +14,7 @@ pub const PROCESS_NAME: &str = "bellows-pager";
 
 /// Changes when a pager and a supervisor of different builds could misread each other, or their
 /// stored formats differ. Every version answers [`Request::Status`] with its number.
-pub(crate) const VERSION: u32 = 3;
+pub(crate) const VERSION: u32 = 4;
 
 /// How a VM's cold pages are encoded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,6 +76,8 @@ pub struct VmOptions {
     pub direct_io: bool,
     /// During a take-over, the DRAM of the block's VMs that the pager still lacks after this one.
     pub unattached_bytes: u64,
+    /// What was in RAM when its snapshot was taken is put there again, before the guest asks.
+    pub installs_working_set: bool,
 }
 
 /// A histogram of the time from reading a fault to answering it.
@@ -160,6 +162,10 @@ pub struct VmUsage {
     pub staging_bytes: u64,
     /// Pages in the spill file.
     pub spilled_bytes: u64,
+    /// Pages that are only in the snapshot that it was restored from.
+    pub snapshot_bytes: u64,
+    /// Its share of the DRAM that holds that snapshot's compressed pages. It is part of `used_bytes`.
+    pub shared_bytes: u64,
     /// The most that `spilled_bytes` has been.
     pub peak_spilled_bytes: u64,
     /// Faults on compressed pages.
@@ -250,7 +256,7 @@ pub struct BlockStatus {
 pub(crate) enum Request {
     SetObjectives(Objectives),
     /// Comes with the descriptors of the memory, then the userfaultfd, pidfd and pagemap, then any
-    /// discard gate, and then those of [`Self::Share`].
+    /// discard gate, any heritage, and then those of [`Self::Share`].
     Attach {
         name: String,
         regions: Vec<Region>,
@@ -258,6 +264,12 @@ pub(crate) enum Request {
         back_ends: Vec<Vec<Region>>,
         /// The host and the VMM allow huge pages.
         huge_pages: bool,
+        has_heritage: bool,
+    },
+    /// Comes with the socket that the VM's memory is to be copied to.
+    Copy {
+        name: String,
+        may_pin: bool,
     },
     /// Replaces a VM's back ends. Comes with the userfaultfd and the pagemap of each.
     Share {

@@ -258,9 +258,13 @@ impl Server {
                 options,
                 back_ends,
                 huge_pages,
+                has_heritage,
             } => {
                 let theirs = fds.split_off(fds.len().saturating_sub(2 * back_ends.len()));
+                let heritage =
+                    fds.split_off(fds.len().saturating_sub(2 * usize::from(has_heritage)));
                 let mut new = Newcomer::open(name, regions, options, fds)?;
+                (heritage.try_into().into_iter()).for_each(|it| new.memory.adopt_heritage(it));
                 new.mapping.share(View::open_all(back_ends, theirs)?);
                 new.wants_huge_pages = huge_pages;
                 watch_guest(&self.epoll, self.engine.attach(new)?)?;
@@ -275,6 +279,11 @@ impl Server {
                 guest.mapping.share(views);
                 watch_guest(&self.epoll, guest)?;
                 guest.mapping.wake_all();
+            }
+            Request::Copy { name, may_pin } => {
+                let missing = || Error::Refused("the pager did not get a socket".to_owned());
+                let socket = fds.pop().ok_or_else(missing)?.into();
+                self.engine.start_copy(&name, socket, may_pin)?;
             }
             Request::Detach { name } => self.detach(&name)?,
             Request::Visit { pages } => self.engine.start_visit(pages),

@@ -1,6 +1,8 @@
 //! What every step of a pass works on. Each of the parts guards its own state.
 
+use std::cell::RefCell;
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,6 +19,7 @@ use super::kits::{Kit, Kits};
 use super::progress::Progress;
 use super::worker::{Source, Worker};
 use crate::error::{During, Result};
+use crate::pages::origin::Origin;
 use crate::pages::states::PageStates;
 use crate::protocol::{Format, Work};
 use crate::sys::buffer::PageBuffer;
@@ -30,6 +33,8 @@ pub(super) const STAGING_BYTES: u64 = Kit::BYTES
 pub(super) struct Block {
     pub guests: Guests,
     pub states: PageStates,
+    /// The snapshots that its guests were restored from.
+    pub origins: Vec<Rc<RefCell<Origin>>>,
     pub worker: Worker,
     pub cluster_encoder: ClusterEncoder,
     pub couriers: Couriers,
@@ -52,6 +57,7 @@ impl Block {
         Ok(Self {
             guests: Guests::default(),
             states: PageStates::new(STAGING_BYTES)?,
+            origins: Vec::new(),
             cluster_encoder: ClusterEncoder::start(Arc::clone(worker.event()))?,
             couriers: Couriers::start(worker.event())?,
             kits: Kits::new()?,
@@ -89,7 +95,35 @@ impl Block {
     }
 
     pub fn staging_bytes(&self) -> u64 {
-        STAGING_BYTES + self.kits.further_bytes() + self.baling_bytes
+        let origins = self.origins.iter().map(|it| it.borrow().staging_bytes());
+        let copies = self
+            .guests
+            .iter()
+            .filter_map(|it| Some(it.capture.as_ref()?.bytes));
+        STAGING_BYTES
+            + self.kits.further_bytes()
+            + self.baling_bytes
+            + origins.chain(copies).sum::<u64>()
+    }
+
+    /// The guests that were restored from a snapshot.
+    pub fn heirs_of(&self, origin: &Rc<RefCell<Origin>>) -> impl Iterator<Item = &Guest> {
+        (self.guests.iter())
+            .filter(|it| it.pages.origin().is_some_and(|own| Rc::ptr_eq(own, origin)))
+    }
+
+    /// Lets go of the snapshots that no guest has any more.
+    pub fn close_origins(&mut self) {
+        while let Some(at) = self
+            .origins
+            .iter()
+            .position(|it| self.heirs_of(it).next().is_none())
+        {
+            self.origins
+                .remove(at)
+                .borrow_mut()
+                .close(&mut self.states.budget);
+        }
     }
 
     pub fn is_short_of_room(&self) -> bool {
@@ -115,6 +149,11 @@ impl Block {
             in_flight: self.states.pages_in_flight() * PAGE_BYTES,
             ..Supply::default()
         };
+        supply.fixed += self
+            .origins
+            .iter()
+            .map(|it| it.borrow().held_bytes())
+            .sum::<u64>();
         for guest in self.guests.iter() {
             supply.fixed += guest.pages.metadata_bytes();
             if guest.is_live() {

@@ -14,6 +14,7 @@ use super::ticket::Ticket;
 use crate::pages::budget::Budget;
 use crate::pages::spill::Writing;
 use crate::reach::{Joined, Reach};
+use crate::sys::mirror::Reading;
 use crate::sys::spill_file::Transfer;
 use crate::sys::uffd::{Access, Refusal};
 use crate::units::{bytes, narrow};
@@ -21,13 +22,16 @@ use crate::units::{bytes, narrow};
 /// Some of a guest's pages, in order.
 pub(super) type Pages = ArrayVec<u32, BATCH_PAGES>;
 
-/// All but the last come with the first page of their guest.
+/// All but the last two come with the first page of their guest.
 #[expect(clippy::large_enum_variant, reason = "it is boxed as a whole")]
 pub(super) enum Errand {
     Fetch(PageId, Fetch),
     Load(PageId, Load),
+    /// The same, for a copy of the guest's memory.
+    Copy(PageId, Load),
     Spill(PageId, Writing, Kit),
     Join(PageId, Join),
+    Read(Reading),
     FirstAid(FirstAid),
 }
 
@@ -35,7 +39,8 @@ impl Errand {
     pub fn run(&mut self) {
         match self {
             Self::Fetch(_, fetch) => fetch.run(),
-            Self::Load(_, load) => load.transfer.read(&mut load.kit.buffer),
+            Self::Read(reading) => reading.run(),
+            Self::Load(_, load) | Self::Copy(_, load) => load.transfer.read(&mut load.kit.buffer),
             Self::Spill(_, writing, kit) => writing.transfer.write(&kit.buffer),
             Self::Join(_, join) => join.outcome = join.run(),
             Self::FirstAid(aid) => aid.run(),

@@ -4,6 +4,7 @@ use std::iter::from_fn;
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
+use bellows_compressor::PAGE_SIZE;
 use bellows_policy::tuning::{
     HURRIED_PAGES, LONGEST_RECHECK_PAUSE, RECHECK_EVERY, RECHECK_SAVING_SHARE,
 };
@@ -31,6 +32,8 @@ pub(super) enum Encode {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Fate {
     Stored,
+    /// It is as the snapshot has it that its guest shares with others.
+    Inherited,
     Incompressible,
     Pinned,
     /// It has changed or gone, or is in another part of the batch.
@@ -215,11 +218,14 @@ impl Evictor {
         let part = batch.committed..batch.ids.len().min(batch.committed + pages);
         batch.committed = part.end;
         fail_point!("evict.encoded");
+        let settled = (part.clone()).fold(0, |bits, slot| bits | 1 << slot) & !(void | pinned);
+        let unchanged = find_unchanged(block, &batch.ids, settled)?;
         let (now, states) = (block.clock(), &mut block.states);
         let used = states.budget.used();
         let fate = |slot: usize| match () {
             () if !part.contains(&slot) || void >> slot & 1 == 1 => Fate::Void,
             () if pinned >> slot & 1 == 1 => Fate::Pinned,
+            () if unchanged >> slot & 1 == 1 => Fate::Inherited,
             () if batch.encoded[slot].is_incompressible() => Fate::Incompressible,
             () => Fate::Stored,
         };
@@ -234,8 +240,12 @@ impl Evictor {
                         Ok(()) => states.evict(table, pages, now)?,
                         Err(error) => guest.fail(error),
                     },
+                    Fate::Inherited => states.give_back(table, pages, now)?,
                     Fate::Incompressible => {
-                        if guest.mapping.tracking() == Tracking::ReadsAndWrites {
+                        // A copy of the guest's memory relies on the protection.
+                        if guest.mapping.tracking() == Tracking::ReadsAndWrites
+                            && guest.capture.is_none()
+                        {
                             // If this fails, the next write faults and is let through then.
                             let _ = guest.mapping.unprotect(pages.clone());
                         }
@@ -267,6 +277,33 @@ impl Evictor {
         }
         Ok(())
     }
+}
+
+/// Which of the `settled` pages of a batch, which cannot change, are as a snapshot has them that several
+/// guests share. A guest that has its snapshot to itself is better off without it.
+fn find_unchanged(block: &Block, ids: &Picks, settled: u64) -> Result<u64> {
+    let (mut unchanged, mut contents) = (0, [[0; PAGE_SIZE]]);
+    let runs = Some(ids)
+        .filter(|_| !block.origins.is_empty())
+        .map(|ids| block.guests.runs(ids));
+    for run in runs.into_iter().flatten() {
+        let table = &block.guests[run.guest].pages;
+        let Some(origin) = table
+            .origin()
+            .filter(|it| block.heirs_of(it).nth(1).is_some())
+        else {
+            continue;
+        };
+        for (page, slot) in (run.pages.zip(run.slots)).filter(|(_, slot)| settled >> slot & 1 == 1)
+        {
+            table
+                .ram()
+                .read(page, &mut contents)
+                .during("read guest RAM")?;
+            unchanged |= u64::from(origin.borrow_mut().holds(page, &contents[0])) << slot;
+        }
+    }
+    Ok(unchanged)
 }
 
 /// With the worker full, this thread encodes only if the guest is waiting anyway.

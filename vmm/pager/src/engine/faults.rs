@@ -2,7 +2,6 @@
 
 use std::time::Instant;
 
-use bellows_compressor::Location;
 use bellows_policy::tuning::HURRY_TIME;
 use bellows_policy::{Guess, Holds, PAGE_BYTES, Place, Window};
 use fail::fail_point;
@@ -13,9 +12,10 @@ use super::install::{self, Installer, Wanted};
 use super::progress::{Progress, Served};
 use super::spilling::Spiller;
 use super::waits::Cause;
-use super::{fetching, frames, loading, ticket};
+use super::{fetching, frames, inheriting, loading, ticket};
 use crate::error::{During, Result};
 use crate::pages::states::PageStates;
+use crate::pages::table::Location;
 use crate::sys::uffd::{Access, Event, Message, Refusal};
 
 /// Reads a guest's events, and says whether there was a discard among them.
@@ -142,6 +142,9 @@ fn serve(
     if block.guests[index].is_with_courier(fault.page) {
         return Err(Progress::Idle);
     }
+    if block.guests[index].is_held_for_copy() {
+        return Err(Progress::Busy);
+    }
     if !block.guests[index].pages.has_stretch(fault.page) {
         let may_grow = block.may_add_stretch(index);
         *short_of_room |= may_grow && block.is_short_of_room();
@@ -172,6 +175,10 @@ fn serve(
     };
     if location == Location::Absent && frames::fill(block, index, page) {
         fault.cause = Cause::Other;
+        return Err(Progress::Idle);
+    }
+    if location == Location::Inherited && !inheriting::prepare(block, index, page) {
+        fault.cause = Cause::Spilled;
         return Err(Progress::Idle);
     }
     let (states, guest) = (&mut block.states, &mut block.guests[index]);
@@ -244,7 +251,7 @@ fn serve(
 fn learn(block: &mut Block, spiller: &mut Spiller, index: usize, found: Found) {
     let guest = &mut block.guests[index];
     match found.location {
-        Location::Absent => return,
+        Location::Absent | Location::Inherited => return,
         Location::Spilled(_) => spiller.note_refault(),
         Location::Filled | Location::Compressed => {
             guest.faults.on_compressed_pages += 1;
@@ -277,6 +284,7 @@ fn serve_resident(guest: &mut Guest, states: &mut PageStates, fault: &Fault) -> 
         pages.end = (fault.page..end).find(is_own).unwrap_or(end);
         states.end_loans(table, pages.clone());
     }
+    table.owe(pages.clone());
     fail_point!("fault.resident");
     let answered = match fault.protected {
         true => mapping.unprotect(pages),

@@ -9,6 +9,7 @@ use super::block::Block;
 use super::errand::{Errand, Fetch, Pages, first_run};
 use super::install::{self, Wanted};
 use super::ticket::Ticket;
+use crate::pages::table::Location;
 use crate::sys::uffd::Access;
 
 /// Sends off the wanted pages of a window that there is room for, and says whether it could.
@@ -35,7 +36,11 @@ pub(super) fn start(
     let guest = &mut block.guests[index];
     if let Some(mut kit) = kit.flatten() {
         let store = guest.pages.store();
-        if (pages.iter()).all(|&page| store.pack(PageIndex(page), &mut kit.parcel)) {
+        let mut pack = |page| {
+            guest.pages.location(page) != Location::Inherited
+                && store.pack(PageIndex(page), &mut kit.parcel)
+        };
+        if pages.iter().all(|&page| pack(page)) {
             let ticket = Arc::new(Ticket::new());
             (guest.arrivals).begin(pages.clone(), Some(Arc::clone(&ticket)));
             let fetch = Fetch {

@@ -28,8 +28,10 @@ fn takes_huge_pages(guest: &Guest) -> bool {
     guest.framing.is_on && guest.is_live() && guest.mapping.views().is_empty()
 }
 
+/// Joining ends write protection, by which a copy of the guest's memory hears of changes.
 fn can_send(block: &Block, index: usize) -> bool {
     block.guests[index].mapping.joining.is_empty()
+        && block.guests[index].capture.is_none()
         && block.couriers.has_idle()
         && !block.is_audit_due
 }

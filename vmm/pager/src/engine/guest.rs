@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use bellows_compressor::Location;
 use bellows_policy::Window;
 
 use super::arrivals::Arrivals;
+use super::capture::Capture;
 use super::cooling::Cooling;
 use super::errand::Load;
 use super::framing::Framing;
@@ -16,7 +16,7 @@ use super::progress::Progress;
 use super::sample::Sample;
 use super::waits::{Cause, Waits};
 use crate::mapping::Mapping;
-use crate::pages::table::PageTable;
+use crate::pages::table::{Location, PageTable};
 use crate::protocol::{FaultLatency, Format};
 use crate::sys::uffd::Refusal;
 
@@ -35,6 +35,9 @@ pub(crate) struct Guest {
     /// How far its table has been searched for lz4 pages.
     pub(super) recoded_to: u32,
     pub(super) sample: Option<Sample>,
+    /// How far the working set of its snapshot has been installed, while that goes on.
+    pub(super) warmed_to: Option<u32>,
+    pub(super) capture: Option<Capture>,
     /// The VMM has exited or dropped its mapping.
     gone: bool,
     failure: Option<String>,
@@ -100,6 +103,8 @@ impl Guest {
             cooling: Cooling::new(),
             recoded_to: 0,
             sample: None,
+            warmed_to: None,
+            capture: None,
             gone: false,
             failure: None,
         }
@@ -118,6 +123,21 @@ impl Guest {
     /// Whether there is a point in moving its pages.
     pub(super) fn is_live(&self) -> bool {
         !self.gone && self.failure.is_none()
+    }
+
+    /// Why its memory cannot be copied, if it cannot.
+    pub(super) fn obstacle_to_copy(&self) -> Option<String> {
+        let obstacle = match () {
+            () if self.gone => Some("its VMM has ended"),
+            () if !self.mapping.views().is_empty() => Some("another process maps its memory"),
+            () => None,
+        };
+        self.failure().or(obstacle.map(str::to_owned))
+    }
+
+    /// Whether it has to wait for a copy of its memory to catch up, before it changes another page.
+    pub(super) fn is_held_for_copy(&self) -> bool {
+        (self.capture.as_ref()).is_some_and(|it| it.holds_guest(self.pages.owed_pages()))
     }
 
     pub(super) fn failure(&self) -> Option<String> {

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use bellows_compressor::Location;
 use bellows_policy::tuning::LEND_RECENT_PAGES;
 use bellows_policy::{BATCH_PAGES, Window};
 use fail::fail_point;
@@ -11,6 +10,7 @@ use super::block::Block;
 use super::guest::Guest;
 use super::progress::{Progress, Served};
 use crate::pages::states::OldCopy;
+use crate::pages::table::Location;
 use crate::sys::uffd::{Access, Refusal};
 
 /// Which away pages of a window to install.
@@ -21,6 +21,8 @@ pub(super) enum Wanted {
     EmptyAnd(u32),
     /// Those that were evicted at about this count.
     EvictedAround(u32),
+    /// Those that were in RAM when the guest's snapshot was taken.
+    WorkingSet,
 }
 
 impl Wanted {
@@ -34,17 +36,17 @@ impl Wanted {
                 states.is_away(id) && (page == fault || table.location(page) == Location::Absent)
             }
             Self::EvictedAround(eviction) => states.recency().left_around(id, eviction),
+            Self::WorkingSet => states.is_away(id) && table.is_of_working_set(page),
         };
         matches && table.has_stretch(page) && !guest.is_with_courier(page)
     }
 
     /// The same, for a page that needs no disk.
     pub fn has(self, block: &Block, index: usize, page: u32) -> bool {
+        let table = &block.guests[index].pages;
         self.matches(block, index, page)
-            && !matches!(
-                block.guests[index].pages.location(page),
-                Location::Spilled(_)
-            )
+            && table.location(page).slot().is_none()
+            && !table.is_on_disk(page)
     }
 }
 

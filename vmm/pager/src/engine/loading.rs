@@ -1,6 +1,5 @@
 //! Brings spilled pages back. A courier waits for the disk, and this thread checks and installs them.
 
-use bellows_compressor::Location;
 use bellows_policy::{BATCH_PAGES, PAGE_BYTES, Window};
 use fail::fail_point;
 
@@ -9,6 +8,7 @@ use super::errand::{Errand, Load, Pages, first_run};
 use super::guest::Guest;
 use super::install::{self, Wanted};
 use super::progress::Progress;
+use crate::pages::table::Location;
 use crate::sys::uffd::Access;
 use crate::units::narrow;
 
@@ -18,10 +18,7 @@ pub(super) fn start(block: &mut Block, index: usize, window: &Window, wanted: Wa
     if table.store().usage().spilled_pages == 0 || !block.couriers.has_idle() {
         return false;
     }
-    let slot = |page: &u32| match table.location(*page) {
-        Location::Spilled(slot) => Some(slot),
-        _ => None,
-    };
+    let slot = |page: &u32| table.location(*page).slot();
     let is_wanted = |page: &u32| slot(page).is_some() && wanted.matches(block, index, *page);
     let pages: Pages = window.pages().filter(is_wanted).collect();
     let slots: Vec<_> = pages.iter().filter_map(slot).collect();

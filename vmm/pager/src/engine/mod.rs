@@ -11,6 +11,8 @@ mod arrivals;
 mod baling;
 mod bloat;
 mod block;
+mod capture;
+mod capturing;
 mod cluster_encoder;
 mod cold_tier;
 mod cooling;
@@ -24,6 +26,7 @@ mod frames;
 mod framing;
 pub(crate) mod guest;
 mod guests;
+mod inheriting;
 mod install;
 mod kits;
 mod loading;
@@ -46,6 +49,7 @@ mod waits;
 mod worker;
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use bellows_policy::tuning::{
@@ -55,6 +59,7 @@ use bellows_policy::{GraceClock, Objectives, PageId, Rung, Step, Supply, Survey}
 
 use self::baling::Baling;
 use self::block::Block;
+use self::capture::{Capture, Stage};
 use self::cold_tier::Motive;
 use self::couriers::Couriers;
 use self::eviction::Evictor;
@@ -66,7 +71,7 @@ use self::progress::Progress;
 use self::spilling::Spiller;
 use self::visit::Visit;
 use self::worker::Worker;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::protocol::BlockStatus;
 use crate::sys::pins::PinTest;
 
@@ -185,7 +190,40 @@ impl Engine {
         loading::abandon(block, index);
         (block.cluster_encoder).end_job_of(block.guests[index].pages.id(0));
         self.baling.forget(block.guests[index].pages.id(0));
-        block.guests.remove(index, &mut block.states)
+        let capture = block.guests[index].capture.take();
+        block
+            .states
+            .budget
+            .release(capture.map_or(0, |it| it.bytes));
+        let guest = block.guests.remove(index, &mut block.states);
+        block.close_origins();
+        guest
+    }
+
+    /// Has a guest's memory copied to `socket`, as soon as no other guest's is.
+    pub fn start_copy(&mut self, name: &str, socket: UnixStream, may_pin: bool) -> Result<()> {
+        let index = self.block.guests.named(name)?;
+        // The reader of the last copy may have only just hung up.
+        if self.block.guests[index]
+            .capture
+            .as_ref()
+            .is_some_and(|it| it.stage != Stage::Waiting)
+        {
+            returns::collect(&mut self.block, Couriers::wait)?;
+        }
+        let guest = &mut self.block.guests[index];
+        if guest.capture.as_mut().is_some_and(Capture::has_reader) {
+            return Err(Error::Refused(
+                "its memory is being copied already".to_owned(),
+            ));
+        }
+        guest.pages.stop_owing();
+        let last = guest.capture.replace(Capture::new(socket, may_pin));
+        self.block
+            .states
+            .budget
+            .release(last.map_or(0, |it| it.bytes));
+        Ok(())
     }
 
     /// Reads what the kernel has for the guest whose first page is `first`.
@@ -265,7 +303,9 @@ impl Engine {
             .max(aging::age(&mut self.block))
             .max(recoding::step(&mut self.block, &supply))
             .max(cold_tier::step(&mut self.block, &supply))
-            .max(self.baling.step(&mut self.block));
+            .max(self.baling.step(&mut self.block))
+            .max(inheriting::step(&mut self.block))
+            .max(capturing::step(&mut self.block));
         self.end_pass()?;
         self.news.observe(&self.block);
         let wait = std::mem::replace(&mut self.busy_wait, BUSY_WAITS.start);
@@ -299,6 +339,9 @@ impl Engine {
     /// Carries out the ladder's next step.
     fn climb(&mut self, mut supply: Supply) -> Result<Progress> {
         let block = &mut self.block;
+        if inheriting::make_way(block, &supply)? {
+            return Ok(Progress::Made);
+        }
         if block.is_hurried() && block.states.budget.spare() > 0 {
             // Compaction would hold up the next fault, for DRAM that nothing needs yet.
             supply.reclaimable = 0;

@@ -30,7 +30,7 @@ const LOCKING: &str = "lock the VM's store, which one pager may use";
 /// A VM that is yet to be attached.
 pub(crate) struct Newcomer {
     name: String,
-    memory: GuestMemory,
+    pub memory: GuestMemory,
     pub mapping: Mapping,
     pub options: VmOptions,
     /// Its host and its VMM allow them.
@@ -80,14 +80,21 @@ impl Newcomer {
             _ => Place::Fresh,
         };
         let has_discard = self.mapping.unapplied().iter().any(Message::is_discard);
-        let (pages, mapping) = match running && !has_discard {
+        // First aid knows only the store, and would take an inherited page for zeros.
+        let can_aid = running && !has_discard && self.memory.heritage.is_none();
+        let (mut pages, mapping) = match can_aid {
             true => rebuild_behind(block, self.memory, self.mapping, &self.options, place)?,
             false => (
                 rebuild(block, self.memory, &self.options, place)?,
                 self.mapping,
             ),
         };
+        if let Some(origin) = pages.share_origin(&block.origins) {
+            origin.borrow_mut().settle(&mut block.states.budget);
+            block.origins.push(origin);
+        }
         let mut guest = Guest::new(self.name, pages, mapping, self.options.format);
+        guest.warmed_to = (self.options.installs_working_set && !running).then_some(0);
         if self.wants_huge_pages && block.worker.sees_huge_pages() {
             guest.pages.spill.journal.tell_of_huge_pages();
             guest.framing.is_on = true;

@@ -16,6 +16,9 @@ pub(super) fn lead(block: &mut Block) -> Progress {
             break;
         }
         let guest = &mut block.guests[index];
+        if guest.is_held_for_copy() {
+            continue;
+        }
         let Some(window) = guest.prefetcher.read_ahead.next_ahead() else {
             continue;
         };

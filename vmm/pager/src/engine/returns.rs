@@ -3,7 +3,7 @@
 use super::block::Block;
 use super::couriers::Couriers;
 use super::errand::Errand;
-use super::{fetching, frames, loading};
+use super::{capturing, fetching, frames, loading};
 use crate::error::Result;
 
 /// Books those that `next` gives: [`Couriers::finished`] or [`Couriers::wait`].
@@ -20,6 +20,16 @@ pub(super) fn collect(block: &mut Block, next: fn(&mut Couriers) -> Option<Erran
                 let table = &mut block.guests[index].pages;
                 block.states.end_spill(table, &writing, &kit.buffer, now)?;
                 block.kits.put_back(kit);
+            }
+            Errand::Copy(owner, load) => {
+                let index = block.guests.owner(owner);
+                capturing::finish_loading(block, index, load);
+            }
+            Errand::Read(reading) => {
+                let mut origins = block.origins.iter().map(|it| it.borrow_mut());
+                let origin = origins.find(|it| it.has_begun(&reading));
+                (origin.expect("it outlives its errands"))
+                    .end_reading(reading, &mut block.states.budget);
             }
             Errand::FirstAid(_) => unreachable!("whoever sends it waits for it"),
         }

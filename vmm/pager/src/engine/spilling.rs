@@ -1,6 +1,5 @@
 //! The last rung: cold pages go to the spill file, one batch at a time. A courier waits for the disk.
 
-use bellows_compressor::Location;
 use bellows_policy::tuning::SPILL_STORE_TURN;
 use bellows_policy::{BATCH_PAGES, Place};
 
@@ -13,6 +12,7 @@ use super::pins::{protect, set_pinned_aside};
 use super::progress::Progress;
 use crate::error::{During, Result};
 use crate::pages::states::Seeking;
+use crate::pages::table::Location;
 
 /// Chooses between incompressible pages, which free the most for each write, and the store.
 #[derive(Default)]

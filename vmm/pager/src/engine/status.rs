@@ -38,7 +38,10 @@ fn usage(block: &Block, index: usize, pressure: Pressure, out_of_room: bool) -> 
     let (store, counts) = (guest.pages.store().usage(), guest.pages.counts());
     let share = |bytes| bytes / block.guests.len() as u64;
     let staging_bytes = share(block.staging_bytes());
-    let used_bytes = counts.charged_bytes + staging_bytes;
+    let shared_bytes = (guest.pages.origin()).map_or(0, |it| {
+        it.borrow().held_bytes() / block.heirs_of(it).count() as u64
+    });
+    let used_bytes = counts.charged_bytes + staging_bytes + shared_bytes;
     VmUsage {
         name: guest.name.clone(),
         used_bytes,
@@ -57,6 +60,8 @@ fn usage(block: &Block, index: usize, pressure: Pressure, out_of_room: bool) -> 
         metadata_bytes: guest.pages.metadata_bytes(),
         staging_bytes,
         spilled_bytes: store.spilled_pages * PAGE_BYTES,
+        snapshot_bytes: bytes(guest.pages.inherited_pages()),
+        shared_bytes,
         peak_spilled_bytes: counts.peak_spilled_pages * PAGE_BYTES,
         compressed_page_accesses: guest.faults.on_compressed_pages,
         promoted_pages: counts.promoted_pages,
@@ -86,6 +91,11 @@ fn blocked(block: &Block, index: usize, out_of_room: bool) -> Option<String> {
             "its block has no DRAM for the metadata of more than the {} GiB that it has touched",
             bytes(guest.pages.described_pages()) >> 30
         ));
+    }
+    if let Some(origin) = guest.pages.origin().filter(|_| waiting)
+        && let Some(reason) = origin.borrow().trouble()
+    {
+        return Some(reason.to_owned());
     }
     if let Some(reason) = guest.pages.spill.trouble() {
         // A paused guest may withdraw its faults, and must stay paused while the next would be held.

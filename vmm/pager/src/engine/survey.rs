@@ -58,7 +58,7 @@ fn cold_bytes(block: &mut Block, index: usize, page: u32) -> Option<u32> {
     let (guest, contents) = (&mut block.guests[index], &mut block.buffer[0]);
     match block.states.state(&guest.pages, page) {
         State::Stored => {}
-        State::Absent => return Some(0),
+        State::Absent | State::Inherited => return Some(0),
         State::Spilled => return Some(narrow(PAGE_BYTES)),
         _ => return None,
     }

@@ -3,8 +3,7 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use bellows_compressor::Location;
-
+use crate::pages::table::Location;
 use crate::protocol::FaultWaits;
 use crate::units::narrow;
 
@@ -21,7 +20,7 @@ impl Cause {
     pub fn of(location: Location) -> Self {
         match location {
             Location::Absent => Self::Other,
-            Location::Filled | Location::Compressed => Self::Compressed,
+            Location::Filled | Location::Compressed | Location::Inherited => Self::Compressed,
             Location::Spilled(_) => Self::Spilled,
         }
     }

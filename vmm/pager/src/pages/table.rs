@@ -1,23 +1,53 @@
 //! One VM's pages: its RAM file, its store and its spill file, and the counts that go with them.
 
+use std::cell::RefCell;
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use bellows_compressor::{
-    self as store, Baler, Cluster, Codec, Encoded, Location, Page, PageIndex, SpillSlot, Store,
+    self as store, Baler, Cluster, Codec, Encoded, Page, PageIndex, SpillSlot, Store,
 };
 use bellows_policy::tuning::SPILL_SEARCH_PAGES;
 use bellows_policy::{PageId, STRETCH_PAGES};
 
 use super::budget::Budget;
+use super::origin::Origin;
+use super::page_set::PageSet;
 use super::spill::Spill;
 use super::stretches::Stretches;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::guest_memory::GuestMemory;
 use crate::protocol::VmOptions;
 use crate::sys::nodes;
 use crate::sys::ram::Ram;
+use crate::sys::unclaimed::Unclaimed;
 use crate::units::bytes;
+
+/// Where the copy of a page is: as [`store::Location`] says, or in its guest's snapshot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Location {
+    Absent,
+    Filled,
+    Compressed,
+    Spilled(SpillSlot),
+    Inherited,
+}
+
+impl Location {
+    pub fn slot(self) -> Option<SpillSlot> {
+        match self {
+            Self::Spilled(slot) => Some(slot),
+            _ => None,
+        }
+    }
+}
+
+/// What a restored guest has of its snapshot.
+pub(super) struct Heritage {
+    pub origin: Rc<RefCell<Origin>>,
+    pub unclaimed: Unclaimed,
+}
 
 /// From outside this folder its pages can be read and repacked, but their states not changed.
 pub(crate) struct PageTable {
@@ -27,6 +57,9 @@ pub(crate) struct PageTable {
     pub(super) counts: Counts,
     pub spill: Spill,
     pub stretches: Stretches,
+    pub(super) heritage: Option<Heritage>,
+    /// While its memory is being copied, the pages that the copy lacks as they are now.
+    pub(super) owed: Option<PageSet>,
     ram: Arc<Ram>,
     /// Where the search for pages to spill or bring back goes on.
     cursor: u32,
@@ -50,7 +83,15 @@ impl PageTable {
     /// The caller holds the store's lock.
     pub fn open(memory: GuestMemory, options: &VmOptions) -> Result<Self> {
         let store = Store::open(memory.store)?;
+        let inherit = |[snapshot, unclaimed]: [std::fs::File; 2]| {
+            Ok::<_, Error>(Heritage {
+                origin: Rc::new(Origin::open(snapshot)?.into()),
+                unclaimed: Unclaimed::open(unclaimed, store.pages())?,
+            })
+        };
         Ok(Self {
+            heritage: memory.heritage.map(inherit).transpose()?,
+            owed: None,
             base: 0,
             spill: Spill::open(memory.spill, &memory.key, memory.journal, &store, options)?,
             stretches: Stretches::new(store.pages()),
@@ -87,12 +128,23 @@ impl PageTable {
 
     /// Where the copy of a page is, if it has one.
     pub fn location(&self, page: u32) -> Location {
-        self.store.location(PageIndex(page))
+        match self.store.location(PageIndex(page)) {
+            store::Location::Absent if self.is_inherited(page) => Location::Inherited,
+            store::Location::Absent => Location::Absent,
+            store::Location::Filled => Location::Filled,
+            store::Location::Compressed => Location::Compressed,
+            store::Location::Spilled(slot) => Location::Spilled(slot),
+        }
+    }
+
+    pub(super) fn is_inherited(&self, page: u32) -> bool {
+        (self.heritage.as_ref()).is_some_and(|it| it.unclaimed.has(page))
     }
 
     pub fn metadata_bytes(&self) -> u64 {
         let nodes = nodes::bytes_for(self.stretches.count() * STRETCH_PAGES);
-        self.store.usage().table_bytes + nodes + self.spill.bytes()
+        let unclaimed = self.heritage.as_ref().map_or(0, |it| it.unclaimed.bytes());
+        self.store.usage().table_bytes + nodes + self.spill.bytes() + unclaimed
     }
 
     /// Whether a page has its metadata. One that has not is absent, and cannot be installed.
@@ -120,9 +172,12 @@ impl PageTable {
         found
     }
 
-    /// Decodes and checks a page that is in the store.
+    /// Decodes and checks a page that is in the store, or inherited and ready.
     pub fn read_stored(&mut self, page: u32, out: &mut Page) -> store::Result<()> {
-        self.store.read(PageIndex(page), out)
+        match self.heritage.as_ref().filter(|it| it.unclaimed.has(page)) {
+            Some(heritage) => heritage.origin.borrow_mut().read(page, out),
+            None => self.store.read(PageIndex(page), out),
+        }
     }
 
     /// Checks and decrypts what was read from the slot that a spilled page is in.
@@ -207,10 +262,11 @@ impl PageTable {
         any
     }
 
-    /// Drops the copy of a page that is in the store or the spill file, if there is one.
+    /// Drops the copy of a page that is in the store, the spill file or the snapshot, if there is one.
     pub(super) fn drop_copy(&mut self, page: u32) {
         self.counts.kept -= u32::from(self.stretches.set_kept(page, false));
-        if let Location::Spilled(slot) = self.store.remove(PageIndex(page)) {
+        (self.heritage.iter_mut()).for_each(|it| it.unclaimed.set(page, false));
+        if let store::Location::Spilled(slot) = self.store.remove(PageIndex(page)) {
             self.spill.free(slot);
         }
     }

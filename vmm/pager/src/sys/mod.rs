@@ -4,6 +4,7 @@ pub(crate) mod buffer;
 pub(crate) mod cipher;
 pub(crate) mod huge;
 pub(crate) mod journal;
+pub(crate) mod mirror;
 pub(crate) mod nodes;
 pub(crate) mod pins;
 pub(crate) mod ram;
@@ -11,6 +12,7 @@ pub(crate) mod sandbox;
 pub(crate) mod spill_file;
 pub(crate) mod tracker;
 pub(crate) mod uffd;
+pub(crate) mod unclaimed;
 
 use std::time::Duration;
 

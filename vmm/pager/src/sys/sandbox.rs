@@ -27,6 +27,7 @@ const CALLS: &[libc::c_long] = &[
     libc::SYS_fstat,
     libc::SYS_ftruncate,
     libc::SYS_lseek,
+    libc::SYS_memfd_create,
     libc::SYS_mlock,
     libc::SYS_newfstatat,
     libc::SYS_poll,
@@ -81,7 +82,13 @@ pub(super) fn lock_in_memory<T>(value: &T) -> io::Result<()> {
 
 /// From here on, any system call that paging does not need kills the process.
 pub(crate) fn confine() -> io::Result<()> {
-    let commands = [libc::F_DUPFD_CLOEXEC, libc::F_GETFD, libc::F_SETLK].map(i32::cast_unsigned);
+    let commands = [
+        libc::F_DUPFD_CLOEXEC,
+        libc::F_GETFD,
+        libc::F_SETLK,
+        libc::F_ADD_SEALS,
+    ]
+    .map(i32::cast_unsigned);
     let advice = [libc::MADV_PAGEOUT, libc::MADV_COLD, libc::MADV_COLLAPSE];
     Allowlist::new(CALLS.iter().copied())
         .when(libc::SYS_fcntl, 1, commands)

@@ -4,14 +4,14 @@ use std::ops::Range;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use bellows_compressor::{Codec, Encoded, Location, Page, PageIndex};
+use bellows_compressor::{Codec, Encoded, Page, PageIndex};
 use bellows_policy::{BATCH_PAGES, PageId};
 use fail::fail_point;
 
 use super::{Destination, PageStates, Picks, State};
 use crate::error::{During, Result};
 use crate::pages::spill::Writing;
-use crate::pages::table::PageTable;
+use crate::pages::table::{Location, PageTable};
 
 impl PageStates {
     /// Sorted pages that are leaving or stored are to be copied, while faults and discards go on.
@@ -121,6 +121,17 @@ impl PageStates {
         }
         table.settle(&mut self.budget);
         Ok(())
+    }
+
+    /// Punches leaving pages that are protected and as their snapshot has them, and so need no copy.
+    pub fn give_back(
+        &mut self,
+        table: &mut PageTable,
+        pages: Range<u32>,
+        now: Duration,
+    ) -> Result<()> {
+        pages.clone().for_each(|page| table.unclaim(page));
+        self.evict(table, pages, now)
     }
 
     /// Punches leaving pages that are protected and all zeros, and so need no copy.

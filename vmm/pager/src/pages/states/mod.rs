@@ -14,6 +14,9 @@
 //! A lent page is in both. So is a page whose old copy is *kept* in case it leaves unchanged. The
 //! guest may write to that one, so its copy is stored again only after a comparison of every byte.
 //!
+//! An inherited page is like a stored one whose copy is in a snapshot. It is *claimed* when that copy is
+//! dropped.
+//!
 //! With debug assertions, a move from the wrong state panics before it changes that page.
 
 mod leaving;
@@ -24,12 +27,11 @@ mod reconciling;
 use std::ops::Range;
 
 use arrayvec::ArrayVec;
-use bellows_compressor::Location;
 use bellows_policy::tuning::WORKER_BATCHES;
 use bellows_policy::{BATCH_PAGES, PageId, Place, Recency};
 
 use super::budget::Budget;
-use super::table::PageTable;
+use super::table::{Location, PageTable};
 use crate::error::{During, Result};
 use crate::sys::nodes::Nodes;
 
@@ -43,6 +45,8 @@ pub(crate) enum State {
     Absent,
     Stored,
     Spilled,
+    /// As the snapshot that its guest was restored from has it.
+    Inherited,
     /// In RAM, and on the recency list.
     Resident,
     /// In RAM, and first in line for the spill file.
@@ -119,6 +123,7 @@ impl PageStates {
                 Location::Absent => State::Absent,
                 Location::Filled | Location::Compressed => State::Stored,
                 Location::Spilled(_) => State::Spilled,
+                Location::Inherited => State::Inherited,
             })
     }
 
@@ -149,6 +154,7 @@ impl PageStates {
                 debug_assert_eq!(self.state(table, page), State::Stored);
                 self.recency.put(id, Place::Lent);
             } else {
+                table.owe(page..page + 1);
                 self.recency.admit(id);
                 match (old_copy, self.recency.place(id)) {
                     (OldCopy::Kept, Place::Fresh) => table.keep_copy(page),

@@ -2,13 +2,12 @@
 
 use std::ops::Range;
 
-use bellows_compressor::Location;
 use bellows_policy::tuning::AUDIT_SHORTFALL_PAGES;
 use bellows_policy::{Place, STRETCH_PAGES};
 
 use super::PageStates;
 use crate::error::{During, Result};
-use crate::pages::table::PageTable;
+use crate::pages::table::{Location, PageTable};
 
 impl PageStates {
     /// Takes `pages` as the RAM file has them. Those that are new go to `place`, and lose their copies.
@@ -22,6 +21,8 @@ impl PageStates {
     /// here: the VMM went on when the event was read, so the guest may be using it again. A lent
     /// page is the exception, since the guest cannot have written to it.
     pub fn discard(&mut self, table: &mut PageTable, pages: Range<u32>) -> Result<()> {
+        table.claim(pages.clone());
+        table.owe(pages.clone());
         // The first page that may be in the file. Looked up when it is needed.
         let mut present = None;
         let mut next = pages.start;
@@ -61,6 +62,7 @@ impl PageStates {
     /// Forgets a page that we took to be in RAM.
     pub(super) fn write_off(&mut self, table: &mut PageTable, page: u32) {
         table.drop_copy(page);
+        table.owe(page..page + 1);
         self.void_copies(table.id(page));
         self.recency.forget(table.id(page));
         table.left(page);
@@ -118,6 +120,7 @@ impl PageStates {
                     }
                     self.recency.forget(table.id(page));
                     self.recency.put(table.id(page), place);
+                    table.owe(page..page + 1);
                     table.entered(page);
                 }
             }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::Duration;
 
-use bellows_compressor::{Codec, Decoder, Encoded, Encoder, Location, PAGE_SIZE, Page};
+use bellows_compressor::{Codec, Decoder, Encoded, Encoder, PAGE_SIZE, Page};
 use bellows_policy::tuning::WORKER_BATCHES;
 use bellows_policy::{PageId, Place, STRETCH_PAGES};
 use fastrand::Rng;
@@ -13,7 +13,7 @@ use fastrand::Rng;
 use crate::guest_memory::GuestMemory;
 use crate::pages::states::State::{self, *};
 use crate::pages::states::{Destination, OldCopy, PageStates, Picks, Seeking};
-use crate::pages::table::PageTable;
+use crate::pages::table::{Location, PageTable};
 use crate::protocol::VmOptions;
 use crate::sys::nodes;
 use crate::units::{bytes, narrow};
