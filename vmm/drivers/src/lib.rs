@@ -36,6 +36,6 @@ pub use line::{Kind, Line, Rewritten};
 pub use plan::Plan;
 pub use process::{EXIT_TIMEOUT, Process, kill_vmm, probe};
 pub use registry::{
-    Needs, adopt, can_save, discard_gate, join, known_name, locks_disks, select, select_for,
-    wrapped_name,
+    Needs, adopt, can_save, discard_gate, join, known_name, locks_disks, may_pin, select,
+    select_for, wrapped_name,
 };

@@ -134,6 +134,11 @@ pub fn can_save(vm: &VmStatus) -> Result<()> {
     }
 }
 
+/// Whether a VM's VMM may let a device write to guest memory, past write protection.
+pub fn may_pin(vm: &VmStatus) -> bool {
+    vm.vmm != Some(builtin::NAME)
+}
+
 /// Whether a VM's VMM has a lock on each of its disks.
 pub fn locks_disks(vm: &VmStatus) -> bool {
     !(vm.wrapped && vm.vmm == Some(firecracker::NAME))

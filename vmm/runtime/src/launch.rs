@@ -1,5 +1,6 @@
-//! The one way to start a VM, for `run`, `demo`, `create` and `wrap`.
+//! The one way to start a VM, for `run`, `demo`, `create` and `wrap`, or from a snapshot.
 
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -9,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use bellows_api::{MIB, Refusal, VmSpec, VmStatus, failed, invalid};
-use bellows_drivers::{Driver, Vmm, Wiring, discard_gate};
+use bellows_drivers::{Driver, Saved, Vmm, Wiring, discard_gate};
 use bellows_pager::{AddressSpace, GuestMemory, VmOptions};
 use bellows_policy::Objectives;
 use nix::fcntl::{FcntlArg, fcntl};
@@ -18,6 +19,7 @@ use nix::sys::socket::{setsockopt, sockopt};
 use crate::banks::{Ledger, keeper};
 use crate::block::handle::Block;
 use crate::block::shared::Member;
+use crate::snapshot::{Kinship, Snapshot};
 use crate::vm::agent::Agent;
 use crate::vm::console::Console;
 use crate::vm::descriptor_store::{DescriptorStore, Ends};
@@ -31,6 +33,8 @@ use crate::vm::supervisor::Parts;
 const CONSOLE_BACKLOG_BYTES: i32 = 1 << 20;
 /// The same for its agent's port, on which each line takes about a kibibyte.
 const AGENT_BACKLOG_BYTES: usize = 4 << 20;
+
+const BEING_RESTORED: &str = "it is being restored";
 
 /// Where a VM is to run.
 pub struct Site<'a> {
@@ -86,6 +90,26 @@ pub fn check_spill_dir(dir: &Path) -> Result<()> {
 /// Starts the VMM and returns without waiting for it. The guest runs once the block's pager has
 /// taken over its memory. No file has a name, so a refusal leaves nothing behind.
 pub fn launch(driver: &dyn Driver, spec: &VmSpec, site: Site<'_>) -> Result<Launched, Refusal> {
+    launch_from(driver, spec, site, None)
+}
+
+/// The same for a VM that goes on from `snapshot`. It is [held](Vm::hold) once its state is loaded.
+pub fn resume(
+    driver: &dyn Driver,
+    spec: &VmSpec,
+    site: Site<'_>,
+    snapshot: &Snapshot,
+    kinship: Kinship,
+) -> Result<Launched, Refusal> {
+    launch_from(driver, spec, site, Some((snapshot, kinship)))
+}
+
+fn launch_from(
+    driver: &dyn Driver,
+    spec: &VmSpec,
+    site: Site<'_>,
+    origin: Option<(&Snapshot, Kinship)>,
+) -> Result<Launched, Refusal> {
     let name = spec.name.as_str();
     let mut status = first_status(name, spec.memory_bytes, 0);
     (status.vmm, status.wrapped) = (Some(driver.name()), driver.is_wrapped());
@@ -93,11 +117,20 @@ pub fn launch(driver: &dyn Driver, spec: &VmSpec, site: Site<'_>) -> Result<Laun
     let quota = spec.spill_quota.map(|size| size.0);
     let mut options = pager_options(&mut status, spec.format, quota);
     let memory = GuestMemory::create(name, driver.ram_bytes(spec), site.spill_dir);
-    let memory = Arc::new(memory.map_err(|error| failed(anyhow!(error)))?);
+    let mut memory = memory.map_err(|error| failed(anyhow!(error)))?;
+    let inherit = |(snapshot, kinship): (&Snapshot, Kinship)| {
+        memory.inherit(name, snapshot.file().try_clone()?)?;
+        // Clones keep it compressed, and so shared, until they use it.
+        options.installs_working_set = !matches!(kinship, Kinship::Clone(_));
+        anyhow::Ok((snapshot.device_state()?, kinship))
+    };
+    let origin = (origin.map(inherit).transpose())
+        .map_err(|error| invalid("file", error.context("cannot use the snapshot")))?;
+    let memory = Arc::new(memory);
     let direct_io = driver.direct_io(spec, site.block.pin_test());
     options.direct_io = direct_io.map_err(|error| invalid("disks", error))?;
     // What a VMM turns down is in the request: its kernel, a disk, its tap.
-    let vm = start_vmm(driver, spec, site, &memory, options, status);
+    let vm = start_vmm(driver, spec, site, &memory, options, status, origin);
     Ok(Launched {
         vm: vm.map_err(|error| invalid("vmm", error))?,
         memory,
@@ -112,6 +145,7 @@ fn start_vmm(
     memory: &Arc<GuestMemory>,
     options: VmOptions,
     status: VmStatus,
+    origin: Option<(File, Kinship)>,
 ) -> Result<Vm> {
     let (console_input, serial_input) = UnixStream::pair()?;
     let (console_output, serial_output) = io::pipe()?;
@@ -141,12 +175,17 @@ fn start_vmm(
         Duration::from_secs_f64(earlier.uptime_seconds),
         earlier.reboots,
     )?;
+    let (state, kinship) = origin.unzip();
+    let is_copy = kinship != Some(Kinship::Same);
     let Vmm {
         mut process,
         userfaultfd,
         monitor,
         mut handles,
-    } = driver.start(spec, wiring)?;
+    } = match state {
+        Some(state) => driver.restore(spec, wiring, Saved { state, is_copy })?,
+        None => driver.start(spec, wiring)?,
+    };
     let mut address_space = AddressSpace::new(process.pid(), userfaultfd)
         .map_err(|error| process.explain(driver.name(), error.into()))?;
     if let Some(gate) = discard_gate(&status, &handles) {
@@ -184,6 +223,8 @@ fn start_vmm(
         console: Arc::new(console),
         agent: Agent::new(agent)?,
         run_state,
+        hold: kinship.map(|_| BEING_RESTORED.to_owned()),
+        ancestor: Parts::ancestor_of(memory)?,
     };
     Vm::supervise(
         parts,

@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use bellows_pager::{BackEnd, Pager, VmUsage};
+use bellows_pager::{BackEnd, Copy, Pager, VmUsage};
 use bellows_policy::{Objectives, Survey};
 use bellows_process::cgroup::{self, Cgroup};
 use nix::sys::signal::Signal;
@@ -119,6 +119,12 @@ impl Block {
         Ok(totals::merge(
             &self.ask_about_banks(name, Pager::end_survey)?,
         ))
+    }
+
+    /// Has the pager start a copy of a VM's memory.
+    pub(crate) fn start_copy(&self, name: &str, may_pin: bool) -> Result<Copy> {
+        let name = name.to_owned();
+        self.ask(move |pager| Ok(pager.start_copy(&name, may_pin)?))
     }
 
     fn ask_about_banks<T: Send + 'static>(

@@ -21,6 +21,8 @@ pub fn add(total: VmUsage, bank: &VmUsage) -> VmUsage {
     total.metadata_bytes += bank.metadata_bytes;
     total.staging_bytes += bank.staging_bytes;
     total.spilled_bytes += bank.spilled_bytes;
+    total.snapshot_bytes += bank.snapshot_bytes;
+    total.shared_bytes += bank.shared_bytes;
     total.pressure.shortfall_bytes += bank.pressure.shortfall_bytes;
     total.pressure.surplus_bytes += bank.pressure.surplus_bytes;
     total.pressure.guaranteed_bytes += bank.pressure.guaranteed_bytes;

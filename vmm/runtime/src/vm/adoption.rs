@@ -61,6 +61,8 @@ impl Adoptee {
             agent: Agent::new(ends.agent.into())?,
             host_cache: HostCache::watch(orphan.pid, &status)?,
             run_state,
+            hold: None,
+            ancestor: Parts::ancestor_of(&orphan.memory)?,
         };
         let member = Member {
             name: status.name.clone(),
@@ -81,6 +83,12 @@ impl Adoptee {
             ledger,
         };
         Ok((adoptee, members))
+    }
+
+    /// Has it [held](Vm::hold) from the start.
+    pub fn hold(&mut self, reason: String) {
+        (self.status.state, self.status.reason) = (State::Paused, Some(reason.clone()));
+        self.parts.hold = Some(reason);
     }
 
     /// Starts to watch over it.

@@ -20,6 +20,9 @@ use crate::banks::Shelf;
 const LABEL: &[u8] = b"bellows vault";
 /// That of a store which has a shelf. A daemon that knows nothing of banks must not adopt its VM.
 const LABEL_WITH_SHELF: &[u8] = b"bellows vault 2";
+/// That of a VM which was restored, and so has no shelf. A daemon that knows nothing of snapshots would
+/// give it zeros for the pages that it has yet to read.
+const LABEL_WITH_HERITAGE: &[u8] = b"bellows vault 3";
 
 /// The supervisor's ends of a VM's streams, and its run state.
 pub struct Ends<T = OwnedFd> {
@@ -72,8 +75,15 @@ impl DescriptorStore {
         fds.extend([space.userfaultfd(), ends.run_state, ends.console_input]);
         fds.extend([ends.console_output, ends.agent, ends.stderr]);
         fds.extend(shelf.into_iter().flat_map(Shelf::ends));
+        fds.extend(memory.heritage().into_iter().flatten());
         fds.extend(monitor.iter().map(AsFd::as_fd));
-        rights::send(&self.ours, shelf.map_or(LABEL, |_| LABEL_WITH_SHELF), &fds)
+        let label = match (shelf, memory.heritage()) {
+            (None, None) => LABEL,
+            (Some(_), None) => LABEL_WITH_SHELF,
+            (None, Some(_)) => LABEL_WITH_HERITAGE,
+            (Some(_), Some(_)) => unreachable!("no VMM that has banks is restored"),
+        };
+        rights::send(&self.ours, label, &fds)
             .context("cannot leave the VM's files with its VMM")?;
         Ok(())
     }
@@ -118,9 +128,10 @@ impl Orphan {
             received => received.context(lost)?,
         };
         let has_shelf = label[..length] == *LABEL_WITH_SHELF;
-        ensure!(has_shelf || label[..length] == *LABEL, lost);
+        let has_heritage = label[..length] == *LABEL_WITH_HERITAGE;
+        ensure!(has_shelf || has_heritage || label[..length] == *LABEL, lost);
         let mut fds = fds.into_iter();
-        let memory = GuestMemory::adopt(take(&mut fds).context(lost)?)?;
+        let mut memory = GuestMemory::adopt(take(&mut fds).context(lost)?)?;
         let [
             uffd,
             run_state,
@@ -129,6 +140,9 @@ impl Orphan {
             agent,
             stderr,
         ] = take(&mut fds).context(lost)?;
+        if has_heritage {
+            memory.adopt_heritage(take(&mut fds).context(lost)?);
+        }
         Ok(Self {
             pid,
             process,

@@ -9,6 +9,7 @@ use bellows_api::{State, VmStatus};
 
 use super::console::Console;
 use super::pace::{Then, Wishes};
+use super::saver::Saver;
 use super::status::{STATE_POLL, StatusReader, record_block, record_usage};
 use super::supervisor::{Parts, Supervisor};
 use crate::block::handle::Block;
@@ -20,6 +21,7 @@ pub struct Vm {
     console: Arc<Console>,
     console_input: UnixStream,
     wishes: Arc<Wishes>,
+    saver: Saver,
     supervisor: Option<JoinHandle<()>>,
     outlives: bool,
 }
@@ -28,7 +30,7 @@ impl Vm {
     /// `member` is for the block, once the VMM has mapped its RAM. `earlier` is the status of the boot
     /// before, if this one follows it.
     pub(crate) fn supervise(
-        parts: Parts,
+        mut parts: Parts,
         console_input: UnixStream,
         block: Arc<Block>,
         member: Option<Member>,
@@ -46,7 +48,16 @@ impl Vm {
             Some(reader) => reader.carry_on(status),
             None => StatusReader::new(status),
         };
-        let wishes = Arc::new(Wishes::new(parts.run_state.read().paused)?);
+        let wishes = Arc::new(Wishes::new(
+            parts.run_state.read().paused,
+            parts.hold.take(),
+        )?);
+        let saver = Saver {
+            status: status.clone(),
+            wishes: Arc::clone(&wishes),
+            block: Arc::downgrade(&block),
+            ancestor: parts.ancestor.take().map(Arc::new),
+        };
         block.listen(&wishes.news);
         let console = Arc::clone(&parts.console);
         let supervisor = Supervisor::new(parts, block, member, status.clone(), Arc::clone(&wishes));
@@ -58,6 +69,7 @@ impl Vm {
             console,
             console_input,
             wishes,
+            saver,
             supervisor: Some(supervisor),
             outlives: false,
         })
@@ -84,6 +96,17 @@ impl Vm {
     /// Asks for the vCPUs to stop or to go on, and returns what was asked for before.
     pub fn set_paused(&self, paused: bool) -> bool {
         self.wishes.set_paused(paused)
+    }
+
+    /// Keeps the guest from running for this reason, whatever else is asked for, or with none ends that.
+    /// The next daemon knows nothing of it.
+    pub fn hold(&self, reason: Option<String>) {
+        self.wishes.set_hold(reason);
+    }
+
+    /// What saves it.
+    pub fn saver(&self) -> Saver {
+        self.saver.clone()
     }
 
     /// Presses the guest's power button, now and then, until it has shut down.

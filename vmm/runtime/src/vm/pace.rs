@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::freezer::Freezer;
 use crate::bell::{self, Bell};
 
 pub const TICK: Duration = Duration::from_millis(100);
@@ -29,19 +30,25 @@ pub struct Wishes {
     paused: AtomicBool,
     /// The operator wants the guest to shut down.
     shutdown: Mutex<Option<Then>>,
+    /// Why the guest must not run, whatever else is wanted.
+    hold: Mutex<Option<String>>,
+    pub(crate) freezer: Freezer,
     stopped: AtomicBool,
-    stop: Bell,
+    /// For the wishes that cannot wait for the next tick.
+    urgent: Bell,
     /// For the other wishes, and for the block's news.
     pub(crate) news: Arc<Bell>,
 }
 
 impl Wishes {
-    pub fn new(paused: bool) -> io::Result<Self> {
+    pub fn new(paused: bool, hold: Option<String>) -> io::Result<Self> {
         Ok(Self {
             paused: paused.into(),
             shutdown: Mutex::default(),
             stopped: false.into(),
-            stop: Bell::new()?,
+            hold: hold.into(),
+            freezer: Freezer::default(),
+            urgent: Bell::new()?,
             news: Arc::new(Bell::new()?),
         })
     }
@@ -75,7 +82,22 @@ impl Wishes {
 
     pub fn stop(&self) {
         self.stopped.store(true, Ordering::Relaxed);
-        self.stop.ring();
+        self.hurry();
+    }
+
+    pub fn set_hold(&self, reason: Option<String>) {
+        *self.hold.lock() = reason;
+        self.hurry();
+    }
+
+    pub fn hold(&self) -> Option<String> {
+        self.hold.lock().clone()
+    }
+
+    /// Has the supervisor tick at once.
+    pub fn hurry(&self) {
+        self.news.ring();
+        self.urgent.ring();
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -99,20 +121,25 @@ impl Pace {
 
     /// Waits for the next tick of a VM that is not at rest.
     pub fn keep_up(&mut self, wishes: &Wishes, tick: Duration) {
-        bell::wait([wishes.stop.as_fd()], tick);
+        bell::wait([wishes.urgent.as_fd()], tick);
+        wishes.urgent.take();
         wishes.news.take();
         (self.asked_at, self.only_listens) = (Instant::now(), false);
     }
 
     /// The same for one that is, until one of `sources` can be read.
     pub fn rest(&mut self, wishes: &Wishes, sources: [BorrowedFd<'_>; 3]) {
-        let (since, bells) = (Instant::now(), [wishes.stop.as_fd(), wishes.news.as_fd()]);
+        let (since, bells) = (Instant::now(), [wishes.urgent.as_fd(), wishes.news.as_fd()]);
         let left = RESTING_TICK.saturating_sub(self.asked_at.elapsed());
         bell::wait(sources.into_iter().chain(bells), left);
         // Only an answer gets a tick at once. A guest could keep the sources readable.
         if self.only_listens {
-            bell::wait([wishes.stop.as_fd()], TICK.saturating_sub(since.elapsed()));
+            bell::wait(
+                [wishes.urgent.as_fd()],
+                TICK.saturating_sub(since.elapsed()),
+            );
         }
+        wishes.urgent.take();
         self.only_listens = !wishes.news.take() && self.asked_at.elapsed() < RESTING_TICK;
         if !self.only_listens {
             self.asked_at = Instant::now();

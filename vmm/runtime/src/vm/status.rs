@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use crate::block::shared::Summary;
 
-pub const STATE_POLL: Duration = Duration::from_millis(10);
+pub const STATE_POLL: Duration = Duration::from_millis(3);
 /// The reason of a VM whose guest has shut down unasked.
 pub const POWERED_OFF: &str = "the guest powered off";
 pub const BETWEEN_BOOTS: &str = "it is between two boots";
@@ -146,6 +146,8 @@ pub fn record_usage(status: &mut VmStatus, usage: &VmUsage) {
     status.staging_bytes = usage.staging_bytes;
     status.spilled_bytes = usage.spilled_bytes;
     status.peak_spilled_bytes = usage.peak_spilled_bytes.max(status.peak_spilled_bytes);
+    status.snapshot_bytes = usage.snapshot_bytes;
+    status.shared_bytes = usage.shared_bytes;
     status.tracking = match usage.tracking {
         pager::Tracking::ReadsAndWrites => Tracking::ReadsAndWrites,
         _ => Tracking::Writes,

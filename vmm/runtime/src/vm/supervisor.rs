@@ -3,6 +3,7 @@
 //! A tick reads the block's cached status and polls a monitor that never blocks, so neither a
 //! stalled VMM nor a stalled pager can hold up the status or a stop.
 
+use std::fs::File;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
@@ -11,7 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use bellows_api::{State, VmStatus};
 use bellows_drivers::{EXIT_TIMEOUT, Fatal, GuestEnd, Monitor, Observation, Process, Wanted};
-use bellows_pager::VmUsage;
+use bellows_pager::{GuestMemory, VmUsage};
 use bellows_policy::{BalloonController, BalloonReport, Hindrance};
 
 use super::agent::Agent;
@@ -28,6 +29,8 @@ use crate::block::shared::Member;
 use crate::footprint::Footprint;
 
 const STARTING_TICK: Duration = Duration::from_millis(10);
+/// While a guest waits to be saved, or to go on from its snapshot.
+const HURRIED_TICK: Duration = Duration::from_millis(1);
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// How often the overhead of a VMM at rest is measured.
 const MEASURE_AT_REST: Duration = Duration::from_secs(10);
@@ -46,6 +49,7 @@ const PRESS_EVERY: Duration = Duration::from_secs(5);
 
 pub const PAUSED_ON_REQUEST: &str = "paused on request";
 const SHUT_DOWN_ON_REQUEST: &str = "the guest shut down on request";
+const BEING_SAVED: &str = "it is being saved";
 const PAUSED_BY_OWNER: &str = "its own monitor has paused it, or has yet to start it";
 
 /// The supervisor's handles on a VM.
@@ -56,6 +60,19 @@ pub struct Parts {
     pub console: Arc<Console>,
     pub agent: Agent,
     pub host_cache: HostCache,
+    /// Why it is held from the start.
+    pub hold: Option<String>,
+    /// The snapshot that it was restored from.
+    pub ancestor: Option<File>,
+}
+
+impl Parts {
+    pub fn ancestor_of(memory: &GuestMemory) -> std::io::Result<Option<File>> {
+        let snapshot = memory
+            .heritage()
+            .map(|[snapshot, _]| snapshot.try_clone_to_owned());
+        Ok(snapshot.transpose()?.map(File::from))
+    }
 }
 
 pub struct Supervisor {
@@ -68,6 +85,8 @@ pub struct Supervisor {
     mappings_noted: u64,
     /// An earlier supervisor had the VM, and may have read all that its guest has printed.
     adopted: bool,
+    /// Its VMM has yet to load the state that it is restored from.
+    is_restoring: bool,
     block: Arc<Block>,
     /// Handed to the block once the VMM has mapped its RAM.
     member: Option<Member>,
@@ -115,6 +134,7 @@ impl Supervisor {
             monitor_error: None,
             mappings_noted: 0,
             adopted: member.is_none(),
+            is_restoring: (member.as_ref()).is_some_and(|it| it.memory.heritage().is_some()),
             since: Instant::now(),
             earlier_reboots: member.as_ref().map_or(0, |_| status.reboots),
             pressed_at: None,
@@ -148,6 +168,7 @@ impl Supervisor {
     /// only after the VMM is gone.
     pub fn run(mut self) {
         let outcome = self.supervise();
+        self.wishes.freezer.close();
         if outcome.is_ok() {
             self.block.refresh();
             if let Ok(Some(usage)) = self.block.usage(&self.status.name) {
@@ -201,6 +222,9 @@ impl Supervisor {
             self.press_power_button();
             self.publish();
             match (self.monitor.socket(), self.status.state) {
+                _ if self.is_restoring || self.wishes.freezer.is_awaited() => {
+                    self.pace.keep_up(&self.wishes, HURRIED_TICK);
+                }
                 (Some(monitor), _) if self.is_at_rest() => {
                     let sources = [monitor, self.agent.as_fd(), self.process.as_fd()];
                     self.pace.rest(&self.wishes, sources);
@@ -255,7 +279,9 @@ impl Supervisor {
     fn is_at_rest(&self) -> bool {
         let (seen, status) = (&self.seen, &self.status);
         let is_settling = |since: Duration| since < PANIC_WINDOW;
-        (self.is_unpressed && self.wishes.shutdown().is_none())
+        (self.is_unpressed
+            && self.wishes.shutdown().is_none()
+            && !self.wishes.freezer.is_freezing())
             && (status.state != State::Starting && !status.blocked)
             && (seen.running == self.wanted.running && seen.unanswered_for < TICK)
             && (status.balloon_bytes == 0 && status.balloon_target_bytes == 0)
@@ -298,7 +324,14 @@ impl Supervisor {
     }
 
     fn tick(&mut self) -> Result<Option<GuestEnd>> {
+        let is_freezing = self.wishes.freezer.is_freezing();
+        if is_freezing {
+            (self.wanted.running, self.wanted.only_listens) = (false, false);
+        }
         let mut seen = self.observe()?;
+        if seen.ready {
+            (self.wishes.freezer).serve(&mut *self.monitor, self.wanted.running);
+        }
         if seen.end.is_some() {
             return Ok(seen.end);
         } else if seen.idle_for >= HALT_SILENCE && self.console.tells_of_halt() {
@@ -324,6 +357,10 @@ impl Supervisor {
             && let Some(member) = self.member.take()
         {
             self.process.check_same_program()?;
+            if self.is_restoring {
+                // What the VMM has touched while it started would pass for the guest's.
+                member.memory.clear_ram()?;
+            }
             self.block.attach(member);
         }
         ensure!(
@@ -348,7 +385,10 @@ impl Supervisor {
             self.balloon = BalloonController::new(self.status.memory_bytes);
             self.agent.forget();
         }
-        seen.balloon = (self.agent).tick(Instant::now(), &mut self.status, seen.balloon);
+        // An answer could reach the guest's memory, and not its saved devices.
+        if !is_freezing {
+            seen.balloon = (self.agent).tick(Instant::now(), &mut self.status, seen.balloon);
+        }
         self.turn_away_devices(&seen);
         // The verdict on a remap is in the usage, so that is read after.
         self.follow_remap(&seen);
@@ -361,7 +401,10 @@ impl Supervisor {
         if let Some(failure) = &usage.failure {
             bail!("{failure}");
         }
-        if seen.ready {
+        if self.is_restoring && usage.blocked.is_none() {
+            self.is_restoring = !self.monitor.load();
+        }
+        if seen.ready && !self.is_restoring {
             self.steer(&seen, &usage);
         }
         // Sends the new wishes now instead of a tick later.
@@ -393,8 +436,11 @@ impl Supervisor {
         let pausing = self.wishes.is_paused();
         let wrapped = self.status.wrapped;
         // A wrapped guest that is blocked only waits in its fault.
-        self.wanted.running = wrapped || (usage.blocked.is_none() && !pausing);
+        let is_freezing = self.wishes.freezer.is_freezing();
+        let hold = (self.wishes.hold()).or_else(|| is_freezing.then(|| BEING_SAVED.to_owned()));
+        self.wanted.running = wrapped || (usage.blocked.is_none() && !pausing && hold.is_none());
         let pause = match seen.running {
+            false if hold.is_some() => hold.as_deref(),
             false if wrapped => Some(PAUSED_BY_OWNER),
             false if pausing => Some(PAUSED_ON_REQUEST),
             _ => None,
@@ -408,7 +454,9 @@ impl Supervisor {
             self.balloon.share(terms);
         }
         let decision = (self.balloon).step(self.uptime(), usage.pressure, seen.balloon);
-        self.wanted.balloon_bytes = decision.target_bytes;
+        if !is_freezing {
+            self.wanted.balloon_bytes = decision.target_bytes;
+        }
         // Its page exists, so this cannot fail; and a stale record would be no reason to stop a VM.
         let _ = self.run_state.write(RunState {
             // An older Bellows' target stays known as such until the monitor can replace it.
@@ -450,7 +498,7 @@ impl Supervisor {
             self.host_cache.note_disks_are_final();
         }
         let is_due = |at: Instant| !self.is_at_rest() || at.elapsed() >= MEASURE_AT_REST;
-        if (!self.pace.only_listens && self.measured_at.is_none_or(is_due))
+        if (!self.pace.only_listens && hold.is_none() && self.measured_at.is_none_or(is_due))
             && let Some(vmm) = Footprint::of(self.process.pid())
         {
             self.measured_at = Some(Instant::now());
