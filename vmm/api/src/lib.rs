@@ -16,6 +16,7 @@ mod schema;
 mod size;
 mod spec;
 mod status;
+mod transfer;
 mod usage;
 
 pub use boot::{Firmware, Mistaken};
@@ -30,6 +31,7 @@ pub use refusal::{Refusal, conflict, failed, invalid};
 pub use size::{MIB, Size};
 pub use spec::{DEFAULT_CMDLINE, VmSpec, check_absolute, check_file, guest_memory};
 pub use status::{FaultLatency, State, Tracking, VmStatus};
+pub use transfer::*;
 pub use usage::{Account, AccountKind, Usage, UsageRow};
 
 /// Where the daemon listens, unless it is told otherwise.

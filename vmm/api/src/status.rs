@@ -38,6 +38,8 @@ pub struct VmStatus {
     pub vmm: Option<&'static str>,
     pub wrapped: bool,
     pub autostart: bool,
+    pub suspended: bool,
+    pub handed_to: Option<String>,
     pub block: Option<String>,
     pub labels: Labels,
     pub uptime_seconds: f64,

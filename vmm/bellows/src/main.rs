@@ -6,11 +6,18 @@ fn main() -> ExitCode {
     let name = std::env::args_os().next().unwrap_or_default();
     match name.to_str() {
         Some(bellows_pager::PROCESS_NAME) => {
-            // Only a build for the tests has fail points.
-            let _points = fail::has_failpoints().then(fail::FailScenario::setup);
+            let _points = fail_points();
             bellows_pager::main()
         }
         Some(bellows_microvm::PROCESS_NAME) => bellows_microvm::main(),
-        _ => bellows::cli::main(),
+        _ => {
+            let _points = fail_points();
+            bellows::cli::main()
+        }
     }
+}
+
+/// Only a build for the tests has any.
+fn fail_points() -> Option<fail::FailScenario<'static>> {
+    fail::has_failpoints().then(fail::FailScenario::setup)
 }

@@ -9,13 +9,7 @@ use jiff::Timestamp;
 use crate::books::{Books, short_of};
 use crate::daemon::Daemon;
 use crate::entries::{BlockEntry, Handle};
-use crate::terms::Terms;
-
-/// Where a new VM's DRAM comes from.
-pub enum Source {
-    Purchase(Terms),
-    Block(String),
-}
+use crate::terms::{Source, Terms};
 
 /// Checks a request for a VM, before anything is booked.
 pub fn check(request: &NewVm) -> Result<(VmSpec, Source), Refusal> {
@@ -83,6 +77,7 @@ impl Books {
             let detail = format!("there is a VM named {name:?} already");
             return Err(conflict("name", detail));
         }
+        self.transfers.expect_none(name)?;
         match source {
             Source::Purchase(_) if self.blocks.contains_key(name) => {
                 let detail = format!(
@@ -262,6 +257,7 @@ mod tests {
             handle: Handle::Gone,
             record: None,
             announced: State::Starting,
+            is_shutting_down: false,
         };
         books.vms.insert("vm".to_owned(), entry);
         books.set_reserve("vm", 40 * MIB);

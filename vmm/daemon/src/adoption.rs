@@ -70,6 +70,7 @@ impl Books {
                 serial: Serial::new().0,
                 handle: Handle::Gone,
                 record: Some(record.clone()),
+                is_shutting_down: false,
             };
             self.vms.insert(name.clone(), entry);
         }
@@ -139,8 +140,10 @@ impl Daemon {
             {
                 kill_vmm(pid, &vmm, None);
             }
-            if record.is_none() {
-                state.remove_files(name)?;
+            match record {
+                None => state.remove_files(name)?,
+                Some(record) if !record.suspended => state.remove_image(name)?,
+                Some(_) => {}
             }
         }
         let books = self.books.lock();
@@ -159,7 +162,10 @@ impl Daemon {
             status.block = Some(name.to_owned());
             let (serial, writer) = Serial::new();
             let (spill_dir, output) = (&self.settings.spill_dir, Box::new(writer.clone()));
-            let (adoptee, banks) = Adoptee::new(orphan, status, options, spill_dir, output)?;
+            let (mut adoptee, banks) = Adoptee::new(orphan, status, options, spill_dir, output)?;
+            if let Some(reason) = record.hold(vm) {
+                adoptee.hold(reason);
+            }
             members.extend(banks);
             adoptees.push((vm, serial, writer, adoptee));
         }

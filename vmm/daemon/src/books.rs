@@ -11,6 +11,7 @@ use bellows_runtime::{Block, Summary};
 
 use crate::entries::{BlockEntry, VmEntry};
 use crate::terms::Terms;
+use crate::transfers::Transfers;
 
 pub struct Books {
     pub ledger: Ledger,
@@ -18,6 +19,7 @@ pub struct Books {
     /// The blocks that have a pager. Periodic work covers these alone.
     pub active: HashMap<String, Arc<Block>>,
     pub vms: BTreeMap<String, VmEntry>,
+    pub transfers: Transfers,
     /// The host's counters, and its sums over the active blocks as of the last look.
     pub tally: HostStatus,
     pub closing: bool,
@@ -57,6 +59,7 @@ impl Books {
             blocks: HashMap::from([(IMPLICIT_BLOCK.to_owned(), BlockEntry::default())]),
             active: HashMap::new(),
             vms: BTreeMap::new(),
+            transfers: Transfers::default(),
             tally: HostStatus::default(),
             closing: false,
         }
@@ -68,6 +71,16 @@ impl Books {
 
     pub fn vm_mut(&mut self, name: &str) -> Result<&mut VmEntry, Refusal> {
         self.vms.get_mut(name).ok_or_else(|| no_such_vm(name))
+    }
+
+    /// A VM whose run state may be changed: no transfer has it, and no other host may be running it.
+    pub fn vm_to_steer(&mut self, name: &str) -> Result<&mut VmEntry, Refusal> {
+        let hold = self.vm(name)?.record.as_ref().and_then(|it| it.hold(name));
+        self.transfers.expect_none(name)?;
+        match hold {
+            Some(reason) => Err(conflict(None, format!("VM {name:?} is held: {reason}"))),
+            None => self.vm_mut(name),
+        }
     }
 
     /// What a VM is started from.

@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 use tokio::sync::broadcast;
 
 use crate::books::Books;
+use crate::snapshots::{Arrivals, Credentials};
 use crate::state::StateDir;
 use crate::usage::History;
 
@@ -44,6 +45,8 @@ pub struct Settings {
     pub stop_vms_on_exit: bool,
     /// Where this program was when it started.
     pub program: PathBuf,
+    /// What it takes other daemons to have too, unless a request says otherwise.
+    pub credentials: Credentials,
     /// Gives a VM that has no kernel the default image.
     pub default_image: fn(&mut VmSpec) -> Result<()>,
 }
@@ -62,6 +65,8 @@ pub struct Daemon {
     pub settling: Mutex<()>,
     /// The VMs that advice is being gathered for.
     pub surveyed: Mutex<HashSet<String>>,
+    /// The VMs that other daemons are sending.
+    pub arrivals: Arrivals,
     pub events: broadcast::Sender<Event>,
     /// The threads that keep watch, which end once the books are closing.
     pub watchers: Mutex<Vec<JoinHandle<()>>>,
@@ -81,6 +86,7 @@ impl Daemon {
             books: Mutex::new(Books::new(settings.dram_bytes)),
             settings,
             surveyed: Mutex::default(),
+            arrivals: Arrivals::default(),
             upgrading: Mutex::default(),
             settling: Mutex::default(),
             state: Mutex::new(state),

@@ -13,6 +13,8 @@ use crate::serial::{Serial, Writer};
 use crate::state::{BlockRecord, VmRecord};
 use crate::terms::Terms;
 
+pub const SUSPENDED: &str = "suspended";
+
 #[derive(Default)]
 pub struct BlockEntry {
     pub terms: Terms,
@@ -98,16 +100,26 @@ pub struct VmEntry {
     pub record: Option<VmRecord>,
     /// The state that listeners last heard of.
     pub announced: State,
+    /// Its guest has been asked to shut down since it last booted.
+    pub is_shutting_down: bool,
 }
 
 impl VmEntry {
     pub fn status(&self) -> VmStatus {
+        let (status, record) = (self.status.read().at_present(), self.record.as_ref());
+        let suspended = record.is_some_and(|it| it.suspended);
         VmStatus {
             block: Some(self.block.clone()),
             reserved_bytes: self.reserved_bytes,
-            autostart: self.record.as_ref().is_some_and(VmRecord::has_autostart),
-            labels: (self.record.as_ref().map(|it| it.labels.clone())).unwrap_or_default(),
-            ..self.status.read().at_present()
+            autostart: record.is_some_and(VmRecord::has_autostart),
+            labels: record.map(|it| it.labels.clone()).unwrap_or_default(),
+            suspended,
+            handed_to: record.and_then(|it| it.handed_to.clone()),
+            reason: match suspended && status.state == State::Stopped {
+                true => Some(SUSPENDED.to_owned()),
+                false => status.reason,
+            },
+            ..status
         }
     }
 
@@ -119,6 +131,19 @@ impl VmEntry {
     /// Whether its VMM has gone, and nobody has begun to launch the next.
     pub fn is_between_boots(&self) -> bool {
         matches!(&self.handle, Handle::Live(vm, _) if vm.is_between_boots())
+    }
+
+    /// Whether its operator wants it paused, whatever else may be keeping it so.
+    pub fn is_paused_on_request(&self) -> bool {
+        match &self.handle {
+            // The wish is read by replacing it, which a guest that stands still cannot notice.
+            Handle::Live(vm, _) if self.state() == State::Paused => {
+                let wish = vm.set_paused(true);
+                vm.set_paused(wish);
+                wish
+            }
+            _ => false,
+        }
     }
 
     pub fn is_wrapped(&self) -> bool {

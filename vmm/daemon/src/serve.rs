@@ -17,6 +17,7 @@ use procfs_core::{FromRead, Meminfo};
 use crate::config::Options;
 use crate::daemon::{Daemon, Settings};
 use crate::http::{self, Socket, Tcp};
+use crate::snapshots::Credentials;
 use crate::state::{self, StateDir};
 use crate::{log, watch};
 
@@ -52,6 +53,11 @@ pub fn serve(
         spill_dir: spill_dir(&options, state_dir)?,
         stop_vms_on_exit: options.stop_vms_on_exit,
         program: std::env::current_exe().context("cannot find this program")?,
+        credentials: Credentials {
+            token: tcp.as_ref().and_then(|tcp| tcp.tokens.for_peers()),
+            port: (options.listen.map(|it| it.port())).filter(|port| *port != 0),
+            certificate: options.tls_cert.clone(),
+        },
         default_image,
     };
     let path = (options.socket.as_deref()).unwrap_or(Path::new(DEFAULT_SOCKET));

@@ -1,24 +1,28 @@
-//! Starts a VM: a new one, one that has ended, or one that is between two boots.
+//! Starts a VM: a new one, one that has ended, or one that is between two boots. Each either boots
+//! or goes on from a snapshot.
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use bellows_api::{
-    Disk, Event, NewVm, Refusal, State, VmSpec, VmStatus, VmmChoice, check_absolute, failed,
-    guest_memory, invalid,
+    Disk, Event, Name, NewVm, Refusal, State, VmSpec, VmStatus, VmmChoice, check_absolute,
+    conflict, failed, guest_memory, invalid,
 };
 use bellows_drivers::{Driver, select_for};
 use bellows_runtime::{
     Block, DescriptorStore, Launched, Site, StatusReader, Vm, first_status, launch, make_seed,
+    resume,
 };
 use jiff::Timestamp;
 
-use crate::admission::{Joining, Source, check};
+use crate::admission::{Joining, check};
+use crate::booking::{Booking, Resumption};
 use crate::books::busy;
 use crate::daemon::{Daemon, unless_out_of_files};
 use crate::entries::{Handle, VmEntry};
 use crate::serial::{Serial, Writer};
 use crate::state::{Ending, VmRecord};
+use crate::terms::Source;
 
 const START_CUT_SHORT: &str = "the daemon ended while it was starting this VM";
 
@@ -32,11 +36,12 @@ struct Boot<'a> {
     output: Writer,
     /// The status of the boot that this one follows.
     earlier: Option<StatusReader>,
+    from: Option<Resumption>,
 }
 
 /// The request without what is its block's, and with all that was found out written down. So nothing
 /// that the guest writes, and no VMM that is installed later, changes how it starts next time.
-fn define(request: &NewVm, spec: &VmSpec, driver: &dyn Driver) -> NewVm {
+pub fn define(request: &NewVm, spec: &VmSpec, driver: &dyn Driver) -> NewVm {
     let disk = |disk: &Disk| {
         let format = Some(disk.format.unwrap_or_default());
         format!(
@@ -61,7 +66,7 @@ fn define(request: &NewVm, spec: &VmSpec, driver: &dyn Driver) -> NewVm {
     }
 }
 
-fn driver_for(request: &NewVm, spec: &VmSpec) -> Result<Box<dyn Driver>, Refusal> {
+pub fn driver_for(request: &NewVm, spec: &VmSpec) -> Result<Box<dyn Driver>, Refusal> {
     select_for(request.vmm.unwrap_or(VmmChoice::Auto), spec).map_err(|error| invalid("vmm", error))
 }
 
@@ -82,7 +87,6 @@ impl Daemon {
         driver: &dyn Driver,
         definition: Option<NewVm>,
     ) -> Result<VmStatus, Refusal> {
-        let name = &spec.name.as_str().to_owned();
         let seed = definition
             .as_ref()
             .and_then(|it| it.cloud_init.as_ref())
@@ -91,50 +95,79 @@ impl Daemon {
                 make_seed(path, &spec.name).map_err(|error| invalid("cloud_init", error))
             });
         let seed = seed.transpose()?;
-        let (serial, output) = Serial::new();
-        let reserved_bytes = self.reserve_for(spec.memory_bytes);
         let wrapper = driver.wrapper().map(UnixStream::try_clone).transpose();
         let wrapper = wrapper.map_err(|error| unless_out_of_files(failed(error)))?;
-        let block = {
-            let _state = self.state.lock();
-            let mut books = self.books.lock();
-            let block = books.admit(name, spec.memory_bytes, source, reserved_bytes)?;
-            let dram = books.objectives(&block).map_or(0, |it| it.dram_bytes);
-            let status = StatusReader::new(first_status(name, spec.memory_bytes, dram));
-            let entry = VmEntry {
-                block: block.clone(),
-                reserved_bytes,
-                status,
-                serial: Arc::clone(&serial),
-                handle: wrapper.map_or(Handle::Busy, Handle::Awaited),
-                record: None,
-                announced: State::Starting,
-            };
-            books.vms.insert(name.clone(), entry);
-            block
+        let handle = wrapper.map_or(Handle::Busy, Handle::Awaited);
+        let booking = self.book_vm(&spec.name, spec.memory_bytes, source, handle)?;
+        self.start_booked(booking, spec, driver, definition, seed.as_deref(), None)
+    }
+
+    /// Admits a new VM. `handle` is what the books hold of it until it runs.
+    pub fn book_vm(
+        &self,
+        name: &Name,
+        memory_bytes: u64,
+        source: &Source,
+        handle: Handle,
+    ) -> Result<Booking, Refusal> {
+        let (name, (serial, output)) = (name.as_str().to_owned(), Serial::new());
+        let reserved_bytes = self.reserve_for(memory_bytes);
+        let _state = self.state.lock();
+        let mut books = self.books.lock();
+        let block = books.admit(&name, memory_bytes, source, reserved_bytes)?;
+        let dram = books.objectives(&block).map_or(0, |it| it.dram_bytes);
+        let entry = VmEntry {
+            block: block.clone(),
+            reserved_bytes,
+            status: StatusReader::new(first_status(&name, memory_bytes, dram)),
+            serial: Arc::clone(&serial),
+            handle,
+            record: None,
+            announced: State::Starting,
+            is_shutting_down: false,
         };
+        books.vms.insert(name.clone(), entry);
+        Ok(Booking {
+            name,
+            block,
+            bought_bytes: matches!(source, Source::Purchase(_)).then_some(dram),
+            serial,
+            output,
+        })
+    }
+
+    /// Starts a new VM, or else takes it off the books.
+    pub fn start_booked(
+        &self,
+        booking: Booking,
+        spec: VmSpec,
+        driver: &dyn Driver,
+        definition: Option<NewVm>,
+        seed: Option<&[u8]>,
+        from: Option<Resumption>,
+    ) -> Result<VmStatus, Refusal> {
+        let (name, block) = (&booking.name, &booking.block);
         let boot = Boot {
             spec,
             driver,
             block: block.clone(),
             definition,
-            serial,
-            output,
+            serial: booking.serial,
+            output: booking.output,
             earlier: None,
+            from,
         };
         let announce = || {
-            if let Source::Purchase(terms) = source {
-                self.announce(Event::BlockCreated {
-                    block: block.clone(),
-                    dram_bytes: terms.objectives.dram_bytes,
-                });
+            if let Some(dram_bytes) = booking.bought_bytes {
+                let block = block.clone();
+                self.announce(Event::BlockCreated { block, dram_bytes });
             }
             self.announce(Event::VmCreated {
                 vm: name.clone(),
                 block: block.clone(),
             });
         };
-        let saved = seed.map_or(Ok(()), |bytes| self.state.lock().save_seed(name, &bytes));
+        let saved = seed.map_or(Ok(()), |bytes| self.state.lock().save_seed(name, bytes));
         (saved
             .map_err(failed)
             .and_then(|()| self.boot(boot, announce)))
@@ -143,13 +176,18 @@ impl Daemon {
     }
 
     /// Admits a VM that has ended, and starts it. Asking that of one that runs is no error.
-    pub fn start_vm(&self, name: &str) -> Result<VmStatus, Refusal> {
+    /// `prepare` runs once the VM is booked, and says what it goes on from.
+    pub fn start_again(
+        &self,
+        name: &str,
+        prepare: impl FnOnce() -> Result<Option<Resumption>, Refusal>,
+    ) -> Result<VmStatus, Refusal> {
         self.settle(name);
         let (serial, output) = Serial::new();
         let before = {
             let _state = self.state.lock();
             let mut books = self.books.lock();
-            let entry = books.vm(name)?;
+            let entry = books.vm_to_steer(name)?;
             match entry.handle {
                 Handle::Gone => {}
                 Handle::Live(..) if !entry.state().has_ended() => return Ok(entry.status()),
@@ -165,7 +203,8 @@ impl Daemon {
             (entry.reserved_bytes, entry.handle) = (reserved_bytes, Handle::Busy);
             before
         };
-        (self.boot_again(name, serial, output, None)).inspect_err(|_| self.lay_up(name, before))
+        (prepare().and_then(|from| self.boot_again(name, serial, output, None, from)))
+            .inspect_err(|_| self.lay_up(name, before))
     }
 
     /// Launches a VM again if it is between two boots. It has kept its DRAM.
@@ -179,29 +218,11 @@ impl Daemon {
         };
         let (serial, status) = (Arc::clone(&entry.serial), entry.status.clone());
         drop(books);
-        if let Err(refusal) = self.boot_again(name, serial, output, Some(status.clone())) {
+        if let Err(refusal) = self.boot_again(name, serial, output, Some(status.clone()), None) {
             self.lay_up(name, status);
             self.note_failure(name, format!("cannot boot again: {refusal}"));
         }
         drop(vm);
-    }
-
-    /// Starts the VMs that have `autostart`, one after another.
-    pub fn autostart(&self) {
-        let is_due = |vm: &VmEntry| {
-            let is_wanted = |it: &VmRecord| it.has_autostart() && !it.stays_down;
-            matches!(vm.handle, Handle::Gone) && vm.record.as_ref().is_some_and(is_wanted)
-        };
-        let names: Vec<_> = self.books.lock().vms.keys().cloned().collect();
-        for name in names {
-            let is_due = self.books.lock().vms.get(&name).is_some_and(is_due);
-            if is_due
-                && let Err(refusal) = self.start_vm(&name)
-                && !self.books.lock().closing
-            {
-                self.note_failure(&name, format!("cannot autostart: {refusal}"));
-            }
-        }
     }
 
     fn boot_again(
@@ -210,6 +231,7 @@ impl Daemon {
         serial: Arc<Serial>,
         output: Writer,
         earlier: Option<StatusReader>,
+        from: Option<Resumption>,
     ) -> Result<VmStatus, Refusal> {
         // The next daemon ends a VMM whose record has an ending, and does not look for its files.
         let recorded = self.amend_record(name, |record| {
@@ -235,6 +257,7 @@ impl Daemon {
                     serial,
                     output,
                     earlier,
+                    from,
                 },
                 || (),
             )
@@ -249,14 +272,21 @@ impl Daemon {
             Arc::clone(&boot.serial),
             boot.output.clone(),
         );
+        let claim = boot.from.as_ref().map(|it| it.claim.clone());
         let (name, (mut vm, mut record)) = (name.as_str(), self.launch(boot)?);
+        if let Some(claim) = &claim {
+            // While there is no record, the snapshot is still the VM.
+            claim.step("recording");
+            vm.wait_until_started().map_err(failed)?;
+            claim.check().map_err(|error| conflict(None, error))?;
+        }
         // From here on a new daemon adopts the VM. Before, it would end it.
         let mut state = self.state.lock();
         let block = {
             let books = self.books.lock();
             if let Some(before) = books.vm(name)?.record.clone() {
                 (record.created, record.labels) = (before.created, before.labels);
-                record.definition = before.definition;
+                (record.definition, record.ticket) = (before.definition, before.ticket);
             }
             let entry = &books.blocks[&record.block];
             entry.record(entry.terms)
@@ -272,6 +302,7 @@ impl Daemon {
         let entry = (books.vms.get_mut(name)).expect("only this request can remove its entry");
         (entry.status, entry.record) = (vm.status_reader(), Some(record));
         (entry.serial, entry.handle) = (serial, Handle::Live(vm, output));
+        entry.is_shutting_down = false;
         announce();
         self.launcher.news.tell();
         Ok(entry.status())
@@ -307,7 +338,18 @@ impl Daemon {
             earlier: boot.earlier,
         };
         let cgroup = site.block.cgroup().ok().map(|it| it.path().to_owned());
-        let Launched { vm, direct_io, .. } = launch(driver, &spec, site)?;
+        let (mut paused, mut ticket) = (false, None);
+        let Launched { vm, direct_io, .. } = match boot.from {
+            None => launch(driver, &spec, site)?,
+            Some(from) => {
+                from.claim.step("launching");
+                (paused, ticket) = (from.paused, from.ticket);
+                resume(driver, &spec, site, &from.snapshot, from.kinship)?
+            }
+        };
+        if paused {
+            vm.set_paused(true);
+        }
         let record = VmRecord {
             block: block.clone(),
             memory_bytes: spec.memory_bytes,
@@ -323,10 +365,27 @@ impl Daemon {
             labels: spec.labels.clone(),
             definition,
             stays_down: false,
+            suspended: false,
+            handed_to: None,
+            ticket,
         };
         boot.serial.connect(vm.console_input().map_err(failed)?);
         (vm.wait_until_started()).map_err(|error| invalid("vmm", error))?;
         Ok((vm, record))
+    }
+
+    /// Ends a VM's hold. Returns once its guest runs, or is paused for another reason.
+    pub fn let_go(&self, name: &str) -> Result<VmStatus, Refusal> {
+        let books = self.books.lock();
+        let entry = books.vm(name)?;
+        let (stays_paused, status) = (entry.is_paused_on_request(), entry.status.clone());
+        if let Handle::Live(vm, _) = &entry.handle {
+            vm.hold(None);
+        }
+        drop(books);
+        // If the VMM is slow, the status says so.
+        status.wait_until_paused(stays_paused);
+        self.vm(name)
     }
 
     /// What lets a new VM outlive the daemon, if it is to.

@@ -40,12 +40,13 @@ impl Daemon {
             return Err(conflict(None, format!("VM {name:?} has ended; start it")));
         }
         let first_pid = {
-            let books = self.books.lock();
-            let entry = books.vm(name)?;
+            let mut books = self.books.lock();
+            let entry = books.vm_to_steer(name)?;
             let Handle::Live(vm, _) = &entry.handle else {
                 return Err(busy(name));
             };
             vm.shut_down(Then::Boot);
+            entry.is_shutting_down = true;
             entry.status().vmm_pid
         };
         loop {
@@ -68,7 +69,7 @@ impl Daemon {
 
     /// Says when to pull the plug.
     fn check_shutdown(&self, name: &str, how: Shutdown) -> Result<Instant, Refusal> {
-        if self.books.lock().vm(name)?.is_wrapped() {
+        if self.books.lock().vm_to_steer(name)?.is_wrapped() {
             return Err(not_ours(name, "shut it down through its own monitor"));
         }
         if how.timeout_seconds > Shutdown::MAX_TIMEOUT_SECONDS {
@@ -83,18 +84,35 @@ impl Daemon {
 
     /// Asks the guest, or pulls the plug if it is time. Says whether the VM has ended.
     fn shut_down_guest(&self, name: &str, deadline: Instant) -> Result<bool, Refusal> {
-        let books = self.books.lock();
-        let entry = books.vm(name)?;
+        let mut books = self.books.lock();
         if books.closing {
             return Err(conflict(None, "the daemon is shutting down"));
         }
+        let entry = books.vm_to_steer(name)?;
         if let Handle::Live(vm, _) = &entry.handle {
             vm.shut_down(Then::Stop);
+            entry.is_shutting_down = true;
             if Instant::now() >= deadline {
                 vm.pull_plug();
             }
         }
         Ok(entry.is_settled() && entry.state().has_ended())
+    }
+
+    /// Ends a VM without a word to its guest, and returns once its DRAM is for sale.
+    pub fn pull_plug(&self, name: &str) -> Result<(), Refusal> {
+        loop {
+            let books = self.books.lock();
+            let entry = books.vm(name)?;
+            match &entry.handle {
+                Handle::Live(vm, _) if !entry.state().has_ended() => vm.pull_plug(),
+                _ => break,
+            }
+            drop(books);
+            thread::sleep(POLL);
+        }
+        self.settle(name);
+        Ok(())
     }
 
     /// If the VM has ended, stores how, and gives its DRAM back.

@@ -10,6 +10,12 @@ const DEFAULT_PAGES_PER_VISIT: u32 = 256;
 const MAX_PAGES_PER_VISIT: u32 = 4096;
 const MAX_PROMOTION_TARGET: f64 = 1000.0;
 
+/// Where a new VM's DRAM comes from.
+pub enum Source {
+    Purchase(Terms),
+    Block(String),
+}
+
 /// What the operator has set for a block.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Terms {

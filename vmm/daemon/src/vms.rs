@@ -1,18 +1,22 @@
 //! VMs: showing, changing, pausing and deleting them.
 
 use std::net::Shutdown;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use bellows_api::{Event, NewVm, Refusal, VmPatch, VmStatus, conflict, failed, invalid};
+use bellows_api::{Disk, Event, NewVm, Refusal, VmPatch, VmStatus, conflict, failed, invalid};
 
 use crate::books::{busy, not_ours};
 use crate::daemon::Daemon;
 use crate::entries::Handle;
 use crate::serial::Serial;
+use crate::state::StateDir;
 
 const POLL: Duration = Duration::from_millis(10);
+/// How long a deletion waits for a transfer to give up.
+const CALL_OFF_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Daemon {
     /// Every VM, by name.
@@ -72,15 +76,30 @@ impl Daemon {
         }
     }
 
-    /// Pulls a VM's plug, and returns once its DRAM is free.
+    /// Pulls a VM's plug, and returns once its DRAM is free. A transfer of it is called off first.
     pub fn delete_vm(&self, name: &str) -> Result<(), Refusal> {
         if self.dismiss_wrapper(name) {
             return Ok(());
         }
+        let deadline = Instant::now() + CALL_OFF_TIMEOUT;
+        loop {
+            let Err(refusal) = self.books.lock().transfers.call_off(name) else {
+                return self.remove_vm(name);
+            };
+            if Instant::now() >= deadline {
+                return Err(refusal);
+            }
+            thread::sleep(POLL);
+        }
+    }
+
+    /// The same, whether or not a transfer has it.
+    pub fn remove_vm(&self, name: &str) -> Result<(), Refusal> {
         let mut state = self.state.lock();
         if !self.books.lock().vm(name)?.is_settled() {
             return Err(busy(name));
         }
+        self.bequeath(&mut state, name).map_err(failed)?;
         // With its record gone, the next daemon finishes the job if this one is killed.
         state.remove_vm(name).map_err(failed)?;
         let handle = self.books.lock().vms.get_mut(name).map(|entry| {
@@ -101,11 +120,32 @@ impl Daemon {
         Ok(())
     }
 
+    /// Sees to what must outlast a VM: its ticket, and those of its own disks that others may be using.
+    fn bequeath(&self, state: &mut StateDir, name: &str) -> anyhow::Result<()> {
+        let mut disks = state.own_disks(name)?;
+        let (count, books) = (disks.len(), self.books.lock());
+        let Some(record) = books.vm(name)?.record.clone() else {
+            return Ok(());
+        };
+        let others = books.vms.keys().filter(|it| count > 0 && *it != name);
+        let others: Vec<_> = others.flat_map(|it| books.definition(it)).collect();
+        drop(books);
+        for disk in others.iter().flat_map(|it| &it.disks) {
+            let theirs = Disk::parse(disk.as_ref())?.path.metadata();
+            disks.retain(|own| !theirs.as_ref().is_ok_and(|it| it.ino() == own.inode));
+        }
+        disks.retain(|_| record.handed_to.is_none());
+        if disks.len() < count {
+            state.save_own_disks(name, disks)?;
+        }
+        (record.ticket).map_or(Ok(()), |ticket| state.keep_ticket(ticket))
+    }
+
     /// Stops or restarts a VM's vCPUs. Asking for the state that it has is no error.
     pub fn set_paused(&self, name: &str, paused: bool) -> Result<VmStatus, Refusal> {
         let (status, before) = {
-            let books = self.books.lock();
-            let entry = books.vm(name)?;
+            let mut books = self.books.lock();
+            let entry = books.vm_to_steer(name)?;
             let before = match &entry.handle {
                 _ if entry.state().has_ended() => {
                     return Err(conflict(None, format!("VM {name:?} has ended")));
@@ -134,6 +174,7 @@ impl Daemon {
         let names: Vec<_> = {
             let mut books = self.books.lock();
             books.closing = true;
+            books.transfers.call_off_all();
             books.vms.keys().cloned().collect()
         };
         self.launcher.news.tell();

@@ -63,6 +63,7 @@ fn keep_books(daemon: &Arc<Daemon>) {
             let _ = thread.spawn(move || daemon.finish_reboot(&name));
         }
         daemon.delete_ended_wrapped();
+        daemon.forget_silent_arrivals();
         drop(idle);
         thread::sleep(TICK);
         daemon.launcher.news.wait(&mut heard, REST);

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use bellows_api::http::{self, Error};
-use bellows_api::{DEFAULT_SOCKET, Name, Shutdown};
+use bellows_api::{DEFAULT_SOCKET, Name, Resume, Shutdown, Start, Suspend};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -32,11 +32,18 @@ pub(super) enum Route<'a> {
     Upgrade,
     Vms,
     Vm(&'a Name),
-    Start(&'a Name),
+    Start(&'a Name, Start),
     Stop(&'a Name, Shutdown),
     Reboot(&'a Name, Shutdown),
     Pause(&'a Name),
-    Resume(&'a Name),
+    Resume(&'a Name, Resume),
+    Snapshot(&'a Name),
+    Suspend(&'a Name, Suspend),
+    Migrate(&'a Name),
+    Restore,
+    Clones,
+    Drain,
+    Transfers,
     Advice(&'a Name),
     Console(&'a Name),
     Blocks,
@@ -60,11 +67,20 @@ impl Route<'_> {
             Self::Upgrade => "/v1/upgrade".into(),
             Self::Vms => "/v1/vms".into(),
             Self::Vm(name) => format!("/v1/vms/{}", name.as_str()),
-            Self::Start(name) => format!("/v1/vms/{}/start", name.as_str()),
+            Self::Start(name, how) => {
+                action(name, "start", &[("force", how.force), ("fresh", how.fresh)])
+            }
             Self::Stop(name, how) => format!("/v1/vms/{}/stop?{}", name.as_str(), query(how)),
             Self::Reboot(name, how) => format!("/v1/vms/{}/reboot?{}", name.as_str(), query(how)),
             Self::Pause(name) => format!("/v1/vms/{}/pause", name.as_str()),
-            Self::Resume(name) => format!("/v1/vms/{}/resume", name.as_str()),
+            Self::Resume(name, how) => action(name, "resume", &[("force", how.force)]),
+            Self::Snapshot(name) => action(name, "snapshot", &[]),
+            Self::Suspend(name, how) => action(name, "suspend", &[("temporary", how.temporary)]),
+            Self::Migrate(name) => action(name, "migrate", &[]),
+            Self::Restore => "/v1/restore".into(),
+            Self::Clones => "/v1/clones".into(),
+            Self::Drain => "/v1/drain".into(),
+            Self::Transfers => "/v1/transfers".into(),
             Self::Advice(name) => format!("/v1/vms/{}/advice", name.as_str()),
             Self::Console(name) => format!("/v1/vms/{}/console", name.as_str()),
             Self::Blocks => "/v1/blocks".into(),
@@ -75,6 +91,15 @@ impl Route<'_> {
             }
         }
     }
+}
+
+/// The path of something to do to a VM, with those of `flags` that are set.
+fn action(vm: &Name, verb: &str, flags: &[(&str, bool)]) -> String {
+    let mut path = format!("/v1/vms/{}/{verb}", vm.as_str());
+    for (index, (flag, _)) in flags.iter().filter(|(_, is_set)| *is_set).enumerate() {
+        path += &format!("{}{flag}=true", if index == 0 { '?' } else { '&' });
+    }
+    path
 }
 
 /// The body of an answer, as it came.

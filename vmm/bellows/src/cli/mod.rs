@@ -10,14 +10,17 @@ mod demo;
 mod doctor;
 mod foreground;
 mod machine;
+mod migrate;
 mod output;
 mod power;
 mod progress;
 mod report;
 mod run;
 mod signals;
+mod snapshot;
 mod terminal;
 mod top;
+mod transfer;
 mod upgrade;
 mod usage;
 mod view;
@@ -74,8 +77,8 @@ enum Command {
     /// Change the objectives, labels or autostart of a VM, or those of a block
     #[command(group = blocks::any_objective().arg("autostart"))]
     Set(blocks::Set),
-    /// Start a VM that has ended, if the host has the DRAM for it
-    Start(vms::One),
+    /// Start a VM that has ended or is suspended, if the host has the DRAM for it
+    Start(power::Start),
     /// Shut VMs down and free their DRAM; they can be started again
     Stop(power::Stop),
     /// Shut a VM down and boot it again
@@ -83,7 +86,19 @@ enum Command {
     /// Stop a VM's vCPUs
     Pause(vms::One),
     /// Restart a paused VM's vCPUs
-    Resume(vms::One),
+    Resume(vms::Resume),
+    /// Write a running VM's memory and devices to a file
+    Snapshot(snapshot::Take),
+    /// Make a VM from a snapshot; it goes on where the original was
+    Restore(snapshot::Restore),
+    /// Make many VMs from a snapshot, which share its memory in one block
+    Clone(snapshot::Clones),
+    /// Save VMs on this host and free their DRAM; `start` resumes them
+    Suspend(snapshot::Suspend),
+    /// Move a running VM to another host that sees the same disks
+    Migrate(migrate::Migrate),
+    /// Move every VM to other hosts, and suspend those that cannot go
+    Drain(migrate::Drain),
     /// Pull the plug on VMs and delete them
     Rm(vms::Several),
     /// Attach to a VM's serial console; Ctrl-] detaches
@@ -145,6 +160,12 @@ fn dispatch(cli: Cli) -> Result<()> {
         Command::Reboot(args) => power::reboot(&args),
         Command::Pause(args) => vms::pause(&args),
         Command::Resume(args) => vms::resume(&args),
+        Command::Snapshot(args) => snapshot::take(&args),
+        Command::Restore(args) => snapshot::restore(&args),
+        Command::Clone(args) => snapshot::clone(&args),
+        Command::Suspend(args) => snapshot::suspend(&args),
+        Command::Migrate(args) => migrate::migrate(&args),
+        Command::Drain(args) => migrate::drain(&args),
         Command::Rm(args) => vms::remove(&args),
         Command::Console(args) => console::run(&args),
         Command::Top(args) => top::run(&args),

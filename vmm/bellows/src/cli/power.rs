@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use super::client::{Client, Route};
 use super::output::Output;
+use super::transfer::{Subject, follow};
 use super::vms::{One, print_state};
 
 #[derive(clap::Args)]
@@ -15,6 +16,18 @@ struct Patience {
     /// How long a guest gets to shut down, before its plug is pulled
     #[arg(long, value_name = "SECONDS", default_value_t = Shutdown::default().timeout_seconds)]
     timeout: u32,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Start {
+    #[command(flatten)]
+    vm: One,
+    /// Resume a suspended VM although one of its disks has changed
+    #[arg(long)]
+    force: bool,
+    /// Discard a suspended VM's memory, and boot it
+    #[arg(long, conflicts_with = "force")]
+    fresh: bool,
 }
 
 #[derive(clap::Args)]
@@ -44,11 +57,13 @@ pub(super) struct Reboot {
     patience: Patience,
 }
 
-pub(super) fn start(args: &One) -> Result<()> {
-    print_state(
-        &args.output,
-        &args.client.trigger(Route::Start(&args.name))?,
-    )
+pub(super) fn start(Start { vm, force, fresh }: &Start) -> Result<()> {
+    let (force, fresh) = (*force, *fresh);
+    let route = Route::Start(&vm.name, bellows_api::Start { force, fresh });
+    let reply = follow(&vm.client, Subject::Vm(&vm.name), || {
+        vm.client.trigger(route)
+    })?;
+    print_state(&vm.output, &reply)
 }
 
 pub(super) fn reboot(Reboot { vm, patience }: &Reboot) -> Result<()> {

@@ -58,6 +58,15 @@ pub(super) struct One {
 }
 
 #[derive(clap::Args)]
+pub(super) struct Resume {
+    #[command(flatten)]
+    vm: One,
+    /// Take back a VM whose migration was never confirmed; it must not be running on the other host
+    #[arg(long)]
+    force: bool,
+}
+
+#[derive(clap::Args)]
 pub(super) struct Several {
     /// Their names
     #[arg(value_name = "NAME", required = true)]
@@ -182,9 +191,9 @@ pub(super) fn pause(args: &One) -> Result<()> {
     print_state(&args.output, &reply)
 }
 
-pub(super) fn resume(args: &One) -> Result<()> {
-    let reply = args.client.trigger(Route::Resume(&args.name))?;
-    print_state(&args.output, &reply)
+pub(super) fn resume(&Resume { ref vm, force }: &Resume) -> Result<()> {
+    let route = Route::Resume(&vm.name, bellows_api::Resume { force });
+    print_state(&vm.output, &vm.client.trigger(route)?)
 }
 
 pub(super) fn remove(args: &Several) -> Result<()> {

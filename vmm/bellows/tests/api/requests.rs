@@ -215,7 +215,7 @@ pub fn the_schema_is_whole() {
             let line = format!(
                 "{} {}",
                 method.to_uppercase(),
-                path.replace("{name}", "implicit")
+                (path.replace("{name}", "implicit")).replace("{ticket}", "none")
             );
             let status = host.ask(&line, "").status.to_string();
             assert!(

@@ -68,7 +68,12 @@ pub fn what_is_too_new_damaged_or_oversold_is_refused_untouched() {
     let too_new = r#"{"version": 2, "dram": "a new shape"}"#;
     for (file, text, dram, words) in [
         ("state.json", too_new, "1G", ["state.json", "version 2"]),
-        ("vms/db.json", too_new, "1G", ["db.json", "version 2"]),
+        (
+            "vms/db.json",
+            r#"{"version": 3}"#,
+            "1G",
+            ["db.json", "version 3"],
+        ),
         ("blocks/web.json", "{\"vers", "1G", ["web.json", "EOF"]),
         ("unrelated", "", "200M", ["block \"shop\"", "for sale"]),
     ] {

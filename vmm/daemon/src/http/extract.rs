@@ -85,7 +85,7 @@ async fn read(request: Request) -> Result<Vec<u8>, Problem> {
 }
 
 /// Many clients read no answer until they have sent everything, and would see only a broken pipe.
-fn discard(body: BodyDataStream) {
+pub fn discard(body: BodyDataStream) {
     tokio::spawn(timeout(BODY_TIMEOUT, body.for_each(async |_| ())));
 }
 

@@ -79,6 +79,7 @@ const VM: &[Field<VmStatus>] = fields! {
     gauge blocked "1 while the guest stands still for want of DRAM, a spill disk or a pager."
     gauge wrapped "1 if someone else started the VMM, through bellows wrap."
     gauge autostart "1 if it starts with the daemon."
+    gauge suspended "1 while its memory is saved, and waits for a start."
     gauge uptime_seconds "Time since the VMM started."
     counter reboots "Reboots of the guest."
     gauge memory_bytes "Memory that the guest sees."
@@ -328,6 +329,7 @@ mod tests {
             "cgroup",
             "cgroup_reason",
             "pager_death",
+            "handed_to",
         ];
         let page = page_of(VmStatus::default());
         for (scope, schema) in [

@@ -1,12 +1,14 @@
 //! The REST API. One thread answers every request; whatever can block goes to a pool beside it.
 
 mod app;
+mod arrivals;
 mod extract;
 mod metrics;
 mod openapi;
 mod problem;
 mod routes;
 mod server;
+mod snapshots;
 mod socket;
 mod spreadsheet;
 mod streams;

@@ -3,7 +3,7 @@
 use bellows_api::Event;
 use utoipa::openapi::path::Operation;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
-use utoipa::openapi::{Content, OpenApi, Ref, ResponseBuilder};
+use utoipa::openapi::{Content, OpenApi, Ref, RefOr, ResponseBuilder};
 
 use super::problem::{MEDIA_TYPE, Problem};
 
@@ -26,7 +26,13 @@ pub fn complete(mut document: OpenApi) -> OpenApi {
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     (document.components.get_or_insert_default()).add_security_scheme("token", bearer);
     for (path, it) in &mut document.paths.paths {
-        let operations = [&mut it.get, &mut it.post, &mut it.patch, &mut it.delete];
+        let operations = [
+            &mut it.get,
+            &mut it.post,
+            &mut it.put,
+            &mut it.patch,
+            &mut it.delete,
+        ];
         for operation in operations.into_iter().flatten() {
             add_errors(path, operation);
         }
@@ -35,7 +41,8 @@ pub fn complete(mut document: OpenApi) -> OpenApi {
 }
 
 fn add_errors(path: &str, operation: &mut Operation) {
-    let has_body = operation.request_body.is_some();
+    let has_body = matches!(&operation.request_body,
+        Some(RefOr::T(body)) if body.content.contains_key("application/json"));
     let responses = &mut operation.responses.responses;
     let lists = |status| responses.contains_key(status);
     let unauthorized = "Over TCP, the bearer token is missing or wrong";
@@ -43,9 +50,14 @@ fn add_errors(path: &str, operation: &mut Operation) {
     for (status, applies, description) in [
         ("400", has_body || lists("101"), "The request is malformed"),
         ("401", true, unauthorized),
-        ("404", path.contains("{name}"), "Nothing has that name"),
+        ("404", path.contains('{'), "Nothing has that name"),
         ("408", has_body, "The body stalled"),
         ("409", lists("409"), conflict),
+        (
+            "410",
+            lists("410"),
+            "The VM has not arrived, and never will",
+        ),
         ("413", has_body, "The body is over 64 KiB"),
         (
             "422",

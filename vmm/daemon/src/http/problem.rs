@@ -9,6 +9,8 @@ use utoipa::ToSchema;
 
 pub const MEDIA_TYPE: &str = "application/problem+json";
 
+pub type Answer<T> = Result<T, Problem>;
+
 /// Why a request changed nothing.
 #[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct Problem {

@@ -12,8 +12,8 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Extension, Json, Router};
 use bellows_api::{
-    Advice, BlockPatch, BlockStatus, HostStatus, NewBlock, NewVm, Question, Shutdown, Upgrade,
-    Upgraded, Usage, VmPatch, VmStatus, failed,
+    Advice, BlockPatch, BlockStatus, HostStatus, NewBlock, NewVm, Question, Resume, Shutdown,
+    Start, Upgrade, Upgraded, Usage, VmPatch, VmStatus, failed,
 };
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -22,12 +22,10 @@ use utoipa_axum::routes;
 
 use super::app::App;
 use super::extract::{Named, Object, Parameters};
-use super::problem::Problem;
+use super::problem::{Answer, Problem};
 use super::server::Connection;
-use super::{metrics, openapi, spreadsheet, streams};
+use super::{arrivals, metrics, openapi, snapshots, spreadsheet, streams};
 use crate::daemon::Daemon;
-
-type Answer<T> = Result<T, Problem>;
 
 /// The OpenAPI document, as JSON.
 #[derive(Clone)]
@@ -46,6 +44,8 @@ pub fn all(app: App) -> Result<Router> {
         .routes(routes!(reboot_vm))
         .routes(routes!(pause_vm))
         .routes(routes!(resume_vm))
+        .merge(snapshots::routes())
+        .merge(arrivals::routes())
         .routes(routes!(advise))
         .routes(routes!(show_log))
         .routes(routes!(streams::attach_console))
@@ -196,15 +196,19 @@ async fn show_definition(State(app): State<App>, Named(name): Named) -> Answer<J
     Ok(Json(app.daemon.definition(&name)?))
 }
 
-/// Admits a VM that has ended, and starts it again.
-#[utoipa::path(post, path = "/v1/vms/{name}/start", tag = "vms", params(("name" = String, Path)), responses(
+/// Admits a VM that has ended, and starts it again. One that is suspended goes on where it was.
+#[utoipa::path(post, path = "/v1/vms/{name}/start", tag = "vms", params(("name" = String, Path), Start), responses(
     (status = 200, description = "Its guest runs", body = VmStatus),
     (status = 409),
     (status = 422),
     (status = 500),
 ))]
-async fn start_vm(State(app): State<App>, Named(name): Named) -> Answer<Json<VmStatus>> {
-    app.aside(move |daemon| daemon.start_vm(&name))
+async fn start_vm(
+    State(app): State<App>,
+    Named(name): Named,
+    Parameters(how): Parameters<Start>,
+) -> Answer<Json<VmStatus>> {
+    app.aside(move |daemon| daemon.start_vm(&name, how))
         .await
         .map(Json)
 }
@@ -253,12 +257,21 @@ async fn pause_vm(State(app): State<App>, Named(name): Named) -> Answer<Json<VmS
 }
 
 /// Restarts a VM's vCPUs.
-#[utoipa::path(post, path = "/v1/vms/{name}/resume", tag = "vms", params(("name" = String, Path)), responses(
+#[utoipa::path(post, path = "/v1/vms/{name}/resume", tag = "vms", params(("name" = String, Path), Resume), responses(
     (status = 200, description = "The VM", body = VmStatus),
     (status = 409),
+    (status = 422),
+    (status = 500),
 ))]
-async fn resume_vm(State(app): State<App>, Named(name): Named) -> Answer<Json<VmStatus>> {
-    let work = move |daemon: &Daemon| daemon.set_paused(&name, false);
+async fn resume_vm(
+    State(app): State<App>,
+    Named(name): Named,
+    Parameters(how): Parameters<Resume>,
+) -> Answer<Json<VmStatus>> {
+    let work = move |daemon: &Daemon| match how.force {
+        true => daemon.take_back(&name),
+        false => daemon.set_paused(&name, false),
+    };
     app.aside(work).await.map(Json)
 }
 

@@ -150,6 +150,11 @@ pub struct Tokens {
 }
 
 impl Tokens {
+    /// The one that opens every route, to show to another daemon.
+    pub fn for_peers(&self) -> Option<String> {
+        (self.all.as_ref()).map(|it| String::from_utf8_lossy(&it.0).into_owned())
+    }
+
     /// Asks for a token on every path, known or not.
     pub fn guard(self, router: Router) -> Router {
         Router::new()

@@ -8,25 +8,27 @@ mod record;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use bellows_api::Name;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 use self::directory::open_private;
 pub use self::directory::{create_parent, create_private};
-use self::record::Marker;
-pub use self::record::{BlockRecord, Ending, VmRecord, expect_version};
+pub use self::record::{BlockRecord, Ending, OwnDisk, VmRecord, expect_version};
+use self::record::{Marker, OwnDisks, Record, Tickets};
 
 const MARKER: &str = "state.json";
+const TICKETS: &str = "tickets.json";
 const BLOCKS: &str = "blocks";
 const VMS: &str = "vms";
 const PAGERS: &str = "pagers";
 const USAGE: &str = "usage";
 /// No name starts with a dot, so this is no record's.
 const DRAFT: &str = ".draft";
+/// A source asks about its ticket for less than a minute, and far fewer VMs come and go in that time.
+const TICKETS_KEPT: usize = 1024;
 
 /// A state directory that this process has to itself.
 pub struct StateDir {
@@ -114,7 +116,7 @@ impl StateDir {
         Ok(names)
     }
 
-    fn read_all<T: DeserializeOwned>(&self, folder: &str) -> Result<BTreeMap<String, T>> {
+    fn read_all<T: Record>(&self, folder: &str) -> Result<BTreeMap<String, T>> {
         let record = |name: String| {
             let record = read(&self.path.join(file_of(folder, &name)))?;
             Ok((name, record))
@@ -123,7 +125,7 @@ impl StateDir {
         names.into_iter().map(record).collect()
     }
 
-    fn draft(&mut self, file: &Path, record: &impl Serialize) -> Result<Draft> {
+    fn draft(&mut self, file: &Path, record: &impl Record) -> Result<Draft> {
         let text = record::encode(record)?;
         Draft::write(&self.path, self.path.join(file), text.as_bytes())
     }
@@ -163,8 +165,63 @@ impl StateDir {
         Draft::write(&self.path, self.seed(name), bytes)?.commit()
     }
 
+    /// Where a VM's memory is while it is suspended.
+    pub fn image(&self, name: &str) -> PathBuf {
+        self.path.join(VMS).join(format!("{name}.snapshot"))
+    }
+
+    pub fn remove_image(&mut self, name: &str) -> Result<()> {
+        remove(&self.image(name))
+    }
+
+    /// The disks that are deleted with a VM.
+    pub fn own_disks(&self, name: &str) -> Result<Vec<OwnDisk>> {
+        Ok(read_or_default::<OwnDisks>(&self.path.join(disks_file_of(name)))?.disks)
+    }
+
+    /// As with a seed, the lease comes first.
+    pub fn save_own_disks(&mut self, name: &str, disks: Vec<OwnDisk>) -> Result<()> {
+        if disks.is_empty() {
+            return remove(&self.path.join(disks_file_of(name)));
+        }
+        self.lease(name)?;
+        (self.draft(&disks_file_of(name), &OwnDisks { disks })?).commit()
+    }
+
+    /// Whether a VM that arrived with this ticket has been deleted.
+    pub fn has_ticket(&self, ticket: &str) -> Result<bool> {
+        let Tickets { tickets } = read_or_default(&self.path.join(TICKETS))?;
+        Ok(tickets.iter().any(|it| it == ticket))
+    }
+
+    pub fn keep_ticket(&mut self, ticket: String) -> Result<()> {
+        let Tickets { mut tickets } = read_or_default(&self.path.join(TICKETS))?;
+        tickets.push(ticket);
+        tickets.drain(..tickets.len().saturating_sub(TICKETS_KEPT));
+        self.draft(TICKETS.as_ref(), &Tickets { tickets })?.commit()
+    }
+
+    /// Whether `folder` is the directory, or in it.
+    pub fn contains(&self, folder: &Path) -> bool {
+        let paths = folder
+            .canonicalize()
+            .ok()
+            .zip(self.path.canonicalize().ok());
+        paths.is_some_and(|(folder, own)| folder.starts_with(own))
+    }
+
     /// Removes what a VM has beside its record.
     pub fn remove_files(&mut self, name: &str) -> Result<()> {
+        for OwnDisk { path, inode } in self.own_disks(name)? {
+            // A disk's storage that fails must not keep the next daemon from starting.
+            if path.symlink_metadata().is_ok_and(|it| it.ino() == inode)
+                && let Err(error) = remove(&path)
+            {
+                tracing::warn!(vm = name, "{error:#}");
+            }
+        }
+        self.save_own_disks(name, Vec::new())?;
+        self.remove_image(name)?;
         remove(&self.seed(name))?;
         remove(&self.lease_path(name))
     }
@@ -188,10 +245,21 @@ fn file_of(folder: &str, name: &str) -> PathBuf {
     Path::new(folder).join(format!("{name}.json"))
 }
 
-fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+fn disks_file_of(name: &str) -> PathBuf {
+    Path::new(VMS).join(format!("{name}.disks"))
+}
+
+fn read<T: Record>(path: &Path) -> Result<T> {
     let bytes = fs::read(path).map_err(Into::into);
     let record = bytes.and_then(|bytes| record::decode(&bytes));
     record.with_context(|| format!("cannot read {path:?}"))
+}
+
+fn read_or_default<T: Record + Default>(path: &Path) -> Result<T> {
+    match path.try_exists() {
+        Ok(false) => Ok(T::default()),
+        _ => read(path),
+    }
 }
 
 fn remove(path: &Path) -> Result<()> {

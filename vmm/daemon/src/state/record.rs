@@ -10,6 +10,35 @@ use serde::{Deserialize, Serialize};
 
 /// Covers the records, and all that a VMM keeps for the next daemon.
 const VERSION: u64 = 1;
+/// That of a VM that must not simply be run or booted, as a daemon that knows only version 1 would.
+const GUARDED_VERSION: u64 = 2;
+
+/// Something that has a file in the state directory.
+pub trait Record: Serialize + DeserializeOwned {
+    /// The latest version that this build reads.
+    const NEWEST: u64 = VERSION;
+
+    /// The earliest version whose readers make no mistake with it.
+    fn version(&self) -> u64 {
+        VERSION
+    }
+}
+
+impl Record for Marker {}
+impl Record for BlockRecord {}
+impl Record for Tickets {}
+impl Record for OwnDisks {}
+
+impl Record for VmRecord {
+    const NEWEST: u64 = GUARDED_VERSION;
+
+    fn version(&self) -> u64 {
+        match self.suspended || self.handed_to.is_some() {
+            true => GUARDED_VERSION,
+            false => VERSION,
+        }
+    }
+}
 
 /// The file that marks a state directory. Its version is all that it has.
 #[derive(Serialize, Deserialize)]
@@ -61,12 +90,51 @@ pub struct VmRecord {
     /// Its operator or its guest has stopped it, so `autostart` passes it over.
     #[serde(default)]
     pub stays_down: bool,
+    /// Its memory is in its image, from which its next start resumes it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub suspended: bool,
+    /// The host that may be running it, so that it must not run here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub handed_to: Option<String>,
+    /// That of the migration which brought it here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ticket: Option<String>,
 }
 
 impl VmRecord {
     pub fn has_autostart(&self) -> bool {
         self.definition.as_ref().is_some_and(|it| it.autostart)
     }
+
+    /// Why it is held, if it was handed to another host.
+    pub fn hold(&self, name: &str) -> Option<String> {
+        self.handed_to.as_ref().map(|host| {
+            format!(
+                "it was handed to {host}, which has not confirmed it; if `bellows show {name}` \
+                 finds it there, `bellows rm {name}` here, and else `bellows resume --force {name}`"
+            )
+        })
+    }
+}
+
+/// The tickets of the latest VMs that arrived and have since been deleted, oldest first.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Tickets {
+    pub tickets: Vec<String>,
+}
+
+/// The disks that were made for a clone, and go with it.
+#[derive(Default, Serialize, Deserialize)]
+pub struct OwnDisks {
+    pub disks: Vec<OwnDisk>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct OwnDisk {
+    #[schema(value_type = String)]
+    pub path: PathBuf,
+    /// Another file that has come to be at the path is someone else's.
+    pub inode: u64,
 }
 
 /// How a VM ended.
@@ -83,13 +151,13 @@ struct Versioned<T> {
     record: T,
 }
 
-pub fn encode(record: &impl Serialize) -> Result<String> {
-    let version = VERSION;
+pub fn encode(record: &impl Record) -> Result<String> {
+    let version = record.version();
     Ok(serde_json::to_string_pretty(&Versioned { version, record })? + "\n")
 }
 
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    expect_version(bytes, VERSION)?;
+pub fn decode<T: Record>(bytes: &[u8]) -> Result<T> {
+    expect_version(bytes, T::NEWEST)?;
     Ok(serde_json::from_slice::<Versioned<T>>(bytes)?.record)
 }
 
@@ -101,8 +169,8 @@ pub fn expect_version(bytes: &[u8], known: u64) -> Result<()> {
     }
     let Head { version } = serde_json::from_slice(bytes)?;
     ensure!(
-        version == known,
-        "it has format version {version}, and this build reads version {known}; \
+        (1..=known).contains(&version),
+        "it has format version {version}, and this build reads up to version {known}; \
          run the Bellows that wrote it, or a later one"
     );
     Ok(())
