@@ -79,7 +79,7 @@ soak: build
 SECONDS_EACH = 600
 fuzz: deps
 	scripts/install-deps.sh g++
-	scripts/fuzz.sh "$(TARGET_DIR)/fuzz" $(SECONDS_EACH) $(or $(ONLY),agent codecs sizes store virtio)
+	scripts/fuzz.sh "$(TARGET_DIR)/fuzz" $(SECONDS_EACH) $(or $(ONLY),agent codecs sizes snapshot store virtio)
 
 # ONLY="faults density" runs some of them.
 bench: build

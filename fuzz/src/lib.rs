@@ -5,6 +5,7 @@
 mod agent;
 mod codecs;
 mod sizes;
+mod snapshot;
 mod store;
 mod virtio;
 
@@ -16,6 +17,7 @@ pub const TARGETS: &[Target] = &[
     ("agent", agent::run),
     ("codecs", codecs::run),
     ("sizes", sizes::run),
+    ("snapshot", snapshot::run),
     ("store", store::run),
     ("virtio", virtio::run),
 ];

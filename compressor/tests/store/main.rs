@@ -13,6 +13,7 @@ mod hardware;
 mod kill;
 mod model;
 mod samples;
+mod snapshot;
 mod space;
 
 use std::os::unix::fs::MetadataExt;

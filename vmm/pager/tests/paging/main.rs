@@ -10,6 +10,7 @@ mod races;
 mod rig;
 mod secrecy;
 mod size;
+mod snapshots;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -104,6 +105,14 @@ fn main() -> ExitCode {
         size::a_guest_whose_metadata_outgrows_its_dram_waits_for_more,
         size::a_kill_while_a_stretch_comes_or_goes_loses_no_byte,
         size::a_new_pager_serves_faults_before_it_has_its_books,
+        snapshots::a_copy_has_every_change_up_to_the_pause,
+        snapshots::so_has_one_of_a_guest_that_fits,
+        snapshots::pins_are_waited_for,
+        snapshots::a_copy_that_is_called_off_or_killed_leaves_the_guest_as_it_was,
+        snapshots::a_restored_guest_loses_no_byte_to_kills_and_discards,
+        snapshots::the_working_set_comes_unasked_and_nothing_else_does,
+        snapshots::clones_hold_their_snapshot_once_even_after_reading_all_of_it,
+        snapshots::a_snapshot_that_is_changed_or_cut_under_its_guest_gives_no_wrong_byte,
         secrecy::the_pager_is_confined_and_cannot_be_dumped,
         secrecy::the_pagers_stack_cannot_be_swapped,
         secrecy::the_spill_file_is_private_nameless_and_encrypted,
@@ -130,7 +139,7 @@ fn main() -> ExitCode {
                     "read tracking needs a host without swap",
                 ));
             }
-            if name.starts_with("pins::")
+            if (name.starts_with("pins::") || name.contains("::pins_"))
                 && let Err(why) = rig::spawn_pager(0).pin_test()
             {
                 return Ok(Completion::ignored_with(why));
