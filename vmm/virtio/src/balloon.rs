@@ -125,6 +125,24 @@ impl Config for BalloonHandle {
     fn reset(&self) {
         lock(&self.0).guest = GuestState::default();
     }
+
+    fn restore(&self, bytes: &[u8]) -> io::Result<()> {
+        let (&[target, actual, _, poison], []) = bytes.as_chunks() else {
+            let message = format!("its configuration has {} bytes", bytes.len());
+            return Err(io::Error::other(message));
+        };
+        {
+            let mut state = lock(&self.0);
+            state.target_pages = u32::from_le_bytes(target);
+            state.guest.actual_pages = u32::from_le_bytes(actual);
+            state.guest.poison = u32::from_le_bytes(poison);
+        }
+        // The save may have come between a new target and its announcement.
+        if target != actual {
+            self.announce_target();
+        }
+        Ok(())
+    }
 }
 
 /// A balloon with statistics, deflate-on-OOM and free page reporting.

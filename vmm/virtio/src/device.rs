@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use nix::poll::PollFlags;
+use serde::{Deserialize, Serialize};
 use vm_memory::GuestMemoryMmap;
 
 use crate::queue::Queue;
@@ -30,6 +31,9 @@ pub(crate) trait Backend: Send + 'static {
 
     /// Works on each queue until it yields nothing or the returned [`Wait`] covers it.
     /// An error makes the device need a reset.
+    ///
+    /// Requests are completed in the order of their queue. A restored device relies on that to be
+    /// given again what the saved one held.
     fn serve(&mut self, queues: &mut [Queue], memory: &GuestMemoryMmap) -> io::Result<Wait>;
 
     /// The file that [`Wait::events`] refers to.
@@ -52,6 +56,10 @@ pub(crate) trait Config: Send + Sync {
     fn bytes(&self) -> Vec<u8>;
     fn write(&self, _offset: u64, _data: &[u8]) {}
     fn reset(&self) {}
+    /// Takes back what has changed since the start, from the [`Self::bytes`] of a saved device.
+    fn restore(&self, _bytes: &[u8]) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 impl Config for Vec<u8> {
@@ -60,7 +68,7 @@ impl Config for Vec<u8> {
     }
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct Features(pub u64);
 
 impl Features {

@@ -39,6 +39,7 @@ mod net;
 mod queue;
 mod rng;
 mod signals;
+mod state;
 mod warn;
 mod worker;
 
@@ -49,6 +50,7 @@ pub use device::Device;
 pub use mmio::{Mmio, NOTIFY_OFFSET, WINDOW_BYTES};
 pub use net::{Net, open_tap};
 pub use rng::Rng;
+pub use state::MmioState;
 
 /// Lossless, since only x86-64 is supported.
 #[expect(clippy::cast_possible_truncation, reason = "usize has 64 bits")]

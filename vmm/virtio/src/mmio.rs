@@ -17,6 +17,7 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use crate::device::{Device, Features, Profile};
 use crate::queue::{Layout, MAX_SIZE, Queue};
 use crate::signals::Signals;
+use crate::state::{MmioState, Registers};
 use crate::to_usize;
 use crate::worker::{Activation, Worker, lock};
 
@@ -27,6 +28,8 @@ pub const WINDOW_BYTES: u64 = 0x1000;
 pub const NOTIFY_OFFSET: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
 
 const CONFIG_OFFSET: u64 = VIRTIO_MMIO_CONFIG as u64;
+/// The bits of the status register that a driver can set.
+const DRIVER_STATUS: u32 = 0xff & !NEEDS_RESET;
 
 /// A running device. Dropping it waits for the request in progress and ends its thread.
 pub struct Mmio {
@@ -34,29 +37,6 @@ pub struct Mmio {
     registers: Mutex<Registers>,
     worker: Arc<Worker>,
     thread: Option<JoinHandle<()>>,
-}
-
-#[derive(Default)]
-struct Registers {
-    status: u32,
-    offered_select: u32,
-    accepted_select: u32,
-    accepted: Features,
-    queue_select: u32,
-    queues: Vec<Layout>,
-}
-
-impl Registers {
-    fn new(queues: usize) -> Self {
-        Self {
-            queues: vec![Layout::default(); queues],
-            ..Self::default()
-        }
-    }
-
-    fn queue(&mut self) -> Option<&mut Layout> {
-        self.queues.get_mut(self.queue_select as usize)
-    }
 }
 
 impl Mmio {
@@ -106,6 +86,71 @@ impl Mmio {
     pub fn set_paused(&self, paused: bool) {
         self.worker.signals.paused.store(paused, SeqCst);
         self.worker.wake();
+    }
+
+    /// Pauses the device, waits for the request in progress, and returns the device's state.
+    ///
+    /// Until [`Self::set_paused`] resumes it, the device uses neither guest RAM nor its file. No
+    /// vCPU may be running.
+    pub fn save(&self) -> MmioState {
+        self.set_paused(true);
+        let signals = &self.worker.signals;
+        let registers = lock(&self.registers);
+        let activation = lock(&self.worker.activation);
+        let live = activation.as_ref().filter(|_| signals.live.load(SeqCst));
+        MmioState {
+            id: self.profile.id,
+            registers: registers.clone(),
+            config: self.profile.config.bytes(),
+            config_generation: signals.config_generation.load(SeqCst),
+            causes: signals.causes.load(SeqCst),
+            needs_reset: signals.needs_reset.load(SeqCst),
+            live_queues: live.map(|it| it.queues.iter().map(Queue::save).collect()),
+        }
+    }
+
+    /// Pauses a device that has just started and gives it `state`, without touching guest RAM.
+    /// A state that no driver could have brought about is refused.
+    ///
+    /// Once resumed, the device looks at every queue. It starts over on a request that the saved
+    /// one had taken and not completed.
+    pub fn restore(&self, state: &MmioState) -> io::Result<()> {
+        self.set_paused(true);
+        self.take_state(state).map_err(|error| {
+            io::Error::other(format!("the {} device's state: {error}", self.profile.name))
+        })
+    }
+
+    /// Interrupts again if the driver has yet to acknowledge the last time. Call it once the
+    /// interrupt controller is restored, since an edge may have been on its way there at the save.
+    pub fn repeat_interrupt(&self) {
+        self.worker.signals.repeat();
+    }
+
+    fn take_state(&self, state: &MmioState) -> io::Result<()> {
+        let (saved, signals) = (&state.registers, &self.worker.signals);
+        let mut queue_counts = (state.live_queues.iter().map(Vec::len)).chain([saved.queues.len()]);
+        let works = saved.status & DRIVER_OK != 0 && !state.needs_reset;
+        let refuse = |cause: String| Err(io::Error::other(cause));
+        if state.id != self.profile.id {
+            return refuse(format!("it is of a device of type {}", state.id));
+        } else if let Some(count) = queue_counts.find(|&count| count != self.profile.queues) {
+            return refuse(format!("it has {count} queues"));
+        } else if saved.status & !DRIVER_STATUS != 0 || works != state.live_queues.is_some() {
+            return refuse(format!("status {:#x} does not fit it", saved.status));
+        } else if saved.status & FEATURES_OK != 0 && !self.can_agree(saved.accepted) {
+            return refuse(format!("features {:#x} are not offered", saved.accepted.0));
+        }
+        let mut registers = lock(&self.registers);
+        if let Some(queues) = &state.live_queues {
+            self.activate(saved, queues.iter().copied())?;
+        }
+        *registers = saved.clone();
+        let causes = state.causes & (VIRTIO_MMIO_INT_VRING | VIRTIO_MMIO_INT_CONFIG);
+        signals.causes.store(causes, SeqCst);
+        signals.needs_reset.store(state.needs_reset, SeqCst);
+        (signals.config_generation).store(state.config_generation, SeqCst);
+        self.profile.config.restore(&state.config)
     }
 
     /// Serves a guest's read at `offset` in the window. What is not defined reads as zero.
@@ -190,20 +235,29 @@ impl Mmio {
 
     /// Only a reset clears status bits, so a device is activated at most once between resets.
     fn add_status(&self, registers: &mut Registers, value: u32) {
-        let mut added = value & 0xff & !NEEDS_RESET & !registers.status;
-        let accepted = registers.accepted;
-        if accepted.0 & !self.profile.features.0 != 0 || !accepted.has(VIRTIO_F_VERSION_1) {
+        let mut added = value & DRIVER_STATUS & !registers.status;
+        if !self.can_agree(registers.accepted) {
             added &= !FEATURES_OK;
         }
         registers.status |= added;
+        let queues = registers.queues.iter().map(|&layout| (layout, 0));
         if added & DRIVER_OK != 0
-            && let Err(error) = self.activate(registers)
+            && let Err(error) = self.activate(registers, queues)
         {
             self.worker.fail(&error);
         }
     }
 
-    fn activate(&self, registers: &Registers) -> io::Result<()> {
+    fn can_agree(&self, accepted: Features) -> bool {
+        accepted.0 & !self.profile.features.0 == 0 && accepted.has(VIRTIO_F_VERSION_1)
+    }
+
+    /// Starts each queue at its position.
+    fn activate(
+        &self,
+        registers: &Registers,
+        starts: impl Iterator<Item = (Layout, u16)>,
+    ) -> io::Result<()> {
         let (worker, features) = (&self.worker, registers.accepted);
         if registers.status & FEATURES_OK == 0 {
             return Err(io::Error::other(format!(
@@ -212,9 +266,10 @@ impl Mmio {
             )));
         }
         let mut queues = Vec::new();
-        for &layout in &registers.queues {
+        for (layout, position) in starts {
             let mut queue = Queue::new(layout, worker.memory.clone(), Arc::clone(&worker.signals))?;
             queue.set_event_index(features.has(VIRTIO_RING_F_EVENT_IDX));
+            queue.set_position(position);
             queues.push(queue);
         }
         *lock(&worker.activation) = Some(Activation {

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use virtio_queue::{DescriptorChain, QueueOwnedT, QueueT};
 use vm_memory::{GuestAddress, GuestMemoryMmap};
 
@@ -17,7 +18,7 @@ pub(crate) const MAX_SIZE: u16 = 256;
 const TURN: u16 = 64;
 
 /// A queue's registers, as the driver wrote them.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct Layout {
     pub ready: bool,
     pub size: u32,
@@ -67,6 +68,7 @@ impl Request {
 }
 
 pub(crate) struct Queue {
+    layout: Layout,
     ring: virtio_queue::Queue,
     memory: GuestMemoryMmap,
     signals: Arc<Signals>,
@@ -97,6 +99,7 @@ impl Queue {
             )));
         };
         Ok(Self {
+            layout,
             ring,
             memory,
             signals,
@@ -106,6 +109,17 @@ impl Queue {
 
     pub fn set_event_index(&mut self, enabled: bool) {
         self.ring.set_event_idx(enabled);
+    }
+
+    /// The layout, and the position of the first request that has not been completed.
+    pub fn save(&self) -> (Layout, u16) {
+        (self.layout, self.ring.next_used())
+    }
+
+    /// Any position is safe: one that does not fit the ring fails as a driver's wrong index does.
+    pub fn set_position(&mut self, position: u16) {
+        self.ring.set_next_avail(position);
+        self.ring.set_next_used(position);
     }
 
     /// The next request. After `None`, the device is served again when there is more to do.

@@ -54,6 +54,13 @@ impl Signals {
         self.raise(VIRTIO_MMIO_INT_CONFIG);
     }
 
+    /// Sends another edge if the driver has yet to acknowledge a cause.
+    pub fn repeat(&self) {
+        if self.causes.load(SeqCst) != 0 {
+            self.raise(0);
+        }
+    }
+
     fn raise(&self, cause: u32) {
         self.causes.fetch_or(cause, SeqCst);
         // This fails only when the counter is full, and then an edge is already pending.

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use bellows_virtio::{Device, Mmio};
+use bellows_virtio::{Device, Mmio, MmioState};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, FileOffset, GuestAddress, GuestMemoryMmap};
@@ -66,29 +66,24 @@ impl Driver {
             (GuestAddress(address), REGION as usize, Some(file))
         });
         let memory = GuestMemoryMmap::from_ranges_with_files(regions).unwrap();
-        let interrupt = EventFd::new(EFD_NONBLOCK).unwrap();
-        // Devices start one at a time, so that the new thread can be told from other tests'.
-        static STARTING: Mutex<()> = Mutex::new(());
-        let starting = STARTING.lock().unwrap();
-        let others = device_threads();
-        let mmio = Mmio::start(device, memory.clone(), interrupt.try_clone().unwrap()).unwrap();
-        let mut thread = None;
-        eventually("the device's thread", || {
-            thread = device_threads().difference(&others).next().cloned();
-            thread.is_some()
-        });
-        drop(starting);
+        let (mmio, interrupt, thread) = start(device, &memory);
         let mut driver = Self {
             mmio,
             ram,
             interrupt,
-            thread: thread.unwrap(),
+            thread,
             memory,
             offered: [0; 4],
             seen: [0; 4],
         };
         driver.restart(0);
         driver
+    }
+
+    /// Puts a new device with `state` in the old one's place, over the same RAM.
+    pub fn replace(&mut self, device: impl Into<Device>, state: &MmioState) -> std::io::Result<()> {
+        (self.mmio, self.interrupt, self.thread) = start(device, &self.memory);
+        self.mmio.restore(state)
     }
 
     pub fn get(&self, register: u32) -> u32 {
@@ -241,6 +236,22 @@ impl Driver {
             .store(value, GuestAddress(address), SeqCst)
             .unwrap();
     }
+}
+
+/// Also returns the device's interrupt and its thread's `/proc` entry.
+fn start(device: impl Into<Device>, memory: &GuestMemoryMmap) -> (Mmio, EventFd, PathBuf) {
+    let interrupt = EventFd::new(EFD_NONBLOCK).unwrap();
+    // Devices start one at a time, so that the new thread can be told from other tests'.
+    static STARTING: Mutex<()> = Mutex::new(());
+    let _starting = STARTING.lock().unwrap();
+    let others = device_threads();
+    let mmio = Mmio::start(device, memory.clone(), interrupt.try_clone().unwrap()).unwrap();
+    let mut thread = None;
+    eventually("the device's thread", || {
+        thread = device_threads().difference(&others).next().cloned();
+        thread.is_some()
+    });
+    (mmio, interrupt, thread.unwrap())
 }
 
 /// The `/proc` entries of this process's device threads.

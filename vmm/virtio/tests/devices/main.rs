@@ -9,5 +9,6 @@ mod balloon;
 mod block;
 mod driver;
 mod garbage;
+mod state;
 mod streams;
 mod transport;
