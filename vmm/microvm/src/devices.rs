@@ -4,12 +4,13 @@ use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bellows_virtio::{
-    Balloon, BalloonHandle, Block, Console, Device, Mmio, NOTIFY_OFFSET, Net, Rng,
+    Balloon, BalloonHandle, Block, Console, Device, Mmio, MmioState, NOTIFY_OFFSET, Net, Rng,
 };
 use kvm_ioctls::{IoEventAddress, VmFd};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
@@ -33,7 +34,24 @@ pub(crate) struct Backends {
     pub disks: Vec<(File, bool)>,
 }
 
-/// Dropping them ends their threads.
+impl Backends {
+    pub fn flush_disks(&self) -> Result<()> {
+        for (index, (file, read_only)) in self.disks.iter().enumerate() {
+            if !read_only {
+                (file.sync_data()).with_context(|| format!("cannot flush disk{index}"))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct DevicesState {
+    pub ports: x86::PortsState,
+    pub virtio: Vec<MmioState>,
+}
+
+/// They start paused. Dropping them ends their threads.
 pub(crate) struct Devices {
     pub ports: x86::Ports,
     virtio: Vec<Mmio>,
@@ -70,6 +88,7 @@ impl Devices {
         let (address, irq) = x86::virtio_slot(self.virtio.len());
         let device = Mmio::start(device, memory.clone(), interrupt_line(vm, irq)?)
             .context("cannot start a virtio device")?;
+        device.set_paused(true);
         let doorbell = IoEventAddress::Mmio(u64::from(address) + NOTIFY_OFFSET);
         for (queue, event) in (0u32..).zip(device.queue_events()) {
             vm.register_ioevent(event, &doorbell, queue)
@@ -87,6 +106,34 @@ impl Devices {
         for device in &self.virtio {
             device.set_paused(paused);
         }
+    }
+
+    /// Pauses them, and waits until none is at work.
+    pub fn save(&self) -> DevicesState {
+        self.set_paused(true);
+        DevicesState {
+            ports: self.ports.save(),
+            virtio: self.virtio.iter().map(Mmio::save).collect(),
+        }
+    }
+
+    /// Checks all of `state` and takes the virtio devices' part, without touching guest RAM.
+    pub fn restore(&self, state: &DevicesState) -> Result<()> {
+        let count = state.virtio.len();
+        ensure!(
+            count == self.virtio.len(),
+            "the state is damaged: it has {count} virtio devices"
+        );
+        for (device, state) in self.virtio.iter().zip(&state.virtio) {
+            device.restore(state)?;
+        }
+        state.ports.serial.check()
+    }
+
+    /// Takes the rest, and repeats pending interrupts. The interrupt controllers must be loaded.
+    pub fn finish_restore(&self, state: &DevicesState) -> Result<()> {
+        self.virtio.iter().for_each(Mmio::repeat_interrupt);
+        self.ports.load(&state.ports)
     }
 
     pub fn read(&self, address: u64, data: &mut [u8]) {

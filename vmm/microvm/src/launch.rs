@@ -58,6 +58,14 @@ pub struct Net {
     pub mac: [u8; 6],
 }
 
+/// A guest to go on with.
+pub struct Saved {
+    /// A file with exactly what [`Control::save`] wrote. Its offset is neither used nor moved.
+    pub state: OwnedFd,
+    /// Whether the same state may also run elsewhere. The guest then gets a new generation id.
+    pub is_copy: bool,
+}
+
 /// A VMM that is ready to be started.
 pub struct Launch {
     /// What to run.
@@ -83,6 +91,9 @@ pub(crate) struct Parts {
     pub serial_input: Inherited,
     pub serial_output: Inherited,
     pub agent: Inherited,
+    /// A state, and whether the guest is a copy.
+    #[serde(default)]
+    pub saved: Option<(Inherited, bool)>,
 }
 
 /// A file, and its quoted path for messages.
@@ -121,7 +132,29 @@ impl Launch {
 
     /// Like [`Self::prepare`], with `O_DIRECT` for the disks at the indices in `direct`. Those must
     /// take requests for single sectors of 512 bytes.
-    pub fn prepare_direct(mut command: Command, config: Config, direct: &[usize]) -> Result<Self> {
+    pub fn prepare_direct(command: Command, config: Config, direct: &[usize]) -> Result<Self> {
+        Self::assemble(command, config, direct, None)
+    }
+
+    /// Like [`Self::prepare_direct`], but the first boot goes on from `saved`. Guest RAM must hold
+    /// what it held at the save by the time that the guest is first wanted running.
+    ///
+    /// The VMM exits before it is ready if the state does not suit `config` or this host's CPU.
+    pub fn prepare_restored(
+        command: Command,
+        config: Config,
+        direct: &[usize],
+        saved: Saved,
+    ) -> Result<Self> {
+        Self::assemble(command, config, direct, Some(saved))
+    }
+
+    fn assemble(
+        mut command: Command,
+        config: Config,
+        direct: &[usize],
+        saved: Option<Saved>,
+    ) -> Result<Self> {
         let (disks, length) = (config.disks.len(), config.cmdline.len());
         ensure!(
             disks <= MAX_DISKS,
@@ -156,6 +189,7 @@ impl Launch {
             serial_input: files.add(config.serial_input),
             serial_output: files.add(config.serial_output),
             agent: files.add(config.agent),
+            saved: saved.map(|saved| (files.add(saved.state), saved.is_copy)),
         };
         command.arg0(PROCESS_NAME).arg(protocol::encode(&parts)?);
         bellows_process::rights::bequeath(&mut command, &files.0);

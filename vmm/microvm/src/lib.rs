@@ -5,7 +5,7 @@
 //! [`PROCESS_NAME`].
 //!
 //! Assumptions:
-//! - The guest is hostile, and the driver is not.
+//! - The guest is hostile, and so is a saved state. The driver is not.
 //! - Any access to guest RAM can wait for a pager without limit. So the control thread makes none,
 //!   and shares no lock with a thread that is making one.
 
@@ -18,12 +18,15 @@ mod ram;
 mod seccomp;
 mod serial;
 mod server;
+mod shape;
+mod state;
+mod switchboard;
 mod threads;
 mod vcpu;
 mod x86;
 
 pub use control::Control;
-pub use launch::{Config, Disk, Launch, Net, open_locked};
+pub use launch::{Config, Disk, Launch, Net, Saved, open_locked};
 pub use protocol::{Status, Wanted};
 pub use server::main;
 

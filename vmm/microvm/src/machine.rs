@@ -1,7 +1,9 @@
 //! A guest's life, one boot after another.
 //!
 //! Each boot gets a new KVM VM and new devices over the same RAM, so no state survives a reset.
+//! The first boot may go on from a saved state.
 
+use std::fs::File;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -11,8 +13,27 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use crate::devices::{Backends, Devices};
 use crate::ram::Ram;
-use crate::vcpu::{self, Switchboard};
-use crate::x86::{self, Ending, Payload};
+use crate::shape::Shape;
+use crate::state::State;
+use crate::switchboard::{Save, Switchboard};
+use crate::vcpu::{self, SharedVcpu};
+use crate::x86::{self, ChipsetState, Ending, Payload, VcpuState};
+
+const CANNOT_CREATE: &str = "cannot create a KVM guest";
+pub(crate) const CANNOT_RESTORE: &str = "cannot restore the guest";
+
+/// One boot's guest. When it is dropped, no vCPU or device is left to touch guest RAM.
+struct Guest {
+    vcpus: Vec<SharedVcpu>,
+    devices: Arc<Devices>,
+    vm: VmFd,
+}
+
+/// A guest that has taken its state and has no RAM yet.
+pub(crate) struct Restored {
+    guest: Guest,
+    state: State,
+}
 
 pub(crate) struct Machine {
     kvm: Kvm,
@@ -50,14 +71,48 @@ impl Machine {
         })
     }
 
-    /// `announce` is called when the guest has reset or powered off.
-    pub fn run(mut self, announce: impl Fn()) -> Result<()> {
-        self.board.wait_until_wanted();
-        while self.boot()? == Ending::Reset {
+    /// Builds a guest from `state`, and refuses all that can be refused without guest RAM.
+    pub fn restore(&self, state: State) -> Result<Restored> {
+        self.shape()?.check(&state.shape)?;
+        let count = state.vcpus.len();
+        ensure!(
+            count == usize::from(self.cpus),
+            "the state is damaged: it has {count} vCPUs"
+        );
+        let (vm, memory) = (self.create_vm()?, &self.ram.memory);
+        x86::create_chipset(&vm).context(CANNOT_CREATE)?;
+        let offered = x86::offered_cpuids(&self.kvm, memory, self.cpus)?;
+        let mut vcpus = Vec::new();
+        for ((id, saved), offered) in (0..self.cpus).zip(&state.vcpus).zip(offered) {
+            let vcpu = (saved.create(&vm, id, &offered)).with_context(|| format!("vCPU {id}"))?;
+            vcpus.push(Arc::new(vcpu.into()));
+        }
+        let devices = Arc::new(Devices::start(&vm, memory, &self.backends)?);
+        devices.restore(&state.devices)?;
+        self.board.admit_guest();
+        let guest = Guest { vcpus, devices, vm };
+        Ok(Restored { guest, state })
+    }
+
+    /// `announce` is called when the guest has reset or powered off, and when a save has ended.
+    pub fn run(mut self, mut restored: Option<Restored>, announce: impl Fn()) -> Result<()> {
+        loop {
+            let guest = match restored.take() {
+                Some(restored) => self.go_on(restored, &announce).context(CANNOT_RESTORE)?,
+                None => self.boot()?,
+            };
+            let save = |Save { id, file }| {
+                self.board.finish_save(id, self.save(&guest, &file));
+                announce();
+            };
+            let ending = vcpu::run_all(&guest.vcpus, &guest.devices, &self.board, save)?;
+            drop(guest);
+            if ending == Ending::PowerOff {
+                break;
+            }
             self.board.begin_reboot();
             announce();
             self.ram.discard()?;
-            self.board.wait_until_wanted();
         }
         announce();
         // The mapping stays, so that the guest's memory can still be measured.
@@ -65,24 +120,78 @@ impl Machine {
         Ok(())
     }
 
-    /// When this returns, no vCPU or device is left to touch guest RAM.
-    fn boot(&mut self) -> Result<Ending> {
-        let vm = self.create_vm().context("cannot create a KVM guest")?;
+    /// Waits until the guest is wanted running, and loads the kernel.
+    fn boot(&mut self) -> Result<Guest> {
+        // No save is let through while there is no guest.
+        self.board.wait_until_wanted();
+        let vm = self.create_vm()?;
+        (self.add_ram(&vm).and_then(|()| x86::create_chipset(&vm))).context(CANNOT_CREATE)?;
         let memory = &self.ram.memory;
         let devices = Arc::new(Devices::start(&vm, memory, &self.backends)?);
         let entry = x86::load(memory, &mut self.payload, self.cpus, devices.virtio_count())?;
         let vcpus = x86::create_vcpus(&self.kvm, &vm, memory, self.cpus, entry)
             .context("cannot set up the vCPUs")?;
-        vcpu::run_all(vcpus, &devices, &self.board)
+        let vcpus = vcpus.into_iter().map(|it| Arc::new(it.into())).collect();
+        self.board.admit_guest();
+        Ok(Guest { vcpus, devices, vm })
+    }
+
+    /// Waits until the guest is wanted running, and gives it its RAM and its time.
+    fn go_on(&self, restored: Restored, announce: impl Fn()) -> Result<Guest> {
+        let Restored { guest, mut state } = restored;
+        while let Some(Save { id, file }) = self.board.wait_until_wanted() {
+            // Only the balloon's target can have changed.
+            state.devices.virtio = guest.devices.save().virtio;
+            let result = (self.backends.flush_disks()).and_then(|()| state.write(&file));
+            self.board.finish_save(id, result);
+            announce();
+        }
+        self.add_ram(&guest.vm)?;
+        for (id, (saved, vcpu)) in state.vcpus.iter().zip(&guest.vcpus).enumerate() {
+            let vcpu = vcpu.lock();
+            saved.load(&vcpu).with_context(|| format!("vCPU {id}"))?;
+            x86::note_pause(&vcpu.fd);
+        }
+        state.chipset.load(&guest.vm)?;
+        guest.devices.finish_restore(&state.devices)?;
+        if state.needs_new_generation {
+            x86::begin_generation(&guest.vm, &self.ram.memory)?;
+        }
+        Ok(guest)
+    }
+
+    /// The devices come to rest first, so that the vCPUs are read with their last interrupts.
+    fn save(&self, guest: &Guest, file: &File) -> Result<()> {
+        let devices = guest.devices.save();
+        let vcpus = guest.vcpus.iter().enumerate().map(|(id, vcpu)| {
+            VcpuState::save(&self.kvm, &vcpu.lock())
+                .with_context(|| format!("cannot read vCPU {id}"))
+        });
+        let state = State {
+            shape: self.shape()?,
+            needs_new_generation: false,
+            vcpus: vcpus.collect::<Result<_>>()?,
+            chipset: ChipsetState::save(&guest.vm)?,
+            devices,
+        };
+        self.backends.flush_disks()?;
+        state.write(file)
+    }
+
+    fn shape(&self) -> Result<Shape> {
+        Shape::of(self.cpus, self.ram.bytes, &self.backends)
     }
 
     fn create_vm(&self) -> Result<VmFd> {
-        let vm = loop {
+        loop {
             match self.kvm.create_vm() {
                 Err(error) if error.errno() == libc::EINTR => {}
-                created => break created?,
+                created => return created.context(CANNOT_CREATE),
             }
-        };
+        }
+    }
+
+    fn add_ram(&self, vm: &VmFd) -> Result<()> {
         for (slot, region) in (0..).zip(self.ram.memory.iter()) {
             let region = kvm_userspace_memory_region {
                 slot,
@@ -94,7 +203,6 @@ impl Machine {
             // SAFETY: the regions do not overlap, and `self.ram` outlives every VM.
             unsafe { vm.set_user_memory_region(region) }?;
         }
-        x86::create_chipset(&vm)?;
-        Ok(vm)
+        Ok(())
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Every message states a whole state and never a change, so any of them can be repeated or
 //! skipped, and a driver needs no history. The VMM answers each request with its [`Status`].
+//! Only a save is an act. It has an id, and each answer repeats how the latest one ended.
 
 use std::time::Duration;
 
@@ -11,6 +12,8 @@ use serde::{Deserialize, Serialize};
 
 const VERSION: u32 = 1;
 pub(crate) const MAX_MESSAGE_BYTES: usize = 4096;
+/// At six bytes each, they still fit in a message.
+const MAX_ERROR_CHARS: usize = 500;
 
 /// The state that the VMM should be in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,7 +51,35 @@ pub(crate) enum Request {
         #[serde(default)]
         presses_power_button: bool,
     },
+    /// Comes with a file. A VMM exits on it unless its answers say `can_save`.
+    Save {
+        id: u64,
+    },
     Quit,
+}
+
+/// A [`Status`], with fields that an older driver skips and an older VMM leaves out.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Answer {
+    #[serde(flatten)]
+    pub status: Status,
+    #[serde(default)]
+    pub can_save: bool,
+    #[serde(default)]
+    pub last_save: Option<SaveOutcome>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct SaveOutcome {
+    pub id: u64,
+    pub error: Option<String>,
+}
+
+impl SaveOutcome {
+    pub fn new(id: u64, error: Option<&str>) -> Self {
+        let error = error.map(|error| error.chars().take(MAX_ERROR_CHARS).collect());
+        Self { id, error }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -90,5 +121,24 @@ mod tests {
         assert_eq!(decode::<Request>(message).unwrap(), request);
         let error = decode::<Request>(br#"{"version":2,"body":"dance"}"#).unwrap_err();
         assert!(error.to_string().contains("has version 2"), "{error}");
+    }
+
+    #[test]
+    fn the_longest_answer_fits_and_reads_as_a_plain_status() {
+        let status = Status {
+            reboots: u64::MAX,
+            available_bytes: Some(u64::MAX),
+            available_age: Duration::MAX,
+            ..Status::default()
+        };
+        let answer = encode(&Answer {
+            status,
+            can_save: true,
+            last_save: Some(SaveOutcome::new(u64::MAX, Some(&"\0".repeat(9999)))),
+        })
+        .unwrap();
+        assert!(answer.len() <= MAX_MESSAGE_BYTES);
+        assert_eq!(decode::<Status>(answer.as_bytes()).unwrap(), status);
+        assert_eq!(decode::<Answer>(answer.as_bytes()).unwrap().status, status);
     }
 }

@@ -22,7 +22,7 @@ const USERFAULTFD_IOC_NEW: libc::Ioctl = 0xaa00;
 
 pub(crate) struct Ram {
     file: Arc<File>,
-    bytes: u64,
+    pub bytes: u64,
     pub memory: GuestMemoryMmap,
 }
 

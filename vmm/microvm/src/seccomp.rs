@@ -22,6 +22,7 @@ const CALLS: &[libc::c_long] = &[
     libc::SYS_pwritev,
     libc::SYS_readv,
     libc::SYS_recvfrom,
+    libc::SYS_recvmsg,
     libc::SYS_sendmsg,
     libc::SYS_sendto,
     libc::SYS_writev,

@@ -3,14 +3,16 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use parking_lot::{Condvar, Mutex};
-use vm_superio::serial::NoEvents;
+use serde::{Deserialize, Serialize};
+use vm_superio::serial::{NoEvents, SerialState};
 use vm_superio::{Serial, Trigger};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
 const MODEM_CONTROL: u8 = 4;
 const REQUEST_TO_SEND: u8 = 1 << 1;
+const FIFO_BYTES: usize = 64;
 
 struct Interrupt(EventFd);
 
@@ -23,6 +25,36 @@ impl Trigger for Interrupt {
 }
 
 type Uart = Serial<Interrupt, NoEvents, File>;
+
+/// The registers and the FIFO. Input that has not reached the FIFO is the host's.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct UartState(#[serde(with = "Fields")] SerialState);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "SerialState")]
+struct Fields {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+    in_buffer: Vec<u8>,
+}
+
+impl UartState {
+    pub fn check(&self) -> Result<()> {
+        let bytes = self.0.in_buffer.len();
+        ensure!(
+            bytes <= FIFO_BYTES,
+            "the serial port's FIFO cannot hold {bytes} bytes"
+        );
+        Ok(())
+    }
+}
 
 pub(crate) struct SerialPort {
     input: File,
@@ -46,6 +78,19 @@ impl SerialPort {
     pub fn reset(&self, interrupt: EventFd) -> io::Result<()> {
         *self.uart.lock() = Serial::new(Interrupt(interrupt), self.output.try_clone()?);
         Ok(())
+    }
+
+    pub fn save(&self) -> UartState {
+        UartState(self.uart.lock().state())
+    }
+
+    /// Raises the interrupt again if the state has one pending.
+    pub fn load(&self, UartState(state): &UartState) -> Result<()> {
+        self.access(|uart| {
+            let interrupt = Interrupt(uart.interrupt_evt().0.try_clone()?);
+            *uart = Serial::from_state(state, interrupt, NoEvents, self.output.try_clone()?)?;
+            Ok(())
+        })
     }
 
     pub fn read(&self, register: u8) -> u8 {

@@ -1,5 +1,6 @@
 //! The VMM's process, whose first thread answers the control socket.
 
+use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::process::ExitCode;
@@ -15,14 +16,15 @@ use parking_lot::Mutex;
 
 use crate::devices::Backends;
 use crate::launch::{Named, Parts};
-use crate::machine::Machine;
-use crate::protocol::{MAX_MESSAGE_BYTES, Request, Status, decode, encode};
+use crate::machine::{CANNOT_RESTORE, Machine};
+use crate::protocol::{Answer, MAX_MESSAGE_BYTES, Request, Status, decode, encode};
 use crate::ram::{self, Ram};
 use crate::serial::SerialPort;
+use crate::state::State;
+use crate::switchboard::Switchboard;
 use crate::threads::{fail, spawn};
-use crate::vcpu::{self, Switchboard};
 use crate::x86::Payload;
-use crate::{PROCESS_NAME, seccomp};
+use crate::{PROCESS_NAME, seccomp, vcpu};
 
 /// Runs the VMM that a [`crate::Launch`] describes, until it is told to quit.
 pub fn main() -> ExitCode {
@@ -67,8 +69,15 @@ fn serve() -> Result<()> {
         },
         Arc::clone(&board),
     )?;
+    let state = parts.saved.map(|(file, is_copy)| {
+        let mut state = State::read(&file.claim())?;
+        state.needs_new_generation |= is_copy;
+        Ok(state)
+    });
     vcpu::prepare_kicks()?;
     seccomp::confine()?;
+    let restored = state.map(|state: Result<_>| machine.restore(state?));
+    let restored = restored.transpose().context(CANNOT_RESTORE)?;
     let socket = control.as_raw_fd();
     let reporter = Arc::new(Reporter {
         socket: Mutex::new(socket),
@@ -78,37 +87,51 @@ fn serve() -> Result<()> {
     let unasked = Arc::clone(&reporter);
     // If nobody reads, whoever asks next finds out.
     let announce = move || _ = unasked.send(MsgFlags::MSG_DONTWAIT);
-    spawn("machine", move || machine.run(announce))?;
+    spawn("machine", move || machine.run(restored, announce))?;
     spawn("serial-input", move || serial.carry_input())?;
 
-    let greeting = encode(&Status::default())?;
+    let greeting = reporter.answer()?;
     rights::send(&control, greeting.as_bytes(), &[userfaultfd.as_fd()])?;
-    let mut buffer = [0; MAX_MESSAGE_BYTES];
-    loop {
-        let length = match recv(socket, &mut buffer, MsgFlags::empty()) {
-            Ok(0) | Err(Errno::ECONNRESET) => return Ok(()),
-            Err(Errno::EINTR) => continue,
-            received => received?,
-        };
-        // The disks have no cache of ours, so there is nothing to write before leaving.
-        let Request::Want {
-            wanted,
-            presses_power_button,
-        } = decode(&buffer[..length])?
-        else {
-            return Ok(());
-        };
-        if let Some(line) = power_button
-            .lock()
-            .as_ref()
-            .filter(|_| presses_power_button)
-        {
-            line.write(1)?;
+    while let Some((request, file)) = receive(&control)? {
+        match request {
+            Request::Want {
+                wanted,
+                presses_power_button,
+            } => {
+                if let Some(line) = power_button
+                    .lock()
+                    .as_ref()
+                    .filter(|_| presses_power_button)
+                {
+                    line.write(1)?;
+                }
+                board.want_running(wanted.running);
+                balloon.set_target(wanted.balloon_bytes);
+            }
+            Request::Save { id } => board.want_saved(id, file),
+            // The disks have no cache of ours, so there is nothing to write before leaving.
+            Request::Quit => break,
         }
-        board.want_running(wanted.running);
-        balloon.set_target(wanted.balloon_bytes);
         reporter.send(MsgFlags::empty())?;
     }
+    Ok(())
+}
+
+/// The next request and its file, until the driver hangs up.
+fn receive(control: &OwnedFd) -> Result<Option<(Request, Option<File>)>> {
+    let mut buffer = [0; MAX_MESSAGE_BYTES];
+    // The bytes are read apart, since a file that cannot be opened must fail only its save.
+    let length = loop {
+        match recv(control.as_raw_fd(), &mut buffer, MsgFlags::MSG_PEEK) {
+            Ok(0) | Err(Errno::ECONNRESET) => return Ok(None),
+            Err(Errno::EINTR) => {}
+            received => break received?,
+        }
+    };
+    let request = decode(&buffer[..length])?;
+    let files = rights::receive(control, &mut buffer, MsgFlags::empty());
+    let file = files.ok().and_then(|(_, mut files)| files.pop());
+    Ok(Some((request, file.map(File::from))))
 }
 
 struct Reporter {
@@ -121,6 +144,13 @@ struct Reporter {
 impl Reporter {
     fn send(&self, flags: MsgFlags) -> Result<()> {
         let socket = self.socket.lock();
+        let flags = flags | MsgFlags::MSG_NOSIGNAL;
+        Ok(send(*socket, self.answer()?.as_bytes(), flags).map(drop)?)
+    }
+
+    fn answer(&self) -> Result<String> {
+        // The outcome is read first, so that the status beside it is no older.
+        let last_save = self.board.last_save();
         let report = self.balloon.report();
         let status = Status {
             balloon_bytes: report.size_bytes,
@@ -128,7 +158,10 @@ impl Reporter {
             available_age: report.available_age,
             ..self.board.status()
         };
-        let flags = flags | MsgFlags::MSG_NOSIGNAL;
-        Ok(send(*socket, encode(&status)?.as_bytes(), flags).map(drop)?)
+        encode(&Answer {
+            status,
+            can_save: true,
+            last_save,
+        })
     }
 }

@@ -1,89 +1,24 @@
-//! The vCPU threads, and the state through which they are paused and stopped.
+//! The vCPU threads.
 
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use nix::sys::signal::{SigSet, Signal};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
 use crate::devices::Devices;
-use crate::protocol::Status;
+use crate::switchboard::{Duty, Save, Switchboard};
 use crate::threads::spawn;
-use crate::x86::{self, Ending};
+use crate::x86::{self, Ending, Vcpu};
 
 /// Takes a vCPU out of the guest. It is not a real-time signal, so repeats do not queue up.
 const KICK: Signal = Signal::SIGUSR1;
-/// A kick that lands just before a vCPU enters the guest is lost, so kicks are repeated.
-const KICK_INTERVAL: Duration = Duration::from_millis(10);
 
-/// Where the threads meet. Its lock is never held over anything that can wait.
-#[derive(Default)]
-pub(crate) struct Switchboard {
-    state: Mutex<State>,
-    changed: Condvar,
-}
-
-#[derive(Default)]
-struct State {
-    wanted_running: bool,
-    ending: Option<Ending>,
-    /// vCPU threads that are neither parked nor finished.
-    active: usize,
-    reboots: u64,
-}
-
-impl State {
-    fn may_run(&self) -> bool {
-        self.wanted_running && self.ending.is_none()
-    }
-}
-
-impl Switchboard {
-    pub fn want_running(&self, running: bool) {
-        if std::mem::replace(&mut self.state.lock().wanted_running, running) != running {
-            self.changed.notify_all();
-        }
-    }
-
-    /// All but the balloon.
-    pub fn status(&self) -> Status {
-        let state = self.state.lock();
-        Status {
-            running: state.active > 0,
-            reboots: state.reboots,
-            powered_off: state.ending == Some(Ending::PowerOff),
-            ..Status::default()
-        }
-    }
-
-    pub fn wait_until_wanted(&self) {
-        self.changed
-            .wait_while(&mut self.state.lock(), |state| !state.wanted_running);
-    }
-
-    pub fn begin_reboot(&self) {
-        self.update(|state| (state.ending, state.reboots) = (None, state.reboots + 1));
-    }
-
-    fn update(&self, change: impl FnOnce(&mut State)) {
-        change(&mut self.state.lock());
-        self.changed.notify_all();
-    }
-
-    /// Parks a vCPU while the guest is paused, and says whether this boot goes on.
-    fn wait_for_turn(&self) -> bool {
-        let mut state = self.state.lock();
-        self.changed.wait_while(&mut state, |state| {
-            !state.wanted_running && state.ending.is_none()
-        });
-        state.active += usize::from(state.may_run());
-        state.may_run()
-    }
-}
+/// Its thread holds the lock unless it is parked.
+pub(crate) type SharedVcpu = Arc<Mutex<Vcpu>>;
 
 pub(crate) fn prepare_kicks() -> Result<()> {
     // Any handler interrupts `KVM_RUN`, so nothing reads the flag.
@@ -92,41 +27,39 @@ pub(crate) fn prepare_kicks() -> Result<()> {
 }
 
 /// Runs the guest, pausing it as wanted, until it resets or powers off and every vCPU has stopped.
+/// `save` is called with every vCPU parked, and leaves the devices paused.
 pub(crate) fn run_all(
-    vcpus: Vec<VcpuFd>,
+    vcpus: &[SharedVcpu],
     devices: &Arc<Devices>,
     board: &Arc<Switchboard>,
+    save: impl Fn(Save),
 ) -> Result<Ending> {
     let mut threads = Vec::new();
-    for (index, mut vcpu) in vcpus.into_iter().enumerate() {
+    for (index, vcpu) in vcpus.iter().cloned().enumerate() {
         let (devices, board) = (Arc::clone(devices), Arc::clone(board));
         threads.push(spawn(&format!("vcpu{index}"), move || {
             while board.wait_for_turn() {
-                let ending = run(&mut vcpu, &devices, &board)
+                let fd = &mut vcpu.lock().fd;
+                let ending = run(fd, &devices, &board)
                     .with_context(|| format!("vCPU {index} cannot go on"))?;
-                x86::note_pause(&vcpu);
-                board.update(|state| {
-                    state.active -= 1;
-                    state.ending = state.ending.or(ending);
-                });
+                x86::note_pause(fd);
+                board.end_turn(ending);
             }
             Ok(())
         })?);
     }
-    let mut devices_paused = false;
+    let mut devices_paused = true;
     let ending = loop {
-        let mut state = board.state.lock();
-        if !state.may_run() && state.active > 0 {
-            threads.iter().for_each(kick);
-            board.changed.wait_for(&mut state, KICK_INTERVAL);
-        } else if let Some(ending) = state.ending {
-            break ending;
-        } else if devices_paused == state.wanted_running {
-            drop(state);
-            devices_paused = !devices_paused;
-            devices.set_paused(devices_paused);
-        } else {
-            board.changed.wait(&mut state);
+        match board.next_duty(devices_paused, || threads.iter().for_each(kick)) {
+            Duty::Save(request) => {
+                devices_paused = true;
+                save(request);
+            }
+            Duty::ToggleDevices => {
+                devices_paused = !devices_paused;
+                devices.set_paused(devices_paused);
+            }
+            Duty::End(ending) => break ending,
         }
     };
     for thread in threads {
@@ -143,7 +76,11 @@ fn kick(thread: &JoinHandle<()>) {
 
 /// Runs until this vCPU ends the boot, or has to stop.
 fn run(vcpu: &mut VcpuFd, devices: &Devices, board: &Switchboard) -> Result<Option<Ending>> {
-    while board.state.lock().may_run() {
+    loop {
+        // KVM finishes a port or MMIO access only in the next `KVM_RUN`, and no saved state shows
+        // one that is under way. So the last call does that alone, and stays out of the guest.
+        let stops = !board.may_run();
+        vcpu.set_kvm_immediate_exit(stops.into());
         match vcpu.run() {
             Ok(VcpuExit::IoIn(port, data)) => devices.ports.read(port, data),
             Ok(VcpuExit::IoOut(port, data)) => {
@@ -161,9 +98,9 @@ fn run(vcpu: &mut VcpuFd, devices: &Devices, board: &Switchboard) -> Result<Opti
                 x86::instruction_pointer(vcpu)?
             ),
             Ok(exit) => bail!("KVM stopped it with {exit:x?}"),
+            Err(error) if stops && error.errno() == libc::EINTR => return Ok(None),
             Err(error) if [libc::EINTR, libc::EAGAIN].contains(&error.errno()) => {}
             Err(error) => return Err(error).context("KVM_RUN failed"),
         }
     }
-    Ok(None)
 }

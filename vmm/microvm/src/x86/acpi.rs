@@ -2,15 +2,16 @@
 
 use acpi_tables::Aml;
 use acpi_tables::aml::{
-    Device, EISAName, IO, Interrupt, Memory32Fixed, Method, Name, Notify, Package, Path,
-    ResourceTemplate,
+    Arg, Device, EISAName, Equal, IO, If, Interrupt, Memory32Fixed, Method, Name, Notify, Package,
+    Path, ResourceTemplate,
 };
 use acpi_tables::rsdp::Rsdp;
 use acpi_tables::sdt::Sdt;
 
 use super::ports::{COM1, POWER, POWER_RESET, SLEEP_TYPE_OFF};
 use super::{
-    IOAPIC, LOCAL_APIC, POWER_BUTTON_IRQ, RSDP, SERIAL_IRQ, VIRTIO_WINDOW_BYTES, virtio_slot,
+    GENERATION_ID, GENERATION_IRQ, IOAPIC, LOCAL_APIC, POWER_BUTTON_IRQ, RSDP, SERIAL_IRQ,
+    VIRTIO_WINDOW_BYTES, virtio_slot,
 };
 
 const OEM: [u8; 6] = *b"BELLOW";
@@ -105,28 +106,58 @@ fn dsdt(cpus: u8, virtio_devices: usize) -> Sdt {
         device(name, &"LNRO0005", index, vec![&window, &rising_edge(irq)]);
     }
     device("PWRB".into(), &EISAName::new("PNP0C0C"), 0, Vec::new());
-    describe_power_event(&mut code);
+    describe_generation_id(&mut code);
+    describe_events(&mut code);
     Name::new("_S5_".into(), &Package::new(vec![&SLEEP_TYPE_OFF])).to_aml_bytes(&mut code);
     let mut dsdt = table(b"DSDT", HEADER_BYTES, 6);
     dsdt.append_slice(&code);
     dsdt
 }
 
-/// A generic event device, whose one interrupt says that the power button was pressed.
-fn describe_power_event(code: &mut Vec<u8>) {
-    const PRESSED: u8 = 0x80;
-    let interrupt = Interrupt::new(true, true, false, false, POWER_BUTTON_IRQ);
-    let button = Path::new("\\_SB_.PWRB");
+/// `ADDR` gives the id's address in two halves.
+fn describe_generation_id(code: &mut Vec<u8>) {
+    let (low, high) = (GENERATION_ID & 0xffff_ffff, GENERATION_ID >> 32);
+    Device::new(
+        "\\_SB_.VGEN".into(),
+        vec![
+            &Name::new("_HID".into(), &"VMGENCTR"),
+            &Name::new("_CID".into(), &"VM_Gen_Counter"),
+            &Name::new("_DDN".into(), &"VM_Gen_Counter"),
+            &Name::new("ADDR".into(), &Package::new(vec![&low, &high])),
+        ],
+    )
+    .to_aml_bytes(code);
+}
+
+/// A generic event device, with one interrupt for the power button and one for a new generation id.
+fn describe_events(code: &mut Vec<u8>) {
+    /// To a button it means a press, and to the generation id a change.
+    const EVENT: u8 = 0x80;
+    let [pressed, copied] =
+        [POWER_BUTTON_IRQ, GENERATION_IRQ].map(|irq| Interrupt::new(true, true, false, false, irq));
+    let (button, id) = (Path::new("\\_SB_.PWRB"), Path::new("\\_SB_.VGEN"));
     Device::new(
         "\\_SB_.GED_".into(),
         vec![
             &Name::new("_HID".into(), &"ACPI0013"),
-            &Name::new("_CRS".into(), &ResourceTemplate::new(vec![&interrupt])),
+            &Name::new(
+                "_CRS".into(),
+                &ResourceTemplate::new(vec![&pressed, &copied]),
+            ),
             &Method::new(
                 "_EVT".into(),
                 1,
                 true,
-                vec![&Notify::new(&button, &PRESSED)],
+                vec![
+                    &If::new(
+                        &Equal::new(&Arg(0), &POWER_BUTTON_IRQ),
+                        vec![&Notify::new(&button, &EVENT)],
+                    ),
+                    &If::new(
+                        &Equal::new(&Arg(0), &GENERATION_IRQ),
+                        vec![&Notify::new(&id, &EVENT)],
+                    ),
+                ],
             ),
         ],
     )

@@ -16,7 +16,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestM
 
 use super::{
     BOOT_INFO, CMDLINE, FIRMWARE_START, KERNEL_START, LOW_RAM_END, PVH_MEMORY_MAP, PVH_MODULES,
-    RESET_VECTOR, RSDP, acpi, ports,
+    RESET_VECTOR, RSDP, acpi, generation, ports,
 };
 use crate::launch::Named;
 
@@ -79,6 +79,7 @@ pub(crate) fn load(
     memory.write_slice(&cmdline, GuestAddress(CMDLINE))?;
     memory.write_slice(&acpi::tables(cpus, virtio_devices), GuestAddress(RSDP))?;
     memory.write_slice(&ports::RESET_CODE, GuestAddress(RESET_VECTOR))?;
+    generation::write_new(memory)?;
     match kernel.entry {
         Entry::Pvh(_) => write_start_info(memory, initrd)?,
         Entry::Linux(_) => write_boot_params(memory, kernel.header, initrd)?,

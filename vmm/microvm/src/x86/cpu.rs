@@ -3,7 +3,9 @@
 //! The local APICs stay as KVM resets them. Nothing drives LINT0, and the MADT names LINT1.
 
 use anyhow::{Result, ensure};
-use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry, kvm_regs, kvm_segment};
+use kvm_bindings::{
+    KVM_MAX_CPUID_ENTRIES, Msrs, kvm_cpuid_entry2 as Leaf, kvm_msr_entry, kvm_regs, kvm_segment,
+};
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
@@ -29,14 +31,18 @@ const CODE_64: u64 = 0x00af_9b00_0000_ffff;
 const DATA: u64 = 0x00cf_9300_0000_ffff;
 const TASK: u64 = 0x0000_8b00_0000_0067;
 
-/// The first is about to run `entry`, and the others wait for it to start them.
-pub(crate) fn create_vcpus(
+pub(crate) struct Vcpu {
+    pub fd: VcpuFd,
+    /// As it was given. KVM's copy has bits that follow the guest's registers.
+    pub(super) cpuid: Vec<Leaf>,
+}
+
+/// The CPUID of each vCPU of a guest that boots on this host.
+pub(crate) fn offered_cpuids(
     kvm: &Kvm,
-    vm: &VmFd,
     memory: &GuestMemoryMmap,
     count: u8,
-    entry: Entry,
-) -> Result<Vec<VcpuFd>> {
+) -> Result<Vec<Vec<Leaf>>> {
     let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
     let bits = cpuid::physical_address_bits(supported.as_slice());
     ensure!(
@@ -44,24 +50,38 @@ pub(crate) fn create_vcpus(
         "the guest's memory does not fit in this CPU's {bits} address bits"
     );
     let has_deadline_timer = kvm.check_extension(Cap::TscDeadlineTimer);
+    let leaves = |id| cpuid::for_vcpu(supported.as_slice(), id, count, has_deadline_timer);
+    Ok((0..count).map(leaves).collect())
+}
+
+/// The first is about to run `entry`, and the others wait for it to start them.
+pub(crate) fn create_vcpus(
+    kvm: &Kvm,
+    vm: &VmFd,
+    memory: &GuestMemoryMmap,
+    count: u8,
+    entry: Entry,
+) -> Result<Vec<Vcpu>> {
     let msrs = Msrs::from_entries(&MSRS.map(|(index, data)| kvm_msr_entry {
         index,
         data,
         ..Default::default()
     }))?;
-    let create = |id: u8| {
-        let vcpu = vm.create_vcpu(id.into())?;
-        let leaves = cpuid::for_vcpu(supported.as_slice(), id, count, has_deadline_timer);
-        vcpu.set_cpuid2(&kvm_bindings::CpuId::from_entries(&leaves)?)?;
-        if let Some((index, _)) = MSRS.get(vcpu.set_msrs(&msrs)?) {
+    let create = |(id, cpuid): (u8, Vec<Leaf>)| {
+        let fd = vm.create_vcpu(id.into())?;
+        fd.set_cpuid2(&kvm_bindings::CpuId::from_entries(&cpuid)?)?;
+        if let Some((index, _)) = MSRS.get(fd.set_msrs(&msrs)?) {
             anyhow::bail!("KVM refused MSR {index:#x}");
         }
         if id == 0 {
-            enter(&vcpu, memory, entry)?;
+            enter(&fd, memory, entry)?;
         }
-        Ok(vcpu)
+        Ok(Vcpu { fd, cpuid })
     };
-    (0..count).map(create).collect()
+    (0..count)
+        .zip(offered_cpuids(kvm, memory, count)?)
+        .map(create)
+        .collect()
 }
 
 /// Tells the guest's watchdogs, through kvmclock, that the time to come is no lockup.

@@ -2,8 +2,13 @@
 
 mod acpi;
 mod boot;
+mod chipset;
 mod cpu;
+mod cpu_state;
 mod cpuid;
+mod features;
+mod generation;
+mod msrs;
 mod ports;
 
 use std::ops::Range;
@@ -15,8 +20,11 @@ use kvm_bindings::{
 use kvm_ioctls::VmFd;
 
 pub(crate) use boot::{Payload, load};
-pub(crate) use cpu::{create_vcpus, instruction_pointer, note_pause};
-pub(crate) use ports::{Ending, Ports};
+pub(crate) use chipset::ChipsetState;
+pub(crate) use cpu::{Vcpu, create_vcpus, instruction_pointer, note_pause, offered_cpuids};
+pub(crate) use cpu_state::VcpuState;
+pub(crate) use generation::begin_generation;
+pub(crate) use ports::{Ending, Ports, PortsState};
 
 /// APIC ids have eight bits, and the last is the broadcast.
 pub(crate) const MAX_CPUS: usize = 255;
@@ -33,6 +41,7 @@ const BOOT_STACK_TOP: u64 = 0x8000;
 const PAGE_TABLES: u64 = 0x9000;
 /// Reserved from here to `KERNEL_START`.
 const FIRMWARE_START: u64 = 0x9_fc00;
+const GENERATION_ID: u64 = 0xd_fff0;
 /// The other ACPI tables follow it.
 const RSDP: u64 = 0xe_0000;
 const RESET_VECTOR: u64 = 0xf_fff0;
@@ -47,6 +56,7 @@ const LOCAL_APIC: u32 = 0xfee0_0000;
 const KVM_TSS: usize = 0xfffb_d000;
 const HIGH_RAM_START: u64 = 4 << 30;
 
+const GENERATION_IRQ: u32 = 1;
 pub(crate) const POWER_BUTTON_IRQ: u32 = 3;
 pub(crate) const SERIAL_IRQ: u32 = 4;
 const FIRST_VIRTIO_IRQ: u32 = 5;
@@ -56,7 +66,10 @@ pub(crate) const MAX_VIRTIO_DEVICES: usize = (IOAPIC_PINS - FIRST_VIRTIO_IRQ) as
 /// Calls that libc uses here in place of the portable ones.
 pub(crate) const SYSCALLS: &[libc::c_long] = &[libc::SYS_poll];
 
-/// What it takes to build and run a guest.
+const KVM_GET_ONE_REG: u32 = 0x4010_aeab;
+const KVM_SET_ONE_REG: u32 = 0x4010_aeac;
+
+/// What it takes to build, run, save and restore a guest.
 pub(crate) const KVM_IOCTLS: &[u32] = &[
     0x0000_ae80, // KVM_RUN
     0x0000_ae01, // KVM_CREATE_VM
@@ -77,6 +90,29 @@ pub(crate) const KVM_IOCTLS: &[u32] = &[
     0x4008_ae89, // KVM_SET_MSRS
     0x4008_ae90, // KVM_SET_CPUID2
     0x0000_aead, // KVM_KVMCLOCK_CTRL
+    0xc004_ae02, // KVM_GET_MSR_INDEX_LIST
+    0x4008_ae61, // KVM_IRQ_LINE
+    0xc208_ae62, // KVM_GET_IRQCHIP
+    0x8208_ae63, // KVM_SET_IRQCHIP
+    0x4030_ae7b, // KVM_SET_CLOCK
+    0x8030_ae7c, // KVM_GET_CLOCK
+    0xc008_ae88, // KVM_GET_MSRS
+    0x8400_ae8e, // KVM_GET_LAPIC
+    0x4400_ae8f, // KVM_SET_LAPIC
+    0x8004_ae98, // KVM_GET_MP_STATE
+    0x4004_ae99, // KVM_SET_MP_STATE
+    0x8040_ae9f, // KVM_GET_VCPU_EVENTS
+    0x4040_aea0, // KVM_SET_VCPU_EVENTS
+    0x8080_aea1, // KVM_GET_DEBUGREGS
+    0x4080_aea2, // KVM_SET_DEBUGREGS
+    0x0000_aea2, // KVM_SET_TSC_KHZ
+    0x0000_aea3, // KVM_GET_TSC_KHZ
+    0x9000_aea4, // KVM_GET_XSAVE
+    0x5000_aea5, // KVM_SET_XSAVE
+    0x8188_aea6, // KVM_GET_XCRS
+    0x4188_aea7, // KVM_SET_XCRS
+    KVM_GET_ONE_REG,
+    KVM_SET_ONE_REG,
 ];
 
 /// Where `bytes` of RAM lie in the guest's address space.

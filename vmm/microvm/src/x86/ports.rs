@@ -4,7 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::serial::SerialPort;
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::serial::{SerialPort, UartState};
 
 /// The first of eight ports, whose low three bits choose a register.
 pub(super) const COM1: u16 = 0x3f8;
@@ -38,6 +41,12 @@ pub(crate) enum Ending {
     Reset,
 }
 
+#[derive(Serialize, Deserialize)]
+pub(crate) struct PortsState {
+    pub serial: UartState,
+    pci_address: u32,
+}
+
 pub(crate) struct Ports {
     serial: Arc<SerialPort>,
     pci_address: AtomicU32,
@@ -50,6 +59,18 @@ impl Ports {
             serial,
             pci_address,
         }
+    }
+
+    pub fn save(&self) -> PortsState {
+        PortsState {
+            serial: self.serial.save(),
+            pci_address: self.pci_address.load(Relaxed),
+        }
+    }
+
+    pub fn load(&self, state: &PortsState) -> Result<()> {
+        self.pci_address.store(state.pci_address, Relaxed);
+        self.serial.load(&state.serial)
     }
 
     pub fn read(&self, port: u16, data: &mut [u8]) {

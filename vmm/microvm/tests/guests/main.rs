@@ -1,6 +1,9 @@
 //! The VMM's process against tiny guests, which run on any `/dev/kvm`.
 
+mod bad_states;
 mod rig;
+mod saving;
+mod subject;
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -12,7 +15,7 @@ use libtest_mimic::{Arguments, Completion, Trial};
 use rig::{Vm, code, elf, pvh};
 
 macro_rules! named {
-    ($($test:ident),* $(,)?) => { [$((stringify!($test), $test as fn())),*] };
+    ($($test:path),* $(,)?) => { [$((stringify!($test), $test as fn())),*] };
 }
 
 fn main() -> ExitCode {
@@ -33,6 +36,18 @@ fn main() -> ExitCode {
         control_is_answered_while_a_vcpu_is_stuck,
         stray_port_and_mmio_accesses_are_harmless,
         what_cannot_boot_is_refused_in_one_line,
+        saving::a_bare_guest_goes_on_in_both_vmms,
+        saving::ram_stands_still_while_frozen,
+        saving::two_vcpus_lose_and_repeat_no_instruction,
+        saving::a_port_read_under_way_is_not_lost,
+        saving::registers_and_time_go_on,
+        saving::only_a_copy_gets_a_new_generation_id,
+        saving::a_restored_guest_reboots_into_its_kernel,
+        saving::a_save_that_cannot_be_made_says_why,
+        saving::resuming_calls_off_a_save_that_waits_for_a_stuck_vcpu,
+        saving::a_new_handle_ignores_the_old_ones_save,
+        bad_states::a_state_that_does_not_fit_is_refused_before_ready,
+        bad_states::mutated_states_are_refused_or_run_and_never_panic,
     ]
     .map(|(name, test)| {
         let skip = obstacle.clone().map(Completion::ignored_with);

@@ -6,11 +6,11 @@ use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use bellows_microvm::{Config, Control, Launch, Status, Wanted};
+use bellows_microvm::{Config, Control, Launch, Saved, Status, Wanted};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use tempfile::TempDir;
 
-const TIMEOUT: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 const LOAD_ADDRESS: u64 = 1 << 20;
 
 /// Assembles position-independent code in the given mode, followed by a power-off.
@@ -84,6 +84,14 @@ impl Vm {
         kernel: &[u8],
         adjust: impl FnOnce(&mut Config, &File),
     ) -> anyhow::Result<Self> {
+        Self::launch(kernel, None, adjust)
+    }
+
+    pub fn launch(
+        kernel: &[u8],
+        saved: Option<Saved>,
+        adjust: impl FnOnce(&mut Config, &File),
+    ) -> anyhow::Result<Self> {
         let files = TempDir::new()?;
         let ram = File::from(memfd_create("ram", MFdFlags::MFD_CLOEXEC)?);
         ram.set_len(64 << 20)?;
@@ -103,7 +111,11 @@ impl Vm {
         };
         fs::write(&config.kernel, kernel)?;
         adjust(&mut config, &ram);
-        let mut launch = Launch::prepare(Command::new("/proc/self/exe"), config)?;
+        let command = Command::new("/proc/self/exe");
+        let mut launch = match saved {
+            Some(saved) => Launch::prepare_restored(command, config, &[], saved)?,
+            None => Launch::prepare(command, config)?,
+        };
         let child = launch.command.stderr(Stdio::piped()).spawn()?;
         drop(launch.inherited);
         let mut vm = Self {
@@ -151,7 +163,7 @@ impl Vm {
         bytes
     }
 
-    fn last_words(&mut self) -> String {
+    pub fn last_words(&mut self) -> String {
         let words = std::io::read_to_string(self.child.stderr.take().unwrap()).unwrap();
         format!("{}: {words}", self.child.wait().unwrap())
     }
