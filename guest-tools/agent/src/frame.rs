@@ -1,6 +1,6 @@
 //! Framing: `$BODY*CHECKSUM` and a line end.
 
-use crate::Message;
+use crate::{Identity, Message, Receipt};
 
 /// The most bytes between the `$` and the line end.
 const MAX_LINE: usize = 1024;
@@ -27,6 +27,40 @@ impl Message {
     }
 }
 
+impl Identity {
+    /// The whole line, with its end.
+    pub fn encode(&self) -> String {
+        seal(&self.body())
+    }
+}
+
+impl Receipt {
+    /// The whole line, with its end.
+    pub fn encode(self) -> String {
+        seal(&self.body())
+    }
+}
+
+/// Any line of the protocol. [`Message`] is `Copy`, and so cannot hold them all.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Line {
+    /// From either end, about memory.
+    Message(Message),
+    /// From the host.
+    Identity(Identity),
+    /// From the guest, in answer to an identity.
+    Receipt(Receipt),
+}
+
+impl Line {
+    fn parse(body: &str) -> Option<Self> {
+        (Message::parse(body).map(Self::Message))
+            .or_else(|| Identity::parse(body).map(Self::Identity))
+            .or_else(|| Receipt::parse(body).map(Self::Receipt))
+    }
+}
+
 /// Finds messages in a stream of any bytes, in bounded memory.
 #[derive(Debug, Default)]
 pub struct Decoder {
@@ -37,6 +71,14 @@ pub struct Decoder {
 impl Decoder {
     /// Takes the next byte, and returns the message that it completes.
     pub fn push(&mut self, byte: u8) -> Option<Message> {
+        match self.push_any(byte)? {
+            Line::Message(message) => Some(message),
+            _ => None,
+        }
+    }
+
+    /// Like [`Self::push`], for lines of every kind.
+    pub fn push_any(&mut self, byte: u8) -> Option<Line> {
         match byte {
             b'$' => {
                 self.line.clear();
@@ -44,7 +86,7 @@ impl Decoder {
             }
             b'\r' | b'\n' if self.in_line => {
                 self.in_line = false;
-                return unseal(&self.line).and_then(Message::parse);
+                return unseal(&self.line).and_then(Line::parse);
             }
             _ if self.in_line && self.line.len() < MAX_LINE => self.line.push(byte),
             _ => self.in_line = false,
@@ -143,6 +185,51 @@ mod tests {
             &format!("bellows/1 report available_bytes=1{}", " ".repeat(MAX_LINE)),
         ] {
             assert_eq!(decode(seal(body).as_bytes()), [], "{body}");
+        }
+    }
+
+    fn decode_any(text: &str) -> Vec<Line> {
+        let mut decoder = Decoder::default();
+        text.bytes().filter_map(|it| decoder.push_any(it)).collect()
+    }
+
+    #[test]
+    fn the_largest_identity_follows_any_torn_line_and_is_no_message() {
+        let (name, macs) = ("n".repeat(64), [([0xa1; 6], [0x0f; 6]); 25]);
+        let identity = Identity::new(u64::MAX, &name, &macs[1..], [0xc3; 32]).unwrap();
+        let receipt = Receipt {
+            id: 1,
+            name_errno: 2,
+            mac_errno: 3,
+            entropy_errno: 4,
+        };
+        let lines = identity.encode() + &receipt.encode();
+        assert_eq!(decode(lines.as_bytes()), []);
+        let expected = [Line::Identity(identity.clone()), Line::Receipt(receipt)];
+        for cut in 0..identity.encode().len() {
+            assert_eq!(decode_any(&[&lines[..cut], &lines].concat()), expected);
+        }
+        assert!(Identity::new(0, &name, &macs, [0; 32]).is_err());
+        for name in ["", "a b", "a$", &(name + "n")] {
+            assert!(Identity::new(0, name, &[], [0; 32]).is_err(), "{name}");
+        }
+    }
+
+    #[test]
+    fn an_identity_with_a_bad_part_is_dropped_whole() {
+        let (macs, entropy) = ("020000000001:020000000002", "ab".repeat(32));
+        let good = format!("bellows/1 identity id=1 name=a macs={macs} entropy={entropy} new=1");
+        assert_eq!(decode_any(&seal(&good)).len(), 1);
+        for (part, bad) in [
+            ("id=1", "id=x"),
+            ("name=a", "name=a/b"),
+            ("01:", "0:"),
+            ("01:", "01"),
+            ("01:", "+1:"),
+            ("entropy=ab", "entropy="),
+            ("entropy=ab", "entropy=é"),
+        ] {
+            assert_eq!(decode_any(&seal(&good.replace(part, bad))), [], "{bad}");
         }
     }
 

@@ -4,7 +4,9 @@
 //! therefore complete in itself, and one that is damaged is dropped.
 
 mod frame;
+mod identity;
 mod message;
 
-pub use frame::Decoder;
+pub use frame::{Decoder, Line};
+pub use identity::{Identity, Receipt};
 pub use message::{Figures, Message, Report};

@@ -1,7 +1,7 @@
 //! The messages, as `bellows/VERSION KIND key=value...`.
 
 /// Changes only when an old reader would misunderstand a line. New keys and kinds need no change.
-const VERSION: &str = "bellows/1";
+pub(crate) const VERSION: &str = "bellows/1";
 
 /// What the guest says about its memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -90,14 +90,8 @@ impl Message {
     }
 
     pub(crate) fn parse(body: &str) -> Option<Self> {
-        let mut words = body.split(' ');
-        words.next().filter(|&version| version == VERSION)?;
-        let kind = words.next()?;
-        let number = |key: &str| {
-            let mut words = words.clone();
-            let value = words.find_map(|word| word.strip_prefix(key)?.strip_prefix('='));
-            value.map(str::parse::<u64>).transpose()
-        };
+        let (kind, value) = words_of(body)?;
+        let number = |key| value(key).map(str::parse::<u64>).transpose();
         match kind {
             "report" => Some(Self::Report(Report {
                 available_bytes: number("available_bytes").ok()??,
@@ -114,4 +108,14 @@ impl Message {
             _ => None,
         }
     }
+}
+
+/// The kind of a body of this version, and a way to find the value of a key.
+pub(crate) fn words_of<'a>(body: &'a str) -> Option<(&'a str, impl Fn(&str) -> Option<&'a str>)> {
+    let mut words = body.split(' ');
+    words.next().filter(|&version| version == VERSION)?;
+    let kind = words.next()?;
+    let value =
+        move |key: &str| (words.clone()).find_map(|word| word.strip_prefix(key)?.strip_prefix('='));
+    Some((kind, value))
 }

@@ -7,14 +7,14 @@ use std::process::ExitCode;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bellows_guest::{Decoder, Message};
+use bellows_guest::{Decoder, Identity, Line, Message, Receipt};
 
 use crate::gauge::Gauge;
 use crate::output::warn;
 use crate::pace::Pace;
 use crate::state::{self, Writer};
-use crate::sys;
 use crate::trim::Trimmer;
+use crate::{identity, sys};
 
 const REOPEN_EVERY: Duration = Duration::from_secs(1);
 const SAVE_EVERY: Duration = Duration::from_millis(500);
@@ -31,6 +31,7 @@ pub fn run(path: &Path, dir: &Path) -> Result<ExitCode, String> {
         trimmer: Trimmer::default(),
         decoder: Decoder::default(),
         save_after: Instant::now(),
+        receipt: None,
         complaint: String::new(),
     };
     if let Err(error) = sys::refuse_oom_kill() {
@@ -89,6 +90,8 @@ struct Agent {
     trimmer: Trimmer,
     decoder: Decoder,
     save_after: Instant,
+    /// For the latest identity.
+    receipt: Option<Receipt>,
     complaint: String,
 }
 
@@ -116,14 +119,15 @@ impl Agent {
             Some(0) => return Err(io::Error::other("the host hung up")),
             len => len.unwrap_or(0),
         };
-        let mut latest = None;
+        let (mut latest, mut identity) = (None, None);
         for &byte in &buffer[..len] {
-            match self.decoder.push(byte) {
-                Some(Message::Figures(figures)) => {
+            match self.decoder.push_any(byte) {
+                Some(Line::Message(Message::Figures(figures))) => {
                     self.pace.answered();
                     latest = Some(figures);
                 }
-                Some(Message::KeepFree(bytes)) => self.trimmer.keep_free(bytes),
+                Some(Line::Message(Message::KeepFree(bytes))) => self.trimmer.keep_free(bytes),
+                Some(Line::Identity(given)) => identity = Some(given),
                 _ => {}
             }
         }
@@ -133,7 +137,23 @@ impl Agent {
                 self.complain(format!("cannot save the host's figures: {error}"));
             }
         }
+        if let Some(identity) = identity {
+            self.pace.answered();
+            // The host repeats the identity until it has a whole receipt.
+            unless_busy(port.write(self.take(&identity).encode().as_bytes()))?;
+        }
         Ok(())
+    }
+
+    fn take(&mut self, identity: &Identity) -> Receipt {
+        if let Some(receipt) = self.receipt.filter(|it| it.id == identity.id()) {
+            return receipt;
+        }
+        let receipt = *self.receipt.insert(identity::take(identity));
+        if !receipt.is_success() {
+            self.complain(receipt.to_string());
+        }
+        receipt
     }
 
     /// Says it once, however often it happens in a row.

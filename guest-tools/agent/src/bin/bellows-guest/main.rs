@@ -4,6 +4,7 @@
 
 mod agent;
 mod gauge;
+mod identity;
 mod output;
 mod pace;
 mod state;
