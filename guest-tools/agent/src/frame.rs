@@ -210,7 +210,7 @@ mod tests {
             assert_eq!(decode_any(&[&lines[..cut], &lines].concat()), expected);
         }
         assert!(Identity::new(0, &name, &macs, [0; 32]).is_err());
-        for name in ["", "a b", "a$", &(name + "n")] {
+        for name in ["a b", "a$", &(name + "n")] {
             assert!(Identity::new(0, name, &[], [0; 32]).is_err(), "{name}");
         }
     }

@@ -26,11 +26,11 @@ impl Identity {
     /// `macs` pairs each old address with its new one. The agent does not act again on the `id` that
     /// it last saw, and a copy remembers its original's, so pick it at random.
     ///
-    /// A name has 1 to 64 ASCII letters, digits, `-`, `_` and `.`. There are at most 24 pairs.
+    /// A name has up to 64 ASCII letters, digits, `-`, `_` and `.`, and with none the guest keeps its own.
+    /// There are at most 24 pairs.
     pub fn new(id: u64, name: &str, macs: &[(Mac, Mac)], entropy: [u8; 32]) -> io::Result<Self> {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-        let problem = if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.bytes().all(is_plain)
-        {
+        let problem = if name.len() > MAX_NAME_BYTES || !name.bytes().all(is_plain) {
             format!("{name:?} cannot be a host name")
         } else if macs.len() > MAX_CARDS {
             format!(
@@ -54,7 +54,7 @@ impl Identity {
         self.id
     }
 
-    /// The new host name.
+    /// The new host name, or nothing.
     pub fn name(&self) -> &str {
         &self.name
     }

@@ -1,5 +1,6 @@
 //! The driver for Bellows' own microVM.
 
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 
@@ -9,7 +10,7 @@ use bellows_microvm::{Config, Control, Disk, Launch, Net};
 use bellows_policy::BalloonReport;
 
 use crate::direct::cache_of;
-use crate::driver::{Driver, GuestEnd, Monitor, Observation, Vmm, Wanted, Wiring};
+use crate::driver::{Driver, GuestEnd, Monitor, Observation, Saved, Vmm, Wanted, Wiring};
 use crate::process::Process;
 
 pub const NAME: &str = "builtin";
@@ -31,14 +32,38 @@ impl Driver for Builtin {
     }
 
     fn start(&self, spec: &VmSpec, wiring: Wiring<'_>) -> Result<Vmm> {
+        self.launch(spec, wiring, None)
+    }
+
+    fn restore(&self, spec: &VmSpec, wiring: Wiring<'_>, saved: Saved) -> Result<Vmm> {
+        let (state, is_copy) = (saved.state.into(), saved.is_copy);
+        self.launch(
+            spec,
+            wiring,
+            Some(bellows_microvm::Saved { state, is_copy }),
+        )
+    }
+}
+
+impl Builtin {
+    fn launch(
+        &self,
+        spec: &VmSpec,
+        wiring: Wiring<'_>,
+        saved: Option<bellows_microvm::Saved>,
+    ) -> Result<Vmm> {
         let command = wiring.command(&self.program());
         let is_direct = |&index: &usize| cache_of(&spec.disks[index], true).is_direct();
         let direct: Vec<_> = (0..spec.disks.len()).filter(is_direct).collect();
+        let config = config(spec, wiring)?;
         let Launch {
             command,
             inherited,
             mut control,
-        } = Launch::prepare_direct(command, config(spec, wiring)?, &direct)?;
+        } = match saved {
+            Some(saved) => Launch::prepare_restored(command, config, &direct, saved)?,
+            None => Launch::prepare_direct(command, config, &direct)?,
+        };
         let mut process = Process::spawn(command)?;
         // With our copy of its socket open, we would not see the VMM exit.
         drop(inherited);
@@ -106,6 +131,14 @@ impl Monitor for Control {
 
     fn socket(&self) -> Option<BorrowedFd<'_>> {
         Some(self.as_fd())
+    }
+
+    fn save(&mut self, file: File) -> Result<()> {
+        Control::save(self, file.as_fd())
+    }
+
+    fn saved(&mut self) -> Option<Result<()>> {
+        Control::saved(self)
     }
 
     fn press_power_button(&mut self) {

@@ -7,16 +7,14 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
-use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, fcntl};
+use anyhow::{Context, Result, ensure};
 use nix::net::if_::if_nametoindex;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 use serde::{Deserialize, Serialize};
 
 use crate::devices::MAX_DISKS;
 use crate::x86::MAX_CMDLINE_BYTES;
-use crate::{Control, PROCESS_NAME, protocol};
+use crate::{Control, PROCESS_NAME, locks, protocol};
 
 /// What a VM is made of.
 pub struct Config {
@@ -237,26 +235,14 @@ impl Bequest {
     }
 }
 
-/// Opens a disk with the kind of lock that QEMU and Cloud Hypervisor take, so that each VMM sees the others'.
+/// Opens a disk, with a lock that QEMU and Cloud Hypervisor see too.
 pub fn open_locked(disk: &Disk, direct: bool) -> Result<File> {
     let writes = !disk.read_only;
     let mut options = File::options();
     options.custom_flags(if direct { libc::O_DIRECT } else { 0 });
     let file = options.read(true).write(writes).open(&disk.path)?;
-    let whole_file = libc::flock {
-        l_type: if writes { libc::F_WRLCK } else { libc::F_RDLCK }.try_into()?,
-        l_whence: libc::SEEK_SET.try_into()?,
-        l_start: 0,
-        l_len: 0,
-        l_pid: 0,
-    };
-    match fcntl(&file, FcntlArg::F_OFD_SETLK(&whole_file)) {
-        Ok(_) => Ok(file),
-        Err(Errno::EAGAIN | Errno::EACCES) => {
-            bail!("it is locked: another VM is using it, or it is listed twice")
-        }
-        Err(errno) => Err(errno).context("cannot lock it"),
-    }
+    locks::lock(&file, disk.read_only)?;
+    Ok(file)
 }
 
 #[cfg(test)]

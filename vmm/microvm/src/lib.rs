@@ -12,6 +12,7 @@
 mod control;
 mod devices;
 mod launch;
+mod locks;
 mod machine;
 mod protocol;
 mod ram;

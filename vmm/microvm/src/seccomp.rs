@@ -34,6 +34,7 @@ pub(crate) fn confine() -> Result<()> {
         libc::F_DUPFD_CLOEXEC,
         libc::F_GETFD,
         libc::F_GETFL,
+        libc::F_OFD_SETLK,
         libc::F_SETFL,
     ];
     let ioctls = [x86::KVM_IOCTLS, &[FIONBIO, TUNSETOFFLOAD]].concat();

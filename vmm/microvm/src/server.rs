@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 
 use crate::devices::Backends;
 use crate::launch::{Named, Parts};
+use crate::locks::DiskLocks;
 use crate::machine::{CANNOT_RESTORE, Machine};
 use crate::protocol::{Answer, MAX_MESSAGE_BYTES, Request, Status, decode, encode};
 use crate::ram::{self, Ram};
@@ -51,6 +52,8 @@ fn serve() -> Result<()> {
     )?);
     let power_button = Arc::new(Mutex::new(None));
     let disks = parts.disks.into_iter();
+    let disks: Vec<_> = disks.map(|(disk, ro)| (disk.claim(), ro)).collect();
+    let mut locks = DiskLocks::new(&disks)?;
     let machine = Machine::new(
         Ram::map(parts.ram.claim())?,
         parts.cpus,
@@ -65,7 +68,7 @@ fn serve() -> Result<()> {
             power_button: Arc::clone(&power_button),
             agent: parts.agent.claim(),
             net: parts.net.map(|(tap, mac)| (tap.claim(), mac)),
-            disks: disks.map(|(disk, ro)| (disk.claim(), ro)).collect(),
+            disks,
         },
         Arc::clone(&board),
     )?;
@@ -105,10 +108,13 @@ fn serve() -> Result<()> {
                 {
                     line.write(1)?;
                 }
-                board.want_running(wanted.running);
+                board.want_running(wanted.running && locks.take());
                 balloon.set_target(wanted.balloon_bytes);
             }
-            Request::Save { id } => board.want_saved(id, file),
+            Request::Save { id } => {
+                board.want_saved(id, file);
+                locks.release();
+            }
             // The disks have no cache of ours, so there is nothing to write before leaving.
             Request::Quit => break,
         }

@@ -216,12 +216,18 @@ fn start_vmm(
         keeper::start(ledger, Arc::clone(&site.block), &status)?;
     }
     let console = Console::start(OwnedFd::from(console_output).into(), site.console)?;
+    let mut agent = Agent::new(agent)?;
+    match &kinship {
+        None | Some(Kinship::Same) => {}
+        Some(Kinship::Restored) => agent.renew(None)?,
+        Some(Kinship::Clone(macs)) => agent.renew(Some((&status.name, macs)))?,
+    }
     let parts = Parts {
         host_cache: HostCache::watch(process.pid(), &status)?,
         process,
         monitor,
         console: Arc::new(console),
-        agent: Agent::new(agent)?,
+        agent,
         run_state,
         hold: kinship.map(|_| BEING_RESTORED.to_owned()),
         ancestor: Parts::ancestor_of(memory)?,

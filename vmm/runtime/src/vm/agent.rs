@@ -8,14 +8,17 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use bellows_api::{IMPLICIT_BLOCK, VmStatus};
-use bellows_guest::{Decoder, Figures, Message, Report};
+use bellows_api::{IMPLICIT_BLOCK, Mac, VmStatus};
+use bellows_guest::{Decoder, Figures, Identity, Line, Message, Report};
 use bellows_policy::{BalloonReport, CacheLimit, Pressure};
+use rustix::rand::{GetRandomFlags, getrandom};
 
 /// Far more than an agent sends. Reading goes on without an agent too, because a Linux guest
 /// spins while its output is backed up.
 const BYTES_PER_TICK: usize = 16 * 1024;
 const SILENCE: Duration = Duration::from_secs(3);
+/// How long an agent has to confirm its guest's identity, before the status says that it has not.
+const RECEIPT_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Agent {
     port: UnixStream,
@@ -23,6 +26,11 @@ pub struct Agent {
     latest: Option<(Report, Instant)>,
     limit: CacheLimit,
     keep_free_bytes: u64,
+    /// What a restored guest has yet to confirm, and when that is overdue, if it is to be missed.
+    identity: Option<(Identity, Option<Instant>)>,
+    concern: Option<String>,
+    /// The next tick writes, although no report has come.
+    speaks_first: bool,
 }
 
 impl AsFd for Agent {
@@ -40,12 +48,39 @@ impl Agent {
             latest: None,
             limit: CacheLimit::default(),
             keep_free_bytes: 0,
+            identity: None,
+            concern: None,
+            speaks_first: false,
         })
+    }
+
+    /// For a guest that goes on from a snapshot. Its agent may have given up waiting for the last host.
+    pub fn greet(&mut self) {
+        self.speaks_first = true;
+    }
+
+    /// Gives such a guest new entropy. A clone also gets its name, and for each old address the new one.
+    pub fn renew(&mut self, clone: Option<(&str, &[(Mac, Mac)])>) -> io::Result<()> {
+        let (mut id, mut entropy) = ([0; 8], [0; 32]);
+        getrandom(&mut id, GetRandomFlags::empty())?;
+        getrandom(&mut entropy, GetRandomFlags::empty())?;
+        let (id, (name, macs)) = (u64::from_le_bytes(id), clone.unwrap_or_default());
+        let macs: Vec<_> = macs.iter().map(|(old, new)| (old.0, new.0)).collect();
+        // With no card, a guest that has no agent comes to no harm by another's address.
+        let due = (!macs.is_empty()).then(|| Instant::now() + RECEIPT_TIMEOUT);
+        self.identity = Some((Identity::new(id, name, &macs, entropy)?, due));
+        Ok(())
+    }
+
+    /// What has gone wrong with that, once.
+    pub fn take_concern(&mut self) -> Option<String> {
+        self.concern.take()
     }
 
     /// Drops what the guest said before it rebooted.
     pub fn forget(&mut self) {
         (self.latest, self.limit, self.keep_free_bytes) = (None, CacheLimit::default(), 0);
+        self.identity = None;
     }
 
     /// Decides how much the next answers ask the guest to keep free.
@@ -64,13 +99,21 @@ impl Agent {
         status: &mut VmStatus,
         mut balloon: BalloonReport,
     ) -> BalloonReport {
-        if let Some(report) = self.receive() {
-            self.latest = Some((report, now));
+        let report = self.receive();
+        self.latest = report.map(|report| (report, now)).or(self.latest);
+        if let Some((_, due)) = &mut self.identity
+            && due.take_if(|due| now >= *due).is_some()
+        {
+            let concern = "no agent has answered in it, so its cards have its original's addresses";
+            self.concern = Some(concern.to_owned());
+        }
+        if std::mem::take(&mut self.speaks_first) || report.is_some() {
             // A guest that does not read loses answers, or parts of them, which its decoder drops.
             let mut lines = Message::Figures(figures(status)).encode();
             if self.keep_free_bytes > 0 {
                 lines += &Message::KeepFree(self.keep_free_bytes).encode();
             }
+            lines.extend(self.identity.iter().map(|(identity, _)| identity.encode()));
             let _ = self.port.write(lines.as_bytes());
         }
         self.latest.take_if(|(_, at)| now - *at >= SILENCE);
@@ -93,8 +136,18 @@ impl Agent {
         let len = self.port.read(&mut buffer).ok()?;
         let mut latest = None;
         for &byte in &buffer[..len] {
-            if let Some(Message::Report(report)) = self.decoder.push(byte) {
-                latest = Some(report);
+            match self.decoder.push_any(byte) {
+                Some(Line::Message(Message::Report(report))) => latest = Some(report),
+                Some(Line::Receipt(receipt)) => {
+                    let is_awaited = self
+                        .identity
+                        .take_if(|it| it.0.id() == receipt.id)
+                        .is_some();
+                    if is_awaited && !receipt.is_success() {
+                        self.concern = Some(format!("its agent reports: {receipt}"));
+                    }
+                }
+                _ => {}
             }
         }
         latest
@@ -174,6 +227,48 @@ mod tests {
             self.guest.read_to_end(&mut bytes).unwrap_err();
             bytes.into_iter().filter_map(|b| decoder.push(b)).collect()
         }
+    }
+
+    #[test]
+    fn an_identity_is_repeated_until_its_receipt_and_missed_if_it_has_cards() {
+        let identities = |rig: &mut Rig| -> Vec<_> {
+            let (mut bytes, mut decoder) = (Vec::new(), Decoder::default());
+            rig.guest.read_to_end(&mut bytes).unwrap_err();
+            let lines = bytes.into_iter().filter_map(|byte| decoder.push_any(byte));
+            let identity = |line| match line {
+                Line::Identity(identity) => Some(identity),
+                _ => None,
+            };
+            lines.filter_map(identity).collect()
+        };
+        let mut rig = Rig::new();
+        (rig.agent
+            .renew(Some(("web-1", &[(Mac([2; 6]), Mac([4; 6]))]))))
+        .unwrap();
+        rig.agent.greet();
+        rig.tick(0);
+        rig.report(0, 0);
+        rig.tick(100);
+        let sent = identities(&mut rig);
+        assert!(sent.len() == 2 && sent[0] == sent[1] && sent[0].name() == "web-1");
+        assert_eq!(rig.agent.take_concern(), None);
+        rig.tick(30_000);
+        assert!(rig.agent.take_concern().unwrap().contains("no agent"));
+        let receipt = bellows_guest::Receipt {
+            id: sent[0].id(),
+            mac_errno: 1,
+            ..Default::default()
+        };
+        rig.guest.write_all(receipt.encode().as_bytes()).unwrap();
+        rig.report(0, 0);
+        rig.tick(30_100);
+        assert!(identities(&mut rig).is_empty());
+        assert!(
+            rig.agent
+                .take_concern()
+                .unwrap()
+                .contains("its agent reports")
+        );
     }
 
     #[test]

@@ -50,6 +50,8 @@ const PRESS_EVERY: Duration = Duration::from_secs(5);
 pub const PAUSED_ON_REQUEST: &str = "paused on request";
 const SHUT_DOWN_ON_REQUEST: &str = "the guest shut down on request";
 const BEING_SAVED: &str = "it is being saved";
+const SLOW_TO_RESUME: &str =
+    "its VMM has yet to resume it; another VM may be using one of its disks";
 const PAUSED_BY_OWNER: &str = "its own monitor has paused it, or has yet to start it";
 
 /// The supervisor's handles on a VM.
@@ -389,6 +391,9 @@ impl Supervisor {
         if !is_freezing {
             seen.balloon = (self.agent).tick(Instant::now(), &mut self.status, seen.balloon);
         }
+        if let Some(concern) = self.agent.take_concern() {
+            self.block.note_concern(&self.status.name, concern);
+        }
         self.turn_away_devices(&seen);
         // The verdict on a remap is in the usage, so that is read after.
         self.follow_remap(&seen);
@@ -403,6 +408,9 @@ impl Supervisor {
         }
         if self.is_restoring && usage.blocked.is_none() {
             self.is_restoring = !self.monitor.load();
+            if !self.is_restoring {
+                self.agent.greet();
+            }
         }
         if seen.ready && !self.is_restoring {
             self.steer(&seen, &usage);
@@ -481,6 +489,14 @@ impl Supervisor {
         };
         // A pause keeps its reason until the vCPUs run again.
         let resuming = (status.reason.take()).filter(|_| status.state == State::Paused);
+        let is_late = self.stood_at.is_some_and(|at| at.elapsed() >= SLOW_REPLY);
+        let resuming = resuming.map(|reason| {
+            if is_late {
+                SLOW_TO_RESUME.to_owned()
+            } else {
+                reason
+            }
+        });
         status.reason = blocked.or(resuming).or(concern);
         if usage.blocked.is_some() && !status.blocked {
             // It may have more banks by now, and from here on its faults go unanswered.

@@ -34,6 +34,9 @@ fn reseed(entropy: &[u8; 32]) -> io::Result<()> {
 }
 
 fn set_name(name: &str) -> io::Result<()> {
+    if name.is_empty() {
+        return Ok(());
+    }
     // A unit that withholds the capability also filters the call, and that would kill the agent.
     let status = fs::read("/proc/self/status")?;
     let status = String::from_utf8_lossy(&status);
