@@ -14,6 +14,7 @@ mod index;
 mod job;
 mod shipping;
 
+use std::collections::HashMap;
 use std::fs::File;
 
 use fail::fail_point;
@@ -75,7 +76,8 @@ pub(crate) struct Cold {
     stale_bytes: u64,
     /// Where the search for a cluster to rewrite goes on.
     cursor: u32,
-    shipped: shipping::Shipped,
+    /// The length of each frame that has been shipped, by its id, until that id is put to another use.
+    shipped: HashMap<u32, u32>,
 }
 
 impl Cold {
@@ -94,7 +96,7 @@ impl Cold {
             payload_bytes: 0,
             stale_bytes: 0,
             cursor: 0,
-            shipped: shipping::Shipped::new(),
+            shipped: HashMap::new(),
         })
     }
 

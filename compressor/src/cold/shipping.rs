@@ -9,9 +9,6 @@ use crate::arena::Arena;
 use crate::entry::Member;
 use crate::snapshot::{Form, Item, Shipment, Spot};
 
-/// The length of each frame that has been shipped, by its id, until that id is put to another use.
-pub(super) type Shipped = HashMap<u32, u32>;
-
 impl Cold {
     /// Adds a member's frame to `out` if it has not been shipped, and returns the member's spot. None if
     /// its cluster is damaged.
@@ -63,6 +60,6 @@ impl Cold {
     }
 
     pub fn forget_shipped(&mut self) {
-        self.shipped = Shipped::new();
+        self.shipped = HashMap::new();
     }
 }

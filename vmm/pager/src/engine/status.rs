@@ -4,6 +4,7 @@ use bellows_policy::{FRAME_PAGES, PAGE_BYTES, Pressure, Supply};
 
 use super::block::{Block, STAGING_BYTES};
 use super::guest::{Fault, Guest};
+use crate::pages::table::Location;
 use crate::protocol::{BlockStatus, VERSION, VmUsage, Work};
 use crate::sys::process_cpu_time;
 use crate::units::bytes;
@@ -92,7 +93,9 @@ fn blocked(block: &Block, index: usize, out_of_room: bool) -> Option<String> {
             bytes(guest.pages.described_pages()) >> 30
         ));
     }
-    if let Some(origin) = guest.pages.origin().filter(|_| waiting)
+    let is_inherited = |fault: &Fault| guest.pages.location(fault.page) == Location::Inherited;
+    if let Some(origin) = guest.pages.origin()
+        && guest.faults.waiting.iter().any(is_inherited)
         && let Some(reason) = origin.borrow().trouble()
     {
         return Some(reason.to_owned());
