@@ -11,6 +11,9 @@ use crate::daemon::Daemon;
 use crate::entries::{BlockEntry, Handle};
 use crate::terms::{Source, Terms};
 
+/// What a pager sets aside for a snapshot, before it has read any of it.
+const SNAPSHOT_BYTES: u64 = 4 * MIB;
+
 /// Checks a request for a VM, before anything is booked.
 pub fn check(request: &NewVm) -> Result<(VmSpec, Source), Refusal> {
     let (spec, floor) = (VmSpec::of(request)?, request.min_uncompressed);
@@ -37,8 +40,9 @@ pub struct Joining<'a> {
 }
 
 impl<'a> Joining<'a> {
-    pub fn new(daemon: &'a Daemon, block: &'a str, spec: &VmSpec) -> Self {
-        let metadata = minimum_dram(spec.memory_bytes) - minimum_dram(0);
+    pub fn new(daemon: &'a Daemon, block: &'a str, spec: &VmSpec, is_restored: bool) -> Self {
+        let metadata = minimum_dram(spec.memory_bytes) - minimum_dram(0)
+            + u64::from(is_restored) * SNAPSHOT_BYTES;
         let running = daemon.books.lock().active.contains_key(block);
         let joining = Self {
             daemon,

@@ -325,7 +325,7 @@ impl Daemon {
                 .map(|_| self.state.lock().seed(name));
             spec.disks.extend(seed.map(Disk::seed));
         }
-        let _room = Joining::new(self, &block, &spec);
+        let _room = Joining::new(self, &block, &spec, boot.from.is_some());
         self.wait_for_vacancy(&block)?;
         let store = self.descriptor_store(name).map_err(failed)?;
         let store_fd = (store.as_ref()).map_or(-1, |it| driver.store_number(it.number()));

@@ -154,6 +154,10 @@ impl Machine {
         }
         state.chipset.load(&guest.vm)?;
         guest.devices.finish_restore(&state.devices)?;
+        if let Some((tap, mac)) = &self.backends.net {
+            // A tap that is down takes no frame, and then the guest's own first one must do.
+            let _ = bellows_virtio::Net::announce(tap, *mac);
+        }
         if state.needs_new_generation {
             x86::begin_generation(&guest.vm, &self.ram.memory)?;
         }

@@ -1,7 +1,7 @@
 //! The network device, and the tap behind it.
 
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
@@ -77,6 +77,17 @@ impl Net {
         let flags = OFlag::from_bits_retain(fcntl(&tap, FcntlArg::F_GETFL)?);
         fcntl(&tap, FcntlArg::F_SETFL(flags | OFlag::O_NONBLOCK))?;
         Ok(Self { tap, mac })
+    }
+
+    /// Sends a reverse ARP request from `mac`, by which switches learn where a card has moved to.
+    pub fn announce(mut tap: &File, mac: [u8; 6]) -> io::Result<()> {
+        // Its type; then Ethernet, IPv4, the lengths of their addresses, and the operation.
+        const REQUEST: [u8; 10] = [0x80, 0x35, 0, 1, 8, 0, 6, 4, 0, 3];
+        const LEAST_FRAME_BYTES: usize = 60;
+        let header = [0; HEADER_BYTES as usize];
+        let mut frame = [&header[..], &[0xff; 6], &mac, &REQUEST, &mac, &[0; 4], &mac].concat();
+        frame.resize(header.len() + LEAST_FRAME_BYTES, 0);
+        tap.write_all(&frame)
     }
 
     fn receive(&self, queue: &mut Queue, memory: &GuestMemoryMmap) -> io::Result<PollFlags> {

@@ -107,3 +107,15 @@ fn a_tap_name_that_the_kernel_would_alter_is_refused() {
         );
     }
 }
+
+#[test]
+fn a_card_that_has_moved_is_announced_to_all_from_its_own_address() {
+    let (tap, wire) = std::os::unix::net::UnixDatagram::pair().unwrap();
+    let (mac, mut frame) = ([2, 0, 0, 0, 0, 7], [0; 100]);
+    Net::announce(&std::os::fd::OwnedFd::from(tap).into(), mac).unwrap();
+    assert_eq!(wire.recv(&mut frame).unwrap(), 12 + 60);
+    assert_eq!(
+        frame[12..26],
+        [&[0xff; 6][..], &mac, &[0x80, 0x35]].concat()
+    );
+}
