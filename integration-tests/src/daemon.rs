@@ -1,7 +1,8 @@
 //! One metered `bellows serve`, and the checks that hold when it ends.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fs::{self, File};
+use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -35,6 +36,8 @@ pub struct Daemon<'a> {
     /// Its VMs outlive it.
     durable: bool,
     dir: TempDir,
+    /// Where the present daemon's part of the log begins.
+    log_start: Cell<usize>,
     api: Client,
     dram: u64,
     started: Instant,
@@ -72,6 +75,7 @@ impl<'a> Daemon<'a> {
             program: program.to_owned(),
             child: spawn(serve_command(program, dir.path()), dir.path())?.into(),
             durable,
+            log_start: Cell::new(0),
             api: Client::new(dir.path().join(SOCKET)),
             dir,
             dram,
@@ -101,6 +105,7 @@ impl<'a> Daemon<'a> {
 
     /// The same, with a [`Self::serve_command`] that the test has changed.
     pub fn restart_with(&self, command: Command) -> Result<()> {
+        self.log_start.set(self.log()?.len());
         *self.child.borrow_mut() = spawn(command, self.dir.path())?;
         self.await_start()
     }
@@ -190,7 +195,8 @@ impl<'a> Daemon<'a> {
                 .into_iter()
                 .flatten();
             let mut files = fds.filter_map(|fd| fs::read_link(fd.ok()?.path()).ok());
-            files.any(|file| file.starts_with(self.dir.path().join(STATE).join("vms")))
+            let is_lease = |file: &Path| file.to_string_lossy().contains(".lease");
+            files.any(|file| file.starts_with(self.state_dir()) && is_lease(&file))
         };
         let others = meter::processes().filter(|&pid| pid != self.pid());
         Ok(others.filter(holds_lease).map(u64::from).collect())
@@ -201,6 +207,31 @@ impl<'a> Daemon<'a> {
         let mut command = Command::new(&self.program);
         command.arg(name).env("BELLOWS_SOCKET", self.socket());
         command
+    }
+
+    /// Its state directory.
+    pub fn state_dir(&self) -> PathBuf {
+        self.dir.path().join(STATE)
+    }
+
+    /// The pagers that it has started and that still run.
+    pub fn pagers(&self) -> Vec<u32> {
+        meter::children(self.pid())
+            .filter(meter::is_pager)
+            .collect()
+    }
+
+    /// The TCP address that it listens on.
+    pub fn address(&self) -> Result<SocketAddr> {
+        let mut address = None;
+        // It answers a moment before it says where.
+        self.wait_for("its address in the log", || {
+            let log = self.log()?;
+            let url = log[self.log_start.get()..].split_once("://");
+            address = url.and_then(|(_, rest)| rest.split('"').next()?.parse().ok());
+            Ok(address.is_some())
+        })?;
+        address.context("it has no address")
     }
 
     /// Where its API is.
@@ -392,9 +423,16 @@ fn list_data(folder: &Path, paths: &mut Vec<PathBuf>) -> Result<()> {
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         let metadata = entry.metadata()?;
-        if ["lock", "state.json", ".draft", "blocks", "usage"]
-            .map(Into::<std::ffi::OsString>::into)
-            .contains(&entry.file_name())
+        if [
+            "lock",
+            "state.json",
+            "tickets.json",
+            ".draft",
+            "blocks",
+            "usage",
+        ]
+        .map(Into::<std::ffi::OsString>::into)
+        .contains(&entry.file_name())
         {
             continue;
         }

@@ -33,9 +33,11 @@ pub struct VmFiles {
 pub struct Reading {
     /// Guest RAM.
     pub ram: u64,
-    /// The arena.
+    /// The arena, and the block's copies of snapshots.
     pub arena: u64,
-    /// The translation table, the recency nodes and the pager's notes.
+    /// The part of that which is copies of snapshots.
+    pub shared: u64,
+    /// The translation table, the recency nodes, the pager's notes and its map of a snapshot.
     pub metadata: u64,
 }
 
@@ -53,11 +55,15 @@ impl Reading {
                 .collect();
             by_inode.values().sum()
         };
-        let (before, arena) = (held("bellows-ram"), held("bellows-arena"));
+        let before = held("bellows-ram");
+        let shared = held("bellows-snapshot");
+        let arena = held("bellows-arena") + shared;
+        let metadata = ["table", "recency", "notes", "unclaimed"];
         Ok(Self {
             ram: before.min(held("bellows-ram")),
             arena,
-            metadata: held("bellows-table") + held("bellows-recency") + held("bellows-notes"),
+            shared,
+            metadata: (metadata.iter().map(|it| held(&format!("bellows-{it}")))).sum(),
         })
     }
 
@@ -104,6 +110,7 @@ impl VmFiles {
         Ok(Reading {
             ram: before.min(ram()?),
             arena,
+            shared: 0,
             metadata: held(&self.table, "bellows-table")?
                 + held(&self.recency, "bellows-recency")?
                 + held(&self.notes, "bellows-notes")?,

@@ -26,6 +26,10 @@ pub struct Status {
     pub compressed_bytes: u64,
     pub compressed_original_bytes: u64,
     pub cold_original_bytes: u64,
+    #[serde(default)]
+    pub snapshot_bytes: u64,
+    #[serde(default)]
+    pub shared_bytes: u64,
     pub fragmentation_bytes: u64,
     pub metadata_bytes: u64,
     pub staging_bytes: u64,

@@ -61,6 +61,11 @@ impl Daemon<'_> {
         self.metered(Vm::booted(Tenant::connect(self, name)?, guest)?)
     }
 
+    /// Like [`Self::attach`], for a guest that goes on from a saved state, and so does not boot.
+    pub fn resumed(&self, name: &str, guest: Guest) -> Result<Vm<Tenant<'_>>> {
+        self.metered(Vm::running(Tenant::connect(self, name)?, guest))
+    }
+
     /// Waits for a wrapped VM to have a pager, and meters it from then on.
     pub fn follow(&self, name: &str, console: File, guest: Guest) -> Result<Vm<Tenant<'_>>> {
         self.wait_for("the wrapped VM", || {

@@ -29,6 +29,7 @@ mod operating;
 mod pins;
 mod restarts;
 mod restored;
+mod saving;
 mod selling;
 mod settings;
 mod sizes;
@@ -196,6 +197,32 @@ const DAEMON_BARE: &[Test] = tests![
     monitoring::the_alert_rules_pass_their_tests,
 ];
 
+const SAVED_LINUX: &[Test] = tests![saving::linux::redis_keeps_its_digest_and_a_clone_is_its_own,];
+
+const SAVED: &[Test] = tests![
+    saving::kills::a_migration_leaves_one_vm_whatever_dies_at_any_step,
+    saving::kills::a_snapshot_leaves_the_old_file_or_the_new,
+    saving::kills::a_suspended_vm_never_goes_back_in_time,
+    saving::restoring::a_guest_that_writes_is_restored_whole_in_less_dram,
+    saving::restoring::a_restored_vm_outlives_its_pager_its_daemon_and_its_file,
+    saving::restoring::clones_share_their_snapshot_and_diverge,
+    saving::suspending::a_suspended_vm_holds_no_dram_and_goes_on,
+    saving::moving::a_guest_that_writes_moves_there_and_back,
+];
+
+/// These take the same course on every VMM.
+const SAVED_ONCE: &[Test] = tests![
+    saving::moving::a_commit_with_no_answer_leaves_the_source_paused,
+    saving::moving::only_a_trusted_daemon_with_room_gets_the_vm,
+    saving::moving::an_arrival_is_decided_once,
+    saving::moving::a_drain_moves_what_it_can_and_suspends_the_rest,
+    saving::refusals::a_file_that_is_unsound_or_stale_is_refused_with_the_cause,
+    saving::refusals::a_snapshot_replaces_nothing_that_a_vm_needs,
+    saving::refusals::clones_come_all_or_not_at_all,
+    saving::refusals::a_transfer_shows_its_progress_and_has_its_vm_to_itself,
+    saving::suspending::a_changed_disk_or_image_needs_force_or_fresh,
+];
+
 const CONFINED: &[Test] =
     tests![confinement::a_domain_is_paged_under_apparmor_and_nothing_is_swapped,];
 
@@ -242,6 +269,12 @@ const SLOW_UNDER_QEMU: [&str; 15] = [
     "lifecycle::the_demo_succeeds",
 ];
 
+/// The tests of snapshots that boot Linux, or wait for a daemon to give up.
+const SLOW_SAVING: [&str; 2] = [
+    "saving::linux::redis_keeps_its_digest_and_a_clone_is_its_own",
+    "saving::moving::a_commit_with_no_answer_leaves_the_source_paused",
+];
+
 /// Whether a test is left to `make test-full`: it needs the release or the cloud image built, is emulated twice, is slow
 /// under emulation, or repeats under QEMU what the built-in VMM runs on this machine.
 fn is_slow(name: &str) -> bool {
@@ -249,6 +282,8 @@ fn is_slow(name: &str) -> bool {
         Some((_, test)) if test.starts_with("compat::") || test.starts_with("cloud_image::") => {
             true
         }
+        Some((_, test)) if SLOW_SAVING.contains(&test) => true,
+        Some(("qemu", test)) if test.starts_with("saving::kills::") => Vmm::for_bare() != Qemu,
         Some(("qemu", test)) => {
             SLOW_UNDER_QEMU.contains(&test)
                 || STACKS.iter().any(|(slow, _)| *slow == test)
@@ -284,6 +319,9 @@ fn main() -> ExitCode {
         .in_lab(&[Qemu], ADD_FD)
         .in_lab(&[CloudHypervisor], HOT_PLUG)
         .direct(&[Vmm::for_linux()], DAEMON_LINUX)
+        .direct(&[Qemu], SAVED_LINUX)
+        .direct(&[Qemu, Builtin], SAVED)
+        .direct(&[Vmm::for_bare()], SAVED_ONCE)
         .direct(&[Qemu], STACKS)
         .direct(&[Qemu], MANAGED)
         .direct(&[CloudHypervisor], MIGRATING)
