@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use bellows_api::{DEFAULT_SOCKET, MIB, Size, VmSpec};
 use bellows_policy::PAGE_BYTES;
-use bellows_process::cgroup;
+use bellows_process::{cgroup, forbid_core_dumps};
 use bellows_runtime::{check_spill_dir, wrap};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::{Gid, Group};
@@ -66,6 +66,8 @@ pub fn serve(
     socket.share(group)?;
     let wrap_socket = Socket::bind(&wrap::socket_beside(path))?;
     wrap_socket.share(wrap_group.or(group))?;
+    // Guest memory passes through this process when a VM is saved or arrives.
+    forbid_core_dumps().context("cannot turn core dumps off")?;
     raise_file_limit();
     keep_heap_small();
     if let Err(error) = cgroup::vacate_if_delegated() {

@@ -30,6 +30,7 @@ pub(super) struct Vm {
     pub compressed_original_bytes: u64,
     pub metadata_bytes: u64,
     pub spilled_bytes: u64,
+    pub snapshot_bytes: u64,
     pub balloon_bytes: u64,
     pub compressed_page_accesses: u64,
     pub compressed_memory_faults: u64,

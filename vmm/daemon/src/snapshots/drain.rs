@@ -16,7 +16,12 @@ impl Daemon {
         while let Some(vm) = (self.vms().into_iter())
             .find(|vm| !vm.state.has_ended() && outcomes.iter().all(|it| it.vm != vm.name))
         {
-            outcomes.push(self.evict(vm.name, &mut peers, request.block.as_ref()));
+            let drained = self.evict(vm.name, &mut peers, request.block.as_ref());
+            // One that has ended by itself meanwhile is no failure.
+            let has_ended = || self.vm(&drained.vm).ok().is_none_or(|it| it.state.has_ended());
+            if drained.outcome != Drained::REMAINS || !has_ended() {
+                outcomes.push(drained);
+            }
         }
         Ok(outcomes)
     }

@@ -10,7 +10,7 @@ use crate::cli::view::{Host, Vm};
 const PARTS: [(&str, &str, Color); 5] = [
     ("resident", "#", Color::DarkGreen),
     ("compressed", "=", Color::DarkCyan),
-    ("spilled", "!", Color::DarkRed),
+    ("on disk", "!", Color::DarkRed),
     ("free", ".", Color::DarkGrey),
     ("balloon", "o", Color::DarkYellow),
 ];
@@ -131,7 +131,7 @@ impl Canvas {
         let mut parts = [
             vm.resident_bytes,
             vm.compressed_original_bytes,
-            vm.spilled_bytes,
+            vm.spilled_bytes.saturating_add(vm.snapshot_bytes),
             0,
             vm.balloon_bytes,
         ]
