@@ -83,6 +83,7 @@ fuzz: deps
 
 # ONLY="faults density" runs some of them.
 bench: build
+	scripts/install-deps.sh zstd
 	BELLOWS_BIN="$(TARGET_DIR)/release/bellows" BELLOWS_TEST_TIMEOUT=1800 \
 	    $(CARGO) run $(AS_ROOT) --locked -p bellows-integration-tests --bin bench -- --out "$(TARGET_DIR)/bench" $(ONLY)
 

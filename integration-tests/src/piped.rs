@@ -25,6 +25,12 @@ impl Piped {
     /// Starts a command that boots Linux with [`linux_cmdline`](crate::linux_cmdline), and returns
     /// once that takes commands. Its status is asked for on `socket`.
     pub fn boot(host: &Host, command: &mut Command, socket: Option<PathBuf>) -> Result<Vm<Self>> {
+        let mut vm = Self::start(host, command, socket)?;
+        vm.await_boot().map(|()| vm)
+    }
+
+    /// Like [`Self::boot`], and returns at once.
+    pub fn start(host: &Host, command: &mut Command, socket: Option<PathBuf>) -> Result<Vm<Self>> {
         let mut child = programs::spawn_tied(command.stdin(Stdio::piped()).stdout(Stdio::piped()))?;
         let run = Self {
             console: Lines::follow(child.stdout.take().expect("it is piped")),
@@ -32,7 +38,7 @@ impl Piped {
             client: socket.map(Client::new),
             deadline: Instant::now() + host.timeout(),
         };
-        Vm::booted(run, Guest::Linux)
+        Ok(Vm::running(run, Guest::Linux))
     }
 }
 

@@ -19,6 +19,7 @@ mod pins;
 mod plot;
 mod rig;
 mod scale;
+mod snapshots;
 mod stats;
 mod steady;
 mod stock;
@@ -79,6 +80,8 @@ enum Benchmark {
     Kernel,
     /// The API, with many blocks and many guests
     Api,
+    /// Snapshots, clones and migration, against QEMU's own migration
+    Snapshots,
 }
 
 #[derive(Parser)]
@@ -92,6 +95,9 @@ struct Args {
     /// Run only the trials whose names hold all of these words; may be repeated
     #[arg(long, value_name = "WORDS")]
     trials: Vec<String>,
+    /// Run `snapshots` small, only to see that it works
+    #[arg(long)]
+    quick: bool,
 }
 
 fn main() -> Result<()> {
@@ -103,6 +109,7 @@ fn main() -> Result<()> {
         corpus: Corpus::in_folder(&out),
         out,
         trials: args.trials,
+        is_quick: args.quick,
     };
     let chosen = match &args.benchmarks[..] {
         [] => Benchmark::value_variants(),
@@ -132,6 +139,7 @@ fn main() -> Result<()> {
             Benchmark::Collocation => collocation::run(&bench),
             Benchmark::Kernel => kernel::run(&bench),
             Benchmark::Api => api::run(),
+            Benchmark::Snapshots => snapshots::run(&bench),
         };
         match outcome.map_err(anyhow::Error::downcast) {
             Ok(()) => {}

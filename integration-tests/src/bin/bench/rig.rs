@@ -32,6 +32,7 @@ pub struct Bench {
     pub corpus: Corpus,
     pub out: PathBuf,
     pub trials: Vec<String>,
+    pub is_quick: bool,
 }
 
 impl Bench {

@@ -4,10 +4,10 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
-use bellows_integration_tests::{MIB, swap_device};
+use bellows_integration_tests::{MIB, Vmm};
 
 /// A guest with plain anonymous memory, direct disks, and a balloon that reports free pages. It is
-/// on KVM in the lab, and emulated elsewhere.
+/// on hardware KVM where there is that, as under Bellows, and emulated elsewhere.
 pub fn qemu(
     memory: u64,
     kernel: &Path,
@@ -16,9 +16,9 @@ pub fn qemu(
     disks: &[&Path],
 ) -> Result<Command> {
     let mut command = Command::new(bellows_integration_tests::qemu()?);
-    command.args(match swap_device() {
-        Some(_) => ["-accel", "kvm", "-cpu", "host"],
-        None => ["-accel", "tcg,tb-size=64", "-cpu", "max,la57=off"],
+    command.args(match Vmm::for_linux() {
+        Vmm::Qemu => ["-accel", "tcg,tb-size=64", "-cpu", "max,la57=off"],
+        _ => ["-accel", "kvm", "-cpu", "host"],
     });
     command
         .args(["-nodefaults", "-no-reboot", "-display", "none"])
@@ -30,11 +30,13 @@ pub fn qemu(
     command.arg("-kernel").arg(kernel);
     command.arg("-initrd").arg(initrd);
     for disk in disks {
-        let file = disk.to_string_lossy().replace(',', ",,");
-        command.arg("-drive");
-        command.arg(format!(
-            "file={file},format=raw,if=virtio,cache=none,aio=native"
-        ));
+        command.arg("-drive").arg(drive(disk));
     }
     Ok(command)
+}
+
+/// The value of `-drive` for a direct disk.
+pub fn drive(disk: &Path) -> String {
+    let file = disk.to_string_lossy().replace(',', ",,");
+    format!("file={file},format=raw,if=virtio,cache=none,aio=native")
 }
