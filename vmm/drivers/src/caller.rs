@@ -1,11 +1,12 @@
 //! Steers a VMM whose API blocks. A thread makes the calls, and a monitor only looks at its notes.
 
+use std::fs::File;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::api::Refused;
@@ -23,18 +24,40 @@ pub struct Notes {
     pub presses_power_button: bool,
     /// The balloon's target is an older Bellows', although it looks like the operator's.
     pub is_target_ours: bool,
+    /// Where the state is to be saved, until the thread takes that on.
+    to_save: Option<File>,
+    /// How the latest save has ended, until the monitor has said so.
+    saved: Option<Result<()>>,
+    /// The pager serves the RAM of a VMM that is being restored.
+    pub may_load: bool,
+    /// That VMM has its state.
+    pub is_loaded: bool,
     /// When the calls that are under way began.
     calling_since: Option<Instant>,
-    /// Why the VM could not be booted.
-    failure: Option<String>,
+    /// Why the VM could not be booted or restored.
+    pub failure: Option<String>,
     /// Why the latest calls failed, until a poll has said so.
     error: Option<anyhow::Error>,
+}
+
+impl Notes {
+    /// Has `write` make the save that is asked for, if there is one, and says whether there was.
+    pub fn serve_save(notes: &Mutex<Self>, write: impl FnOnce(&File) -> Result<()>) -> bool {
+        let Some(file) = notes.lock().to_save.take() else {
+            return false;
+        };
+        let outcome = write(&file);
+        let mut notes = notes.lock();
+        // Whoever asked may have given up, and another may be waiting.
+        notes.saved = notes.to_save.is_none().then_some(outcome);
+        true
+    }
 }
 
 /// The calls that one kind of VMM takes.
 pub trait Conversation: Send + 'static {
     /// Comes once, first. After an error the guest will never run.
-    fn open(&mut self) -> Result<()> {
+    fn open(&mut self, _notes: &Mutex<Notes>) -> Result<()> {
         Ok(())
     }
 
@@ -63,7 +86,7 @@ impl Caller {
         thread::Builder::new()
             .name("vmm-caller".into())
             .spawn(move || {
-                if let Err(error) = conversation.open() {
+                if let Err(error) = conversation.open(&shared) {
                     return shared.lock().failure = Some(format!("{error:#}"));
                 }
                 loop {
@@ -101,6 +124,8 @@ impl Caller {
         }
         let waited = notes.calling_since.map(|since| since.elapsed());
         notes.seen.unanswered_for = waited.unwrap_or_default();
+        // A save that has not begun by now has been given up.
+        notes.to_save.take_if(|_| wanted.running);
         if notes.wanted.replace(wanted) != Some(wanted) {
             self.wake();
         }
@@ -119,6 +144,32 @@ impl Caller {
         if let Some(balloon) = &mut notes.seen.shared_balloon {
             balloon.floor_bytes = floor_bytes.unwrap_or(0);
         }
+    }
+
+    /// See [`crate::Monitor::save`].
+    pub fn save(&self, file: File) -> Result<()> {
+        let mut notes = self.notes();
+        ensure!(
+            notes.seen.shared_balloon.is_none(),
+            "a wrapped VM is saved through its own monitor"
+        );
+        (notes.to_save, notes.saved) = (Some(file), None);
+        self.wake();
+        Ok(())
+    }
+
+    /// See [`crate::Monitor::saved`].
+    pub fn saved(&self) -> Option<Result<()>> {
+        self.notes().saved.take()
+    }
+
+    /// See [`crate::Monitor::load`].
+    pub fn load(&self) -> bool {
+        let mut notes = self.notes();
+        if !std::mem::replace(&mut notes.may_load, true) {
+            self.wake();
+        }
+        notes.is_loaded
     }
 
     pub fn press_power_button(&self) {

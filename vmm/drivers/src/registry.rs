@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail, ensure};
 use bellows_api::{VmSpec, VmStatus, VmmChoice};
 use bellows_process::PidFd;
 
@@ -119,19 +119,9 @@ pub fn discard_gate<'a>(vm: &VmStatus, handles: &'a [OwnedFd]) -> Option<&'a Own
 
 /// Succeeds if a VM's VMM can save its state without its RAM, and otherwise says why not.
 pub fn can_save(vm: &VmStatus) -> Result<()> {
-    let whole = |vmm| {
-        anyhow!(
-            "{} writes a VM's state only with all of its memory; use the built-in VMM or QEMU",
-            title(vmm)
-        )
-    };
-    match vm.vmm {
-        _ if vm.wrapped => bail!("a wrapped VM is saved through its own monitor"),
-        Some(builtin::NAME | qemu::NAME) => Ok(()),
-        Some(cloud_hypervisor::NAME) => Err(whole(VmmChoice::CloudHypervisor)),
-        Some(firecracker::NAME) => Err(whole(VmmChoice::Firecracker)),
-        _ => bail!("the VM has no VMM that can save it"),
-    }
+    ensure!(!vm.wrapped, "a wrapped VM is saved through its own monitor");
+    ensure!(vm.vmm.is_some(), "the VM has no VMM that can save it");
+    Ok(())
 }
 
 /// Whether a VM's VMM may let a device write to guest memory, past write protection.

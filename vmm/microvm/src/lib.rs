@@ -33,3 +33,4 @@ pub use server::main;
 
 /// The VMM's `argv[0]` and process name.
 pub const PROCESS_NAME: &str = "bellows-vmm";
+pub use x86::{CpuOffer, lacks_nested_state};

@@ -11,18 +11,20 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use super::gate::Gate;
+use super::loading::Load;
+pub use super::monitor::NAME;
 use super::monitor::{CloudMonitor, Origin, Ports};
 use crate::api::{self, Api, path_text};
 use crate::direct::cache_of;
-use crate::driver::{Driver, Monitor, Vmm, Wiring, exactly};
+use crate::disk_locks::DiskLocks;
+use crate::driver::{Driver, Monitor, Saved, Vmm, Wiring, exactly};
+use crate::envelope::Envelope;
 use crate::process::Process;
 use crate::relay::{self, Relay};
 use crate::{firmware, host};
 
 /// Long enough for each of its threads to notice a stop.
 const STOP_TIME: Duration = Duration::from_millis(20);
-
-pub const NAME: &str = "cloud-hypervisor";
 
 pub struct CloudHypervisor {
     program: PathBuf,
@@ -48,6 +50,19 @@ impl Driver for CloudHypervisor {
 
     fn start(&self, spec: &VmSpec, wiring: Wiring<'_>) -> Result<Vmm> {
         let config = config(spec, wiring.ram.as_raw_fd(), wiring.direct_io)?;
+        self.launch(wiring, Origin::New(config))
+    }
+
+    /// It has no generation id to renew.
+    fn restore(&self, spec: &VmSpec, wiring: Wiring<'_>, saved: Saved) -> Result<Vmm> {
+        let config = config(spec, wiring.ram.as_raw_fd(), wiring.direct_io)?;
+        let load = Load::prepare(config, &Envelope::read(NAME, &saved.state)?)?;
+        self.launch(wiring, Origin::Restored(load))
+    }
+}
+
+impl CloudHypervisor {
+    fn launch(&self, wiring: Wiring<'_>, origin: Origin) -> Result<Vmm> {
         let (api, listener) =
             api::create().context("cannot create Cloud Hypervisor's API socket")?;
         // It takes serial input only from a terminal.
@@ -64,18 +79,23 @@ impl Driver for CloudHypervisor {
             &format!("fd={}", listener.as_raw_fd()),
         ]);
         let slot = Gate::install(&mut command)?;
-        let (process, userfaultfd) =
-            Process::spawn_traced(command, &[wiring.ram, listener.as_fd()])?;
+        let mut inherited = vec![wiring.ram, listener.as_fd()];
+        if let Origin::Restored(load) = &origin {
+            inherited.extend(load.inherited());
+        }
+        let (process, userfaultfd) = Process::spawn_traced(command, &inherited)?;
         let gate = process
             .copy_descriptor(slot.as_raw_fd())
             .context("cannot copy the VMM's seccomp listener")?;
-        let handles = vec![api, gate, wiring.serial_input, terminal, wiring.agent];
+        let mut handles = vec![api, gate, wiring.serial_input, terminal, wiring.agent];
+        handles.push(DiskLocks::handle()?);
+        let vmm = (process.pid(), PidFd::open(process.pid())?);
         let copies = handles.iter().map(OwnedFd::try_clone);
         Ok(Vmm {
             process,
             userfaultfd,
             handles: copies.collect::<Result<_, _>>()?,
-            monitor: monitor(handles, Origin::New(config))?,
+            monitor: monitor(handles, origin, Some(vmm))?,
         })
     }
 }
@@ -87,38 +107,41 @@ pub fn adopt(vm: &VmStatus, process: &PidFd, handles: Vec<OwnedFd>) -> Result<Bo
     std::thread::sleep(STOP_TIME);
     process.signal(Signal::SIGCONT);
     let reboots = vm.reboots;
-    monitor(handles, Origin::Adopted { reboots })
+    let vmm = (vm.vmm_pid).map(|pid| process.try_clone().map(|process| (pid, process)));
+    monitor(handles, Origin::Adopted { reboots }, vmm.transpose()?)
 }
 
 /// A monitor for one that `bellows wrap` has started.
 pub fn join(handles: Vec<OwnedFd>) -> Result<Box<dyn Monitor>> {
-    monitor(handles, Origin::Wrapped)
+    monitor(handles, Origin::Wrapped, None)
 }
 
 /// The handles are the API's, then the gate's unless it has banks, and then those of the ports unless
-/// it is wrapped.
-fn monitor(mut handles: Vec<OwnedFd>, origin: Origin) -> Result<Box<dyn Monitor>> {
-    let ports = match handles.len() {
+/// it is wrapped. That of the disks' locks follows them, unless an earlier Bellows started it.
+fn monitor(
+    mut handles: Vec<OwnedFd>,
+    origin: Origin,
+    vmm: Option<(u32, PidFd)>,
+) -> Result<Box<dyn Monitor>> {
+    let own = match handles.len() {
         ..=2 => None,
         _ => {
+            let (pid, process) = vmm.context("the VMM's process is not known")?;
+            let unlocked = handles.split_off(handles.len().min(5)).pop();
             let [serial, terminal, agent] = exactly(handles.split_off(2))?;
-            Some(Ports::new(Relay::start(serial, terminal)?, agent))
+            let ports = Ports::new(Relay::start(serial, terminal)?, agent);
+            Some((ports, DiskLocks::new(pid, process, unlocked)))
         }
     };
     let gate = handles
         .split_off(handles.len().min(1))
         .pop()
         .map(match origin {
-            Origin::New(_) | Origin::Wrapped => Gate::new,
+            Origin::New(_) | Origin::Restored(_) | Origin::Wrapped => Gate::new,
             Origin::Adopted { .. } => Gate::adopt,
         });
     let [api] = exactly(handles)?;
-    Ok(Box::new(CloudMonitor::start(
-        Api(api),
-        origin,
-        gate,
-        ports,
-    )?))
+    Ok(Box::new(CloudMonitor::start(Api(api), origin, gate, own)?))
 }
 
 /// The VM as JSON, in which no path can be taken for an option.

@@ -20,6 +20,8 @@ pub const KVM_CREATE_VM: u32 = 0xae01;
 /// Its two requests that give a guest memory.
 pub const KVM_SET_MEMORY: [u32; 2] = [0x4020_ae46, 0x40a0_ae49];
 const HELD: [u32; 3] = [KVM_CREATE_VM, KVM_SET_MEMORY[0], KVM_SET_MEMORY[1]];
+/// It asks for this at each save, and fails on a KVM that has no such thing. There the gate answers.
+const KVM_GET_NESTED_STATE: u32 = 0xc080_aebe;
 
 pub struct Gate {
     listener: Listener,
@@ -36,12 +38,14 @@ impl Gate {
     pub fn install(command: &mut Command) -> io::Result<File> {
         let placeholder = File::open("/dev/null")?;
         let slot = placeholder.as_raw_fd();
-        let ioctls = HELD.map(|request| Denial {
+        let unanswered = bellows_microvm::lacks_nested_state().then_some(KVM_GET_NESTED_STATE);
+        let ioctls = HELD.into_iter().chain(unanswered).map(|request| Denial {
             call: libc::SYS_ioctl,
             argument: 1,
             mask: u32::MAX,
             value: request,
         });
+        let ioctls: Vec<_> = ioctls.collect();
         let filter = Filter::holding(ioctls.chunks(1))?;
         let hook = move || {
             let listener = filter.install()?;
@@ -76,7 +80,11 @@ impl Gate {
     /// times it has mapped RAM. Never blocks.
     pub fn poll(&mut self, served: u64) -> nix::Result<u64> {
         while let Some(call) = self.listener.next_call()? {
-            if call.arguments[1] & u64::from(u32::MAX) == u64::from(KVM_CREATE_VM) {
+            let request = call.arguments[1] & u64::from(u32::MAX);
+            if request == u64::from(KVM_GET_NESTED_STATE) {
+                self.listener.pretend(&call, 0);
+                continue;
+            } else if request == u64::from(KVM_CREATE_VM) {
                 self.armed = true;
             } else if std::mem::take(&mut self.armed) {
                 self.mappings += 1;

@@ -3,7 +3,9 @@
 pub mod driver;
 pub mod gate;
 pub mod line;
+mod loading;
 mod monitor;
+mod saving;
 pub mod sharing;
 #[cfg(test)]
 mod tests;

@@ -1,5 +1,6 @@
 //! Brings Cloud Hypervisor to the wanted state. Of a wrapped one it steers only the balloon.
 
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -10,15 +11,22 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::gate::Gate;
+use super::loading::Load;
+use super::saving;
 use crate::api::{Api, Refused};
 use crate::caller::{BRISK, Caller, Conversation, Notes};
+use crate::disk_locks::DiskLocks;
 use crate::driver::{GuestEnd, Monitor, Observation, Wanted};
 use crate::relay::{self, Relay};
+
+pub const NAME: &str = "cloud-hypervisor";
 
 /// How the VMM came to be ours.
 pub enum Origin {
     /// It has yet to be given this configuration.
     New(Value),
+    /// It has yet to be given a saved state.
+    Restored(Load),
     /// Its owner describes it and boots it.
     Wrapped,
     /// It is running, and has rebooted this often.
@@ -69,12 +77,12 @@ impl CloudMonitor {
         api: Api,
         origin: Origin,
         gate: Option<Gate>,
-        ports: Option<Ports>,
+        own: Option<(Ports, DiskLocks)>,
     ) -> Result<Self> {
-        let (config, adopted_after) = match origin {
-            Origin::New(config) => (Some(config), None),
-            Origin::Wrapped => (None, None),
-            Origin::Adopted { reboots } => (None, Some(reboots)),
+        let (ports, locks) = own.unzip();
+        let adopted_after = match origin {
+            Origin::Adopted { reboots } => Some(reboots),
+            _ => None,
         };
         let seen = Observation {
             ready: adopted_after.is_none(),
@@ -84,8 +92,9 @@ impl CloudMonitor {
         };
         let calls = Calls {
             api,
-            config,
+            origin: Some(origin),
             ports,
+            locks,
             pausing: false,
         };
         Ok(Self {
@@ -100,9 +109,11 @@ impl Monitor for CloudMonitor {
     fn poll(&mut self, wanted: Wanted) -> Result<Observation> {
         let mut is_mapped = true;
         if let Some(gate) = &mut self.gate {
-            let seen = &mut self.caller.notes().seen;
-            // The first mapping is served once the guest is wanted running.
-            let is_past_first = wanted.running || seen.running || self.adopted_after.is_some();
+            let mut notes = self.caller.notes();
+            // The first mapping is served once the guest is wanted running, or its state may be loaded.
+            let is_served = wanted.running || notes.may_load;
+            let seen = &mut notes.seen;
+            let is_past_first = is_served || seen.running || self.adopted_after.is_some();
             let mappings = gate.poll(wanted.remaps_served + u64::from(is_past_first));
             let mappings = mappings.context("cannot follow the VMM's memory mappings")?;
             (is_mapped, seen.remaps) = (mappings > 0, mappings.saturating_sub(1));
@@ -117,6 +128,18 @@ impl Monitor for CloudMonitor {
         self.caller.inherit_floor(floor_bytes);
     }
 
+    fn save(&mut self, file: File) -> Result<()> {
+        self.caller.save(file)
+    }
+
+    fn saved(&mut self) -> Option<Result<()>> {
+        self.caller.saved()
+    }
+
+    fn load(&mut self) -> bool {
+        self.caller.load()
+    }
+
     fn press_power_button(&mut self) {
         self.caller.press_power_button();
     }
@@ -128,10 +151,11 @@ impl Monitor for CloudMonitor {
 
 struct Calls {
     api: Api,
-    /// What it has yet to be given.
-    config: Option<Value>,
-    /// Absent if it is wrapped.
+    /// Until the conversation has been opened.
+    origin: Option<Origin>,
+    /// Both are absent if it is wrapped.
     ports: Option<Ports>,
+    locks: Option<DiskLocks>,
     /// A pause has been refused. It may have stopped some vCPUs, and only one that succeeds can be
     /// undone.
     pausing: bool,
@@ -175,16 +199,43 @@ fn balloon_target(notes: &mut Notes, config: &Value, own_bytes: u64) -> u64 {
     balloon.target_bytes(own_bytes)
 }
 
+impl Calls {
+    /// A pause waits for the disks' requests, and stops each device's threads.
+    fn save(&mut self, file: &File) -> Result<()> {
+        let locks = self.locks.as_ref().context("it is wrapped")?;
+        if self.api.get("/api/v1/vm.info")?["state"] == "Running" {
+            self.pausing = true;
+            self.api.put("/api/v1/vm.pause", None)?;
+            self.pausing = false;
+        }
+        saving::save(&self.api, locks.pid())?.write(NAME, file)?;
+        locks.flush_and_release()
+    }
+}
+
 impl Conversation for Calls {
-    fn open(&mut self) -> Result<()> {
-        if let Some(config) = self.config.take() {
-            self.api.put("/api/v1/vm.create", Some(&config))?;
-            self.api.put("/api/v1/vm.boot", None)?;
+    fn open(&mut self, notes: &Mutex<Notes>) -> Result<()> {
+        match (self.origin.take(), &self.locks) {
+            (Some(Origin::New(config)), _) => {
+                self.api.put("/api/v1/vm.create", Some(&config))?;
+                self.api.put("/api/v1/vm.boot", None)?;
+            }
+            (Some(Origin::Restored(load)), _) => {
+                load.run(&self.api)?;
+                notes.lock().is_loaded = true;
+            }
+            (Some(Origin::Adopted { .. }), Some(locks)) => {
+                // Once it answers, it has finished any save. If it does not, the next call says so.
+                let _ = saving::version(&self.api);
+                saving::sweep(locks.pid());
+            }
+            _ => {}
         }
         Ok(())
     }
 
     fn reconcile(&mut self, notes: &Mutex<Notes>) -> Result<Duration> {
+        Notes::serve_save(notes, |file| self.save(file));
         let boot = notes.lock().seen.reboots;
         let info = match self.api.get("/api/v1/vm.info") {
             // Its owner has not described a VM yet, or has deleted it.
@@ -221,8 +272,9 @@ impl Conversation for Calls {
             self.api.put("/api/v1/vm.pause", None)?;
         }
         self.pausing = false;
-        if paused && wanted.running {
+        if paused && wanted.running && self.locks.as_ref().map_or(Ok(true), DiskLocks::take)? {
             self.api.put("/api/v1/vm.resume", None)?;
+            return Ok(Duration::ZERO);
         }
         if running && std::mem::take(&mut notes.lock().presses_power_button) {
             self.api.put("/api/v1/vm.power-button", None)?;

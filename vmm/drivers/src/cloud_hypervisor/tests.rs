@@ -3,10 +3,12 @@
 use std::os::unix::net::UnixStream;
 
 use bellows_api::{DiskFormat, Firmware, MIB};
+use bellows_process::PidFd;
 use serde_json::{Value, json};
 
 use super::driver::config;
 use super::monitor::{CloudMonitor, Origin, Ports};
+use crate::disk_locks::DiskLocks;
 use crate::driver::{Monitor, Wanted};
 use crate::mock_api::{self, assert_shape, full_spec};
 use crate::relay::{Relay, raw_terminal};
@@ -72,7 +74,9 @@ fn a_vm_is_booted_ballooned_paused_and_asked_to_shut_down() {
         (UnixStream::pair().unwrap(), raw_terminal().unwrap());
     let ports = Ports::new(Relay::start(serial.into(), terminal).unwrap(), agent.into());
     let origin = Origin::New(config(&full_spec(), 7, false).unwrap());
-    let mut monitor = CloudMonitor::start(api, origin, None, Some(ports)).unwrap();
+    let pid = std::process::id();
+    let locks = DiskLocks::new(pid, PidFd::open(pid).unwrap(), None);
+    let mut monitor = CloudMonitor::start(api, origin, None, Some((ports, locks))).unwrap();
     let expect = |endpoint| {
         let (request, body) = requests.next(&schema());
         assert_eq!(request, format!("PUT /api/v1/{endpoint}"));

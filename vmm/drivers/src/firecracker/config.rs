@@ -19,18 +19,28 @@ fn balloon() -> Value {
     json!({"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true, POLLING: 1})
 }
 
+/// A disk's id. It is also its path, which is a link in Firecracker's working folder. So a saved state
+/// is bound to no file of the host.
+pub fn disk_id(index: usize) -> String {
+    format!("disk{index}")
+}
+
+pub fn card_id(index: usize) -> String {
+    format!("net{index}")
+}
+
 pub fn of(spec: &VmSpec, kernel: &Path) -> Result<Value> {
     let drive = |(index, disk): (usize, &Disk)| {
-        Ok(json!({
-            "drive_id": format!("disk{index}"), "path_on_host": path_text(&disk.path)?,
+        json!({
+            "drive_id": disk_id(index), "path_on_host": disk_id(index),
             "is_root_device": false, "is_read_only": disk.read_only,
             // By default it would ignore the guest's flushes.
             "cache_type": "Writeback",
             "io_engine": if disk.aio == Some(Aio::IoUring) { "Async" } else { "Sync" },
-        }))
+        })
     };
     let cards = spec.cards().enumerate().map(|(index, (net, mac))| {
-        json!({"iface_id": format!("net{index}"), "host_dev_name": net.tap(), "guest_mac": mac.to_string()})
+        json!({"iface_id": card_id(index), "host_dev_name": net.tap(), "guest_mac": mac.to_string()})
     });
     Ok(json!({
         "boot-source": {
@@ -39,7 +49,7 @@ pub fn of(spec: &VmSpec, kernel: &Path) -> Result<Value> {
             "boot_args": format!("{KERNEL_PARAMETERS} {}", spec.cmdline),
         },
         "machine-config": {"vcpu_count": spec.cpus, "mem_size_mib": spec.memory_bytes / MIB},
-        "drives": spec.disks.iter().enumerate().map(drive).collect::<Result<Vec<_>>>()?,
+        "drives": spec.disks.iter().enumerate().map(drive).collect::<Vec<_>>(),
         "network-interfaces": cards.collect::<Vec<_>>(),
         "balloon": balloon(),
         "entropy": {},

@@ -4,8 +4,10 @@ mod config;
 pub(crate) mod driver;
 mod kernel;
 pub(crate) mod line;
+mod loading;
 mod monitor;
 mod ram;
+mod saving;
 mod setup;
 #[cfg(test)]
 mod tests;

@@ -15,10 +15,15 @@ use procfs_core::FromRead;
 use procfs_core::process::Status;
 use serde_json::{Value, json};
 
+use super::loading::Load;
+use super::saving;
 use crate::api::{Api, Refused};
 use crate::caller::{BRISK, Caller, Conversation, Notes};
+use crate::disk_locks::DiskLocks;
 use crate::driver::{Monitor, Observation, Wanted};
 use crate::relay::Relay;
+
+pub const NAME: &str = "firecracker";
 
 /// How often it is asked while its balloon holds nothing of ours. Its log may have lines for each request.
 const LEISURELY: Duration = Duration::from_secs(1);
@@ -32,6 +37,9 @@ pub struct Own {
     process: PidFd,
     /// It was left stopped, until a pager has its RAM.
     pub is_stopped: bool,
+    /// It is stopped in the middle of this, if it is being restored.
+    pub load: Option<Load>,
+    locks: DiskLocks,
     /// It keeps this open, and needs nothing in it once the guest runs.
     pub unpacked_kernel: Option<File>,
     /// How often its vCPUs had left a CPU when that count last changed.
@@ -40,15 +48,22 @@ pub struct Own {
 }
 
 impl Own {
-    pub fn new(pid: u32, process: PidFd, serial: Relay, agent: OwnedFd) -> Self {
+    pub fn new(pid: u32, process: PidFd, serial: Relay, agent: OwnedFd, locks: DiskLocks) -> Self {
         Self {
             pid,
             process,
             is_stopped: false,
+            load: None,
+            locks,
             unpacked_kernel: None,
             switches: (None, Instant::now()),
             _ports: (serial, agent),
         }
+    }
+
+    fn save(&self, api: &Api, file: &File) -> Result<()> {
+        saving::save(api, self.pid, &self.process)?.write(NAME, file)?;
+        self.locks.flush_and_release()
     }
 
     /// See [`Observation::idle_for`].
@@ -107,6 +122,18 @@ impl Monitor for FireMonitor {
 
     fn exits_at_reset(&self) -> bool {
         true
+    }
+
+    fn save(&mut self, file: File) -> Result<()> {
+        self.0.save(file)
+    }
+
+    fn saved(&mut self) -> Option<Result<()>> {
+        self.0.saved()
+    }
+
+    fn load(&mut self) -> bool {
+        self.0.load()
     }
 
     fn press_power_button(&mut self) {
@@ -228,11 +255,21 @@ impl Conversation for Calls {
             return Ok(BRISK);
         };
         if let Some(own) = self.own.as_mut().filter(|own| own.is_stopped) {
-            if !wanted.running {
+            if !wanted.running && !notes.lock().may_load {
                 return Ok(BRISK);
             }
             own.process.signal(Signal::SIGCONT);
             own.is_stopped = false;
+            if let Some(outcome) = own.load.take().map(Load::finish) {
+                let mut notes = notes.lock();
+                notes.is_loaded = outcome.is_ok();
+                notes.failure = outcome.err().map(|error| format!("{error:#}"));
+            }
+        }
+        if let Some(own) = &self.own
+            && Notes::serve_save(notes, |file| own.save(&self.api, file))
+        {
+            return Ok(Duration::ZERO);
         }
         let running = self.api.get("/")?["state"] == "Running";
         let is_settled = self.steer_balloon(notes, wanted, running)?;
@@ -249,6 +286,9 @@ impl Conversation for Calls {
             .map_or(Ok(()), |file| file.set_len(0))?;
         notes.lock().seen.idle_for = own.idle_for(running);
         if running != wanted.running {
+            if !running && !own.locks.take()? {
+                return Ok(BRISK);
+            }
             let state = if running { "Paused" } else { "Resumed" };
             self.api.patch("/vm", &json!({"state": state}))?;
             return Ok(Duration::ZERO);

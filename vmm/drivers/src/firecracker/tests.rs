@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::monitor::{FireMonitor, Own};
 use super::{config, line};
+use crate::disk_locks::DiskLocks;
 use crate::driver::{Monitor, Wanted};
 use crate::findings::Findings;
 use crate::mock_api::{self, assert_shape, full_spec};
@@ -94,6 +95,7 @@ fn a_vm_is_ballooned_paused_and_asked_to_shut_down() {
         PidFd::open(child.id()).unwrap(),
         serial,
         agent.into(),
+        DiskLocks::new(child.id(), PidFd::open(child.id()).unwrap(), None),
     );
     let mut monitor = FireMonitor::start(api, Some(own), true, 0).unwrap();
     let next = || requests.next(&schema()).1;

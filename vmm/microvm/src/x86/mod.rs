@@ -9,6 +9,7 @@ mod cpuid;
 mod features;
 mod generation;
 mod msrs;
+mod offer;
 mod ports;
 
 use std::ops::Range;
@@ -24,6 +25,7 @@ pub(crate) use chipset::ChipsetState;
 pub(crate) use cpu::{Vcpu, create_vcpus, instruction_pointer, note_pause, offered_cpuids};
 pub(crate) use cpu_state::VcpuState;
 pub(crate) use generation::begin_generation;
+pub use offer::{CpuOffer, lacks_nested_state};
 pub(crate) use ports::{Ending, Ports, PortsState};
 
 /// APIC ids have eight bits, and the last is the broadcast.
