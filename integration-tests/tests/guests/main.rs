@@ -199,6 +199,8 @@ const DAEMON_BARE: &[Test] = tests![
 
 const SAVED_LINUX: &[Test] = tests![saving::linux::redis_keeps_its_digest_and_a_clone_is_its_own,];
 
+const SAVED_ON_KVM: &[Test] = tests![saving::linux::its_disk_and_its_vcpus_go_on_after_a_move,];
+
 const SAVED: &[Test] = tests![
     saving::kills::a_migration_leaves_one_vm_whatever_dies_at_any_step,
     saving::kills::a_snapshot_leaves_the_old_file_or_the_new,
@@ -302,6 +304,7 @@ fn main() -> ExitCode {
     Suite::leaving_out(is_slow)
         .direct(&[Qemu], DIRECT)
         .in_newest_lab(Ok, &[CloudHypervisor, Firecracker], RESTORED)
+        .in_newest_lab(Ok, &[Builtin, CloudHypervisor, Firecracker], SAVED_ON_KVM)
         .in_newest_lab(Ok, &[CloudHypervisor], MIGRATING)
         .in_lab(&[Builtin, CloudHypervisor, Firecracker], KVM)
         .direct(&[Builtin, CloudHypervisor, Firecracker], KVM)
@@ -320,7 +323,8 @@ fn main() -> ExitCode {
         .in_lab(&[CloudHypervisor], HOT_PLUG)
         .direct(&[Vmm::for_linux()], DAEMON_LINUX)
         .direct(&[Qemu], SAVED_LINUX)
-        .direct(&[Qemu, Builtin], SAVED)
+        .direct(&[Builtin, CloudHypervisor, Firecracker], SAVED_ON_KVM)
+        .direct(&[Qemu, Builtin, CloudHypervisor, Firecracker], SAVED)
         .direct(&[Vmm::for_bare()], SAVED_ONCE)
         .direct(&[Qemu], STACKS)
         .direct(&[Qemu], MANAGED)

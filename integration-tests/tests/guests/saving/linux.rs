@@ -1,10 +1,13 @@
 //! What only Linux can show: its programs' data, its disk, and who it thinks it is.
 
+use std::fs::File;
+
 use anyhow::{Context, Result, ensure};
 use bellows_integration_tests::{Daemon, Guest, Host, MIB, Tenant, Vm, linux_cmdline, note};
 use serde_json::json;
 
 use super::site::{Operate, Site};
+use crate::kvm;
 
 const DRAM: u64 = 160 * MIB;
 const IDENTITY: &str = "echo $(hostname) $(cat /sys/class/net/eth0/address)";
@@ -79,6 +82,41 @@ pub fn redis_keeps_its_digest_and_a_clone_is_its_own(host: &Host) -> Result<()> 
     ensure!(digest(&mut vm)? == expected && vm.shell(IDENTITY)? == original);
     ensure!(note_on_disk(&mut vm)? == "original");
     vm.expect_peak_within(128 * MIB)?;
+    drop(vm);
+    a.finish().and(b.finish())
+}
+
+/// It leaves with a program waiting, and reads its disk through the devices that it comes to.
+pub fn its_disk_and_its_vcpus_go_on_after_a_move(host: &Host) -> Result<()> {
+    const DISK: u64 = 4 * MIB;
+    host.require_linux()?;
+    let site = Site::new(host)?;
+    let (a, b, disk) = (site.daemon()?, site.daemon()?, site.path("vm.img"));
+    File::create(&disk)?.set_len(DISK)?;
+    let request = json!({"name": "vm", "memory": kvm::MEMORY, "dram": kvm::DRAM, "cpus": 2,
+        "vmm": host.vmm().name(), "disks": [disk],
+        "cmdline": format!("{} {}", linux_cmdline(), kvm::parameters())});
+    a.api().post("/v1/vms", &request)?;
+    let mut vm = a.attach("vm", Guest::Linux)?;
+    let file = format!("path=/dev/vda,size={}M,data=random", DISK / MIB);
+    vm.start_workload(&format!(
+        "--seed 7 fill:size=48M wait write-file:{file} wait verify {}",
+        kvm::NO_PROGRESS
+    ))?;
+    ensure!(vm.settle()?.compressed_original_bytes > 0);
+    vm.advance()?;
+    drop(vm);
+    note!("{}", a.run(&format!("migrate vm --to {}", b.address()?))?);
+
+    let mut vm = b.resumed("vm", Guest::Linux)?;
+    vm.finish_workload()?;
+    ensure!(vm.shell("echo 3 >/proc/sys/vm/drop_caches; nproc")? == "2");
+    vm.send(&format!(
+        "bellows-workload --seed 7 verify-file:{file} {}",
+        kvm::NO_PROGRESS
+    ))?;
+    vm.await_intact()?;
+    vm.expect_peak_within(kvm::DRAM)?;
     drop(vm);
     a.finish().and(b.finish())
 }

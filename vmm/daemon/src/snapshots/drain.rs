@@ -18,7 +18,11 @@ impl Daemon {
         {
             let drained = self.evict(vm.name, &mut peers, request.block.as_ref());
             // One that has ended by itself meanwhile is no failure.
-            let has_ended = || self.vm(&drained.vm).ok().is_none_or(|it| it.state.has_ended());
+            let has_ended = || {
+                self.vm(&drained.vm)
+                    .ok()
+                    .is_none_or(|it| it.state.has_ended())
+            };
             if drained.outcome != Drained::REMAINS || !has_ended() {
                 outcomes.push(drained);
             }
