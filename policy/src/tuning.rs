@@ -152,6 +152,8 @@ pub const COLD_TIER_PERCENT: usize = 120;
 pub const SNAPSHOT_FLOOR_BYTES: u64 = 2 << 20;
 /// How much of a snapshot is read ahead at a time. A fault's own read may wait behind it.
 pub const SNAPSHOT_STRIDE_BYTES: u64 = 512 << 10;
+/// A clone gets one inherited page ahead for every this many in the run that it has behind it.
+pub const CLONE_RUN_SHARE: usize = 4;
 /// A shipment of a copy is sent once it has this much.
 pub const SHIPMENT_BYTES: usize = 128 << 10;
 /// A guest is not held back for a copy whose reader has taken nothing for this long.

@@ -10,7 +10,7 @@ use crate::cold::filter;
 use crate::{PAGE_SIZE, Page, Result, narrow};
 
 /// The pages of a frame. More are denser, and make a fault on one of them slower.
-pub(super) const FRAME_PAGES: usize = 64;
+pub(super) const FRAME_PAGES: usize = 16;
 const LEVEL: i32 = 3;
 /// No cluster has it.
 const FRAME_ID: u32 = u32::MAX;

@@ -112,6 +112,12 @@ impl Block {
             .filter(|it| it.pages.origin().is_some_and(|own| Rc::ptr_eq(own, origin)))
     }
 
+    /// Whether a guest has the same snapshot as another.
+    pub fn is_clone(&self, index: usize) -> bool {
+        let origin = self.guests[index].pages.origin();
+        origin.is_some_and(|origin| self.heirs_of(origin).nth(1).is_some())
+    }
+
     /// Lets go of the snapshots that no guest has any more.
     pub fn close_origins(&mut self) {
         while let Some(at) = self

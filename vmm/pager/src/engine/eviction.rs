@@ -288,10 +288,7 @@ fn find_unchanged(block: &Block, ids: &Picks, settled: u64) -> Result<u64> {
         .map(|ids| block.guests.runs(ids));
     for run in runs.into_iter().flatten() {
         let table = &block.guests[run.guest].pages;
-        let Some(origin) = table
-            .origin()
-            .filter(|it| block.heirs_of(it).nth(1).is_some())
-        else {
+        let Some(origin) = table.origin().filter(|_| block.is_clone(run.guest)) else {
             continue;
         };
         for (page, slot) in (run.pages.zip(run.slots)).filter(|(_, slot)| settled >> slot & 1 == 1)

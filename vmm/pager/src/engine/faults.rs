@@ -181,10 +181,14 @@ fn serve(
         fault.cause = Cause::Spilled;
         return Err(Progress::Idle);
     }
+    let is_clone = block.is_clone(index);
     let (states, guest) = (&mut block.states, &mut block.guests[index]);
     let probing = location != Location::Absent
         && (guest.prefetcher).can_probe(states, &guest.pages, &guest.mapping, fault.since);
     let window = fault.window.get_or_insert_with(|| {
+        if location == Location::Inherited && is_clone {
+            return inheriting::window_of_clone(states, guest, page);
+        }
         let holds = match location {
             Location::Absent if states.budget.should_track() => Holds::Nothing,
             Location::Absent => Holds::NothingWithRoom,
@@ -210,6 +214,7 @@ fn serve(
     }
     let wanted = match window.guess {
         _ if guest.mapping.is_discarding() => Wanted::EmptyAnd(page),
+        _ if is_clone && location == Location::Absent => Wanted::EmptyAnd(page),
         Some(Guess::Together) => Wanted::EvictedAround(states.recency().eviction(id)),
         _ => Wanted::All,
     };

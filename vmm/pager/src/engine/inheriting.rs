@@ -3,15 +3,17 @@
 //! Couriers read the file, still compressed, into DRAM that all guests from that file share. A page is
 //! decoded from there like one in the store.
 
-use bellows_policy::tuning::SNAPSHOT_STRIDE_BYTES;
+use bellows_policy::tuning::{CLONE_RUN_SHARE, SNAPSHOT_STRIDE_BYTES};
 use bellows_policy::{BATCH_PAGES, FRAME_PAGES, Supply, Window};
 
 use super::block::Block;
 use super::errand::Errand;
+use super::guest::Guest;
 use super::install::{Installer, Wanted};
 use super::progress::Progress;
 use crate::error::Result;
 use crate::pages::origin::Lookup;
+use crate::pages::states::PageStates;
 use crate::sys::uffd::Access;
 use crate::units::narrow;
 
@@ -33,6 +35,20 @@ pub(super) fn prepare(block: &mut Block, index: usize, page: u32) -> bool {
         Err(error) => guest.fail(format_args!("cannot use its snapshot: {error}")),
     }
     false
+}
+
+/// What a clone gets for a fault on an inherited page. A wrong guess would be its own copy of a page that it
+/// could share. So it gets more only in proportion to the unbroken run in RAM that leads up to the page.
+pub(super) fn window_of_clone(states: &PageStates, guest: &Guest, page: u32) -> Window {
+    let region = guest.mapping.region(page);
+    let is_in_ram = |&it: &u32| guest.pages.has_stretch(it) && !states.is_away(guest.pages.id(it));
+    let before = (region.start..page)
+        .rev()
+        .take(CLONE_RUN_SHARE * BATCH_PAGES);
+    let pages = (before.take_while(is_in_ram).count() / CLONE_RUN_SHARE).max(1);
+    let mut window = Window::single(page);
+    window.span.end = page + narrow::<u32>(pages);
+    window.within(region)
 }
 
 /// Gives up some of the snapshots' DRAM if the block has better uses for it. Says whether it did.

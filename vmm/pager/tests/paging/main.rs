@@ -112,6 +112,7 @@ fn main() -> ExitCode {
         snapshots::a_restored_guest_loses_no_byte_to_kills_and_discards,
         snapshots::the_working_set_comes_unasked_and_nothing_else_does,
         snapshots::clones_hold_their_snapshot_once_even_after_reading_all_of_it,
+        snapshots::a_clone_gets_only_what_it_touches_but_for_a_run,
         snapshots::a_snapshot_that_is_changed_or_cut_under_its_guest_gives_no_wrong_byte,
         secrecy::the_pager_is_confined_and_cannot_be_dumped,
         secrecy::the_pagers_stack_cannot_be_swapped,

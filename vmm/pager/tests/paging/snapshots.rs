@@ -262,6 +262,22 @@ pub fn clones_hold_their_snapshot_once_even_after_reading_all_of_it() {
     assert!(pager_files(&pager, "bellows-snapshot").is_empty());
 }
 
+pub fn a_clone_gets_only_what_it_touches_but_for_a_run() {
+    let snapshot = snapshot_of_text(32);
+    let clones = ["a", "b"].map(|name| restore(name, 128, &snapshot));
+    let mut pager = spawn_pager(256);
+    clones.iter().for_each(|vm| vm.attach(&mut pager));
+    settle(&mut pager);
+    for first in (0..8 * M).step_by(4) {
+        clones[0].verify(first..first + 2, Data::Text(1));
+    }
+    assert_eq!(clones[0].resident(0..32 * M), 4 * M as usize);
+    clones[1].verify(0..8 * M, Data::Text(1));
+    let faults: u64 = settle(&mut pager).vms[1].fault_latency.buckets.iter().sum();
+    assert!(faults < u64::from(M), "{faults}");
+    assert!(clones[1].resident(0..32 * M) <= 8 * M as usize + 64);
+}
+
 pub fn a_snapshot_that_is_changed_or_cut_under_its_guest_gives_no_wrong_byte() {
     let snapshot = snapshot_of_text(96);
     let whole = std::fs::read(&snapshot).unwrap();

@@ -108,6 +108,8 @@ pub struct Supervisor {
     pressed_at: Option<Instant>,
     /// When the guest was last seen to stand still.
     stood_at: Option<Instant>,
+    /// When it was last wanted running after it had not been.
+    let_go_at: Instant,
     status: VmStatus,
     published: StatusReader,
     wishes: Arc<Wishes>,
@@ -157,6 +159,7 @@ impl Supervisor {
             run_state: parts.run_state,
             rebooted_at: None,
             stood_at: None,
+            let_go_at: Instant::now(),
             status,
             published,
             wishes,
@@ -227,6 +230,9 @@ impl Supervisor {
                 _ if self.is_restoring || self.wishes.freezer.is_awaited() => {
                     self.pace.keep_up(&self.wishes, HURRIED_TICK);
                 }
+                (_, State::Paused) if self.is_resuming() => {
+                    self.pace.keep_up(&self.wishes, HURRIED_TICK);
+                }
                 (Some(monitor), _) if self.is_at_rest() => {
                     let sources = [monitor, self.agent.as_fd(), self.process.as_fd()];
                     self.pace.rest(&self.wishes, sources);
@@ -275,6 +281,11 @@ impl Supervisor {
             self.pressed_at = Some(Instant::now());
             self.monitor.press_power_button();
         }
+    }
+
+    /// Whether the guest has just been let go, so that someone may be waiting to hear that it runs.
+    fn is_resuming(&self) -> bool {
+        self.wanted.running && self.let_go_at.elapsed() < TICK
     }
 
     /// Whether only an event can give the next tick something to do.
@@ -446,6 +457,9 @@ impl Supervisor {
         // A wrapped guest that is blocked only waits in its fault.
         let is_freezing = self.wishes.freezer.is_freezing();
         let hold = (self.wishes.hold()).or_else(|| is_freezing.then(|| BEING_SAVED.to_owned()));
+        if !self.wanted.running {
+            self.let_go_at = Instant::now();
+        }
         self.wanted.running = wrapped || (usage.blocked.is_none() && !pausing && hold.is_none());
         let pause = match seen.running {
             false if hold.is_some() => hold.as_deref(),
