@@ -1,6 +1,6 @@
 //! Firecracker's configuration file: ours for a VM of Bellows', and what becomes of an operator's.
 
-use std::path::Path;
+use std::path::{Path, absolute};
 
 use anyhow::{Context, Result, ensure};
 use bellows_api::{Aio, Disk, MIB, VmSpec};
@@ -42,10 +42,12 @@ pub fn of(spec: &VmSpec, kernel: &Path) -> Result<Value> {
     let cards = spec.cards().enumerate().map(|(index, (net, mac))| {
         json!({"iface_id": card_id(index), "host_dev_name": net.tap(), "guest_mac": mac.to_string()})
     });
+    // Its working folder is not ours.
+    let whole = |path: &Path| anyhow::Ok(path_text(&absolute(path)?)?.to_owned());
     Ok(json!({
         "boot-source": {
-            "kernel_image_path": path_text(kernel)?,
-            "initrd_path": spec.initrd.as_deref().map(path_text).transpose()?,
+            "kernel_image_path": whole(kernel)?,
+            "initrd_path": spec.initrd.as_deref().map(whole).transpose()?,
             "boot_args": format!("{KERNEL_PARAMETERS} {}", spec.cmdline),
         },
         "machine-config": {"vcpu_count": spec.cpus, "mem_size_mib": spec.memory_bytes / MIB},

@@ -60,6 +60,15 @@ fn a_vm_has_its_disks_its_cards_and_a_way_to_reset() {
 }
 
 #[test]
+fn a_relative_kernel_and_initrd_are_found_from_our_folder() {
+    let (mut spec, here) = (full_spec(), std::env::current_dir().unwrap());
+    spec.initrd = Some("initrd".into());
+    let boot = config::of(&spec, "vmlinux".as_ref()).unwrap()["boot-source"].take();
+    assert_eq!(boot["kernel_image_path"], json!(here.join("vmlinux")));
+    assert_eq!(boot["initrd_path"], json!(here.join("initrd")));
+}
+
+#[test]
 fn a_vm_is_ballooned_paused_and_asked_to_shut_down() {
     let (mut state, mut amount) = ("Running", json!(0));
     let (api, requests) = mock_api::serve(move |request, body| {
