@@ -71,13 +71,16 @@ pub(super) fn make_way(block: &mut Block, supply: &Supply) -> Result<bool> {
 
 /// Does a step of what no guest waits for yet, with DRAM that the block can spare.
 pub(super) fn step(block: &mut Block) -> Progress {
-    let mut progress = Progress::Idle;
+    let (mut progress, is_hurried) = (Progress::Idle, block.is_hurried());
     for origin in &block.origins {
         let (mut origin, budget) = (origin.borrow_mut(), &mut block.states.budget);
         if budget.spare() < SNAPSHOT_STRIDE_BYTES {
             origin.stop_reading_ahead();
         }
-        if origin.unread_bytes() > 0 && !origin.is_reading() && block.couriers.has_idle() {
+        if origin.unread_bytes() > 0 && is_hurried && origin.has_working_set() {
+            // The rest would take the disk and a core from the faults.
+            progress = progress.max(Progress::Busy);
+        } else if origin.unread_bytes() > 0 && !origin.is_reading() && block.couriers.has_idle() {
             if let Some(reading) = origin.read_ahead(budget) {
                 block.couriers.send(Errand::Read(reading));
             }
