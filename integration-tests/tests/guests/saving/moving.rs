@@ -120,6 +120,8 @@ pub fn only_a_trusted_daemon_with_room_gets_the_vm(host: &Host) -> Result<()> {
     a.finish().and(b.finish()).and(c.finish())
 }
 
+type Ending<'a> = &'a dyn Fn(&str) -> Result<()>;
+
 pub fn an_arrival_is_decided_once(host: &Host) -> Result<()> {
     let site = Site::new(host)?;
     let (a, b) = (site.daemon()?, site.daemon()?);
@@ -141,7 +143,7 @@ pub fn an_arrival_is_decided_once(host: &Host) -> Result<()> {
             .request("POST", &format!("{path}/commit"), &Value::Null)?)
         .status)
     };
-    let endings: [&dyn Fn(&str) -> Result<()>; 5] = [
+    let endings: [Ending; 5] = [
         &|_| Ok(()),
         &|path| b.api().delete(path),
         &|_| b.kill_and_restart(),
