@@ -13,6 +13,7 @@ use std::sync::atomic::AtomicU64;
 use anyhow::{Context, Result};
 use bellows_pager::{Error, Pager};
 use bellows_policy::Objectives;
+use bellows_policy::tuning::REAP_EVERY;
 use bellows_process::PidFd;
 use bellows_process::cgroup::Cgroup;
 use parking_lot::Mutex;
@@ -137,14 +138,24 @@ impl PagerLauncher {
         let _ = self.socket(pid).map(fs::remove_file);
     }
 
-    /// Removes the sockets of all pagers but these.
+    /// Removes the sockets of all pagers but these, once they have ended. One whose last VMM has just
+    /// been killed holds that VM's DRAM until it notices.
     pub fn forget_all_but(&self, pids: &[u32]) {
         let entries = self.folder().and_then(|folder| fs::read_dir(folder).ok());
         let names = entries.into_iter().flatten().flatten();
         names
             .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
             .filter(|pid| !pids.contains(pid))
-            .for_each(|pid| self.forget(pid));
+            .for_each(|pid| {
+                // A process that has only come by its id does not listen.
+                let listens = |path| UnixStream::connect(path).is_ok();
+                if let Ok(pager) = PidFd::open(pid)
+                    && self.socket(pid).is_some_and(listens)
+                {
+                    pager.has_exited(10 * REAP_EVERY);
+                }
+                self.forget(pid);
+            });
     }
 }
 
