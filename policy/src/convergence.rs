@@ -71,7 +71,8 @@ mod tests {
         let mut passes = 0;
         while !copy.end_pass(owed) {
             passes += 1;
-            for _ in 0..owed {
+            let in_this_pass = owed;
+            for _ in 0..in_this_pass {
                 owed -= 1;
                 copy.note_tried(1);
                 if !copy.holds_guest(owed) {

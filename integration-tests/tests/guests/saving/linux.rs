@@ -34,7 +34,7 @@ pub fn redis_keeps_its_digest_and_a_clone_is_its_own(host: &Host) -> Result<()> 
         "cmdline": format!("bellows.root=/dev/vda {}", linux_cmdline())});
     a.api().post("/v1/vms", &request)?;
     let mut vm = a.attach("vm", Guest::Linux)?;
-    vm.shell("redis-start && redis-load 48 && echo original >/root/note && sync")?;
+    vm.shell("redis-start && redis-load 96 && echo original >/root/note && sync")?;
     let (expected, original) = (digest(&mut vm)?, vm.shell(IDENTITY)?);
     ensure!(vm.status()?.compressed_original_bytes > 16 * MIB);
     note!("{}", a.run(&format!("snapshot vm {file}"))?);
