@@ -33,8 +33,8 @@ fn random_moves_keep_states_counts_and_bytes_true() {
         for _ in 0..1000 {
             rig.step();
             rig.check();
-            for state in STATES {
-                seen[state as usize] |= rig.count(state) > 0;
+            for (seen, state) in seen.iter_mut().zip(STATES) {
+                *seen |= rig.count(state) > 0;
             }
         }
         assert_eq!(seen, [true; 8], "some state was never reached");
